@@ -1,0 +1,130 @@
+"""The finite set of shapes that covers every prompt length, and the optimization profiles that hold them."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+from evenstep_policy.errors import SettingsError
+from evenstep_policy.graphs import GraphName, Shape
+
+MAX_TEXT_TOKENS = 4098
+_LENGTHS = range(1, MAX_TEXT_TOKENS + 1)
+
+
+class Route(NamedTuple):
+    """How a call is executed. No profile, context or CUDA graph serves two routes."""
+
+    name: str
+    max_rows: int
+    captured: bool  # each shape has a profile and a CUDA graph of its own; otherwise one ranged profile holds them all
+
+
+_IMAGE_ROUTE = Route("image", max_rows=1, captured=True)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One optimization profile: a range of shapes, and the planned ones that run in it."""
+
+    route: Route
+    min: Shape
+    opt: Shape
+    max: Shape
+    shapes: tuple[Shape, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How text is padded and batched, and so which shapes are built and warmed."""
+
+    buckets: tuple[int, ...] = (32, 192, 256, 1024, 2048, MAX_TEXT_TOKENS)  # slot capacities, in tokens
+    max_rows: int = 4  # most rows in one denoise call
+    batched_up_to: int = 256  # longest prompt that takes the short route; 0 sends every prompt the long way
+    prefill_chunk: int = 256  # tokens in one prefill call
+
+    def __post_init__(self) -> None:
+        for bucket in self.buckets:
+            _check_count("buckets", bucket, 1, MAX_TEXT_TOKENS)
+        _check_count("max_rows", self.max_rows, 1, 64)
+        _check_count("batched_up_to", self.batched_up_to, 0, MAX_TEXT_TOKENS)
+        _check_count("prefill_chunk", self.prefill_chunk, 1, MAX_TEXT_TOKENS)
+        # The last route ends at the longest prompt, so this also completes the coverage.
+        object.__setattr__(self, "buckets", tuple(sorted({*self.buckets, *self._route_ends()})))
+
+    def route(self, length: int) -> Route:
+        """The only statement of which way a prompt goes. Each route must take one unbroken run of lengths."""
+        _check_length(length)
+        if length <= self.batched_up_to:
+            return Route("short", self.max_rows, captured=True)
+        return Route("long", max_rows=1, captured=False)
+
+    def capacity(self, length: int) -> int:
+        """The slot that holds a prompt of `length` tokens."""
+        _check_length(length)
+        return self.buckets[bisect_left(self.buckets, length)]
+
+    def lengths(self, capacity: int) -> range:
+        """The prompt lengths that are padded to `capacity`."""
+        if capacity not in self.buckets:
+            raise ValueError(f"capacity: got {capacity}, the plan has {self.buckets}")
+        return range(max((edge for edge in self.buckets if edge < capacity), default=0) + 1, capacity + 1)
+
+    def rows_per_call(self, length: int) -> int:
+        """How many rows may share a denoise call whose longest prompt has `length` tokens."""
+        return self.route(length).max_rows
+
+    def shape(self, rows: int, length: int) -> Shape:
+        """The next denoise call for `rows` waiting rows. Rows that it cannot take wait for another call."""
+        if rows < 1:
+            raise ValueError(f"rows: got {rows}, need at least 1")
+        return Shape("denoise", min(rows, self.rows_per_call(length)), self.capacity(length))
+
+    def shapes(self, graph: GraphName | None = None) -> list[Shape]:
+        """Every planned shape of one graph, or of all three in the order that a request uses them."""
+        return [shape for shape in self._routes if graph in (None, shape.graph)]
+
+    def profiles(self, graph: GraphName) -> list[Profile]:
+        """In the order of their indices in the engine."""
+        profiles = []
+        for route, members in groupby(self.shapes(graph), key=self._routes.__getitem__):
+            shapes = tuple(members)
+            for group in [(shape,) for shape in shapes] if route.captured else [shapes]:
+                # Shorter prompts are the likelier, so a range is tuned for its smallest shape.
+                profiles.append(Profile(route, min=group[0], opt=group[0], max=group[-1], shapes=group))
+        return profiles
+
+    def is_hot(self, shape: Shape) -> bool:
+        """Whether `shape` runs as a CUDA graph. An unplanned shape never does."""
+        return shape in self._routes and self._routes[shape].captured
+
+    @cached_property
+    def _routes(self) -> dict[Shape, Route]:
+        routes = {Shape("encode"): _IMAGE_ROUTE}
+        routes |= {Shape("prefill", 1, bucket): self.route(bucket) for bucket in self.buckets}
+        for bucket in self.buckets:
+            route = self.route(bucket)
+            routes |= {Shape("denoise", rows, bucket): route for rows in range(1, route.max_rows + 1)}
+        return routes
+
+    def _route_ends(self) -> list[int]:
+        """The last length of each route, found by bisection so that `route` stays the only rule."""
+        ends = [0]
+        while ends[-1] < MAX_TEXT_TOKENS:
+            ends.append(self._route_end(ends[-1] + 1))
+        return ends[1:]
+
+    def _route_end(self, first: int) -> int:
+        route = self.route(first)
+        return bisect_right(_LENGTHS, False, lo=first, key=lambda length: self.route(length) != route)
+
+
+def _check_count(name: str, value: object, lowest: int, highest: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or not lowest <= value <= highest:
+        raise SettingsError(f"{name}: got {value!r}, need a whole number from {lowest} to {highest}")
+
+
+def _check_length(length: int) -> None:
+    if length not in _LENGTHS:
+        raise ValueError(f"length: got {length} tokens, the plan covers 1 to {MAX_TEXT_TOKENS}")

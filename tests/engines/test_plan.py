@@ -1,0 +1,113 @@
+from collections import Counter
+from dataclasses import asdict
+
+import pytest
+
+from evenstep_engines.plan import Plan, Route
+from evenstep_policy.errors import SettingsError
+from evenstep_policy.graphs import Shape
+
+LENGTHS = range(1, 4099)
+
+
+class ThreeRoutes(Plan):
+    """Changes `route` and nothing else, at lengths that appear in no setting."""
+
+    def route(self, length):
+        if length <= 77:
+            return Route("short", 3, captured=True)
+        return Route("middle", 2, captured=False) if length <= 1500 else Route("long", 1, captured=False)
+
+
+PLANS = [
+    Plan(),
+    Plan(buckets=(), max_rows=1),
+    Plan(buckets=(1, 2, 4097), batched_up_to=1, max_rows=2),
+    Plan(buckets=(64, 512), batched_up_to=100, max_rows=8),
+    Plan(batched_up_to=0),
+    Plan(batched_up_to=4097),
+    Plan(batched_up_to=4098, max_rows=3),
+    ThreeRoutes(),
+]
+
+
+def holds(profile, shape):
+    low, high = profile.min, profile.max
+    return low.rows <= shape.rows <= high.rows and low.capacity <= shape.capacity <= high.capacity
+
+
+@pytest.mark.parametrize("plan", PLANS, ids=repr)
+def test_every_request_has_exactly_one_shape_and_one_profile_on_its_own_route(plan):
+    planned = Counter(plan.shapes())
+    profiles = {graph: plan.profiles(graph) for graph in ("prefill", "denoise")}
+    reached = {Shape("encode")}
+    for length in LENGTHS:
+        route = plan.route(length)
+        denoise = {rows: plan.shape(rows, length) for rows in range(1, plan.max_rows + 2)}
+        assert all(shape.rows == min(rows, route.max_rows) for rows, shape in denoise.items())
+        for shape in {Shape("prefill", 1, plan.capacity(length)), *denoise.values()}:
+            assert planned[shape] == 1
+            assert shape.capacity == min(bucket for bucket in plan.buckets if bucket >= length)
+            (profile,) = [profile for profile in profiles[shape.graph] if holds(profile, shape)]
+            assert shape in profile.shapes
+            assert profile.route == route
+            assert plan.is_hot(shape) == route.captured
+            reached.add(shape)
+    assert reached == set(planned)
+
+
+@pytest.mark.parametrize("plan", PLANS, ids=repr)
+@pytest.mark.parametrize("graph", ["prefill", "denoise"])
+def test_no_profile_spans_a_change_of_route(plan, graph):
+    for profile in plan.profiles(graph):
+        spanned = range(plan.lengths(profile.min.capacity).start, profile.max.capacity + 1)
+        assert {plan.route(length) for length in spanned} == {profile.route}
+        assert holds(profile, profile.opt)
+        if profile.route.captured:
+            assert profile.shapes == (profile.min,) == (profile.opt,) == (profile.max,)
+
+
+@pytest.mark.parametrize("plan", PLANS, ids=repr)
+def test_buckets_partition_the_lengths(plan):
+    assert [length for bucket in plan.buckets for length in plan.lengths(bucket)] == list(LENGTHS)
+
+
+def test_boundaries_come_from_the_route_function():
+    assert ThreeRoutes(buckets=(32,)).buckets == (32, 77, 1500, 4098)
+
+
+def test_default_plan():
+    plan = Plan()
+    assert [len(plan.profiles(graph)) for graph in ("encode", "prefill", "denoise")] == [1, 4, 13]
+    assert plan.profiles("denoise")[-1].shapes == tuple(Shape("denoise", 1, n) for n in (1024, 2048, 4098))
+    assert plan.is_hot(Shape("encode"))
+    assert not plan.is_hot(Shape("denoise", 1, 33))
+
+
+def test_equivalent_settings_give_one_plan():
+    plan = Plan(buckets=[192, 32, 32], batched_up_to=100)
+    assert plan.buckets == (32, 100, 192, 4098)
+    assert Plan(**asdict(plan)) == plan
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("buckets", (0,)),
+        ("buckets", (4099,)),
+        ("buckets", (32.5,)),
+        ("max_rows", 0),
+        ("max_rows", True),
+        ("batched_up_to", -1),
+        ("prefill_chunk", 0),
+    ],
+)
+def test_bad_settings_are_named(name, value):
+    with pytest.raises(SettingsError, match=f"{name}: got .*need a whole number"):
+        Plan(**{name: value})
+
+
+@pytest.mark.parametrize("length", [0, 4099])
+def test_lengths_outside_the_plan_are_refused(length):
+    with pytest.raises(ValueError, match="1 to 4098"):
+        Plan().capacity(length)
