@@ -1,0 +1,249 @@
+from google.protobuf import duration_pb2 as _duration_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ActionSpace(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ACTION_SPACE_UNSPECIFIED: _ClassVar[ActionSpace]
+    ACTION_SPACE_JOINT_POSITION: _ClassVar[ActionSpace]
+    ACTION_SPACE_END_EFFECTOR_POSE: _ClassVar[ActionSpace]
+ACTION_SPACE_UNSPECIFIED: ActionSpace
+ACTION_SPACE_JOINT_POSITION: ActionSpace
+ACTION_SPACE_END_EFFECTOR_POSE: ActionSpace
+
+class InferRequest(_message.Message):
+    __slots__ = ("observation", "seed", "time_budget", "sampling")
+    OBSERVATION_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    TIME_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    observation: Observation
+    seed: int
+    time_budget: _duration_pb2.Duration
+    sampling: SamplingOptions
+    def __init__(self, observation: _Optional[_Union[Observation, _Mapping]] = ..., seed: _Optional[int] = ..., time_budget: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ...) -> None: ...
+
+class InferResponse(_message.Message):
+    __slots__ = ("actions", "action_space", "rate_hz", "seed", "timings", "prompt_token_count", "forward_pass_count", "policy_fingerprint", "request_id")
+    ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    ACTION_SPACE_FIELD_NUMBER: _ClassVar[int]
+    RATE_HZ_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKEN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_PASS_COUNT_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    actions: _containers.RepeatedCompositeFieldContainer[Action]
+    action_space: ActionSpace
+    rate_hz: float
+    seed: int
+    timings: StageTimings
+    prompt_token_count: int
+    forward_pass_count: int
+    policy_fingerprint: str
+    request_id: str
+    def __init__(self, actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., action_space: _Optional[_Union[ActionSpace, str]] = ..., rate_hz: _Optional[float] = ..., seed: _Optional[int] = ..., timings: _Optional[_Union[StageTimings, _Mapping]] = ..., prompt_token_count: _Optional[int] = ..., forward_pass_count: _Optional[int] = ..., policy_fingerprint: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class Observation(_message.Message):
+    __slots__ = ("prompt", "composite_image", "views", "state", "history")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    COMPOSITE_IMAGE_FIELD_NUMBER: _ClassVar[int]
+    VIEWS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    prompt: str
+    composite_image: Image
+    views: CameraViews
+    state: RobotState
+    history: _containers.RepeatedCompositeFieldContainer[RobotState]
+    def __init__(self, prompt: _Optional[str] = ..., composite_image: _Optional[_Union[Image, _Mapping]] = ..., views: _Optional[_Union[CameraViews, _Mapping]] = ..., state: _Optional[_Union[RobotState, _Mapping]] = ..., history: _Optional[_Iterable[_Union[RobotState, _Mapping]]] = ...) -> None: ...
+
+class CameraViews(_message.Message):
+    __slots__ = ("wrist", "exterior_1", "exterior_2")
+    WRIST_FIELD_NUMBER: _ClassVar[int]
+    EXTERIOR_1_FIELD_NUMBER: _ClassVar[int]
+    EXTERIOR_2_FIELD_NUMBER: _ClassVar[int]
+    wrist: Image
+    exterior_1: Image
+    exterior_2: Image
+    def __init__(self, wrist: _Optional[_Union[Image, _Mapping]] = ..., exterior_1: _Optional[_Union[Image, _Mapping]] = ..., exterior_2: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("raw", "encoded")
+    RAW_FIELD_NUMBER: _ClassVar[int]
+    ENCODED_FIELD_NUMBER: _ClassVar[int]
+    raw: RawImage
+    encoded: bytes
+    def __init__(self, raw: _Optional[_Union[RawImage, _Mapping]] = ..., encoded: _Optional[bytes] = ...) -> None: ...
+
+class RawImage(_message.Message):
+    __slots__ = ("width_px", "height_px", "rgb")
+    WIDTH_PX_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_PX_FIELD_NUMBER: _ClassVar[int]
+    RGB_FIELD_NUMBER: _ClassVar[int]
+    width_px: int
+    height_px: int
+    rgb: bytes
+    def __init__(self, width_px: _Optional[int] = ..., height_px: _Optional[int] = ..., rgb: _Optional[bytes] = ...) -> None: ...
+
+class RobotState(_message.Message):
+    __slots__ = ("joint_positions_rad", "gripper_closed_fraction", "end_effector_pose")
+    JOINT_POSITIONS_RAD_FIELD_NUMBER: _ClassVar[int]
+    GRIPPER_CLOSED_FRACTION_FIELD_NUMBER: _ClassVar[int]
+    END_EFFECTOR_POSE_FIELD_NUMBER: _ClassVar[int]
+    joint_positions_rad: _containers.RepeatedScalarFieldContainer[float]
+    gripper_closed_fraction: float
+    end_effector_pose: Pose
+    def __init__(self, joint_positions_rad: _Optional[_Iterable[float]] = ..., gripper_closed_fraction: _Optional[float] = ..., end_effector_pose: _Optional[_Union[Pose, _Mapping]] = ...) -> None: ...
+
+class Action(_message.Message):
+    __slots__ = ("joint_positions_rad", "gripper_closed_fraction", "end_effector_pose")
+    JOINT_POSITIONS_RAD_FIELD_NUMBER: _ClassVar[int]
+    GRIPPER_CLOSED_FRACTION_FIELD_NUMBER: _ClassVar[int]
+    END_EFFECTOR_POSE_FIELD_NUMBER: _ClassVar[int]
+    joint_positions_rad: _containers.RepeatedScalarFieldContainer[float]
+    gripper_closed_fraction: float
+    end_effector_pose: Pose
+    def __init__(self, joint_positions_rad: _Optional[_Iterable[float]] = ..., gripper_closed_fraction: _Optional[float] = ..., end_effector_pose: _Optional[_Union[Pose, _Mapping]] = ...) -> None: ...
+
+class Pose(_message.Message):
+    __slots__ = ("position", "orientation")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    ORIENTATION_FIELD_NUMBER: _ClassVar[int]
+    position: Position
+    orientation: Quaternion
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., orientation: _Optional[_Union[Quaternion, _Mapping]] = ...) -> None: ...
+
+class Position(_message.Message):
+    __slots__ = ("x_m", "y_m", "z_m")
+    X_M_FIELD_NUMBER: _ClassVar[int]
+    Y_M_FIELD_NUMBER: _ClassVar[int]
+    Z_M_FIELD_NUMBER: _ClassVar[int]
+    x_m: float
+    y_m: float
+    z_m: float
+    def __init__(self, x_m: _Optional[float] = ..., y_m: _Optional[float] = ..., z_m: _Optional[float] = ...) -> None: ...
+
+class Quaternion(_message.Message):
+    __slots__ = ("x", "y", "z", "w")
+    X_FIELD_NUMBER: _ClassVar[int]
+    Y_FIELD_NUMBER: _ClassVar[int]
+    Z_FIELD_NUMBER: _ClassVar[int]
+    W_FIELD_NUMBER: _ClassVar[int]
+    x: float
+    y: float
+    z: float
+    w: float
+    def __init__(self, x: _Optional[float] = ..., y: _Optional[float] = ..., z: _Optional[float] = ..., w: _Optional[float] = ...) -> None: ...
+
+class SamplingOptions(_message.Message):
+    __slots__ = ("num_steps", "guidance", "shift")
+    NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    GUIDANCE_FIELD_NUMBER: _ClassVar[int]
+    SHIFT_FIELD_NUMBER: _ClassVar[int]
+    num_steps: int
+    guidance: float
+    shift: float
+    def __init__(self, num_steps: _Optional[int] = ..., guidance: _Optional[float] = ..., shift: _Optional[float] = ...) -> None: ...
+
+class StageTimings(_message.Message):
+    __slots__ = ("queue", "prepare", "encode", "prefill", "denoise", "finish", "total")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    PREPARE_FIELD_NUMBER: _ClassVar[int]
+    ENCODE_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    DENOISE_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    queue: _duration_pb2.Duration
+    prepare: _duration_pb2.Duration
+    encode: _duration_pb2.Duration
+    prefill: _duration_pb2.Duration
+    denoise: _duration_pb2.Duration
+    finish: _duration_pb2.Duration
+    total: _duration_pb2.Duration
+    def __init__(self, queue: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., prepare: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., encode: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., prefill: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., denoise: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., finish: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., total: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+
+class GetPolicyInfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetPolicyInfoResponse(_message.Message):
+    __slots__ = ("family", "backend", "precision", "device", "policy_fingerprint", "settings", "limits", "server_version")
+    FAMILY_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    family: str
+    backend: str
+    precision: str
+    device: str
+    policy_fingerprint: str
+    settings: PolicySettings
+    limits: Limits
+    server_version: str
+    def __init__(self, family: _Optional[str] = ..., backend: _Optional[str] = ..., precision: _Optional[str] = ..., device: _Optional[str] = ..., policy_fingerprint: _Optional[str] = ..., settings: _Optional[_Union[PolicySettings, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ...) -> None: ...
+
+class PolicySettings(_message.Message):
+    __slots__ = ("num_steps", "shift", "guidance", "guidance_interval", "prompt_format", "action_chunk_size", "rate_hz", "image_height_px", "image_width_px", "resolution", "domain_name", "action_space", "use_state", "history_length")
+    NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    SHIFT_FIELD_NUMBER: _ClassVar[int]
+    GUIDANCE_FIELD_NUMBER: _ClassVar[int]
+    GUIDANCE_INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    ACTION_CHUNK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RATE_HZ_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_HEIGHT_PX_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_WIDTH_PX_FIELD_NUMBER: _ClassVar[int]
+    RESOLUTION_FIELD_NUMBER: _ClassVar[int]
+    DOMAIN_NAME_FIELD_NUMBER: _ClassVar[int]
+    ACTION_SPACE_FIELD_NUMBER: _ClassVar[int]
+    USE_STATE_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    num_steps: int
+    shift: float
+    guidance: float
+    guidance_interval: GuidanceInterval
+    prompt_format: str
+    action_chunk_size: int
+    rate_hz: float
+    image_height_px: int
+    image_width_px: int
+    resolution: str
+    domain_name: str
+    action_space: ActionSpace
+    use_state: bool
+    history_length: int
+    def __init__(self, num_steps: _Optional[int] = ..., shift: _Optional[float] = ..., guidance: _Optional[float] = ..., guidance_interval: _Optional[_Union[GuidanceInterval, _Mapping]] = ..., prompt_format: _Optional[str] = ..., action_chunk_size: _Optional[int] = ..., rate_hz: _Optional[float] = ..., image_height_px: _Optional[int] = ..., image_width_px: _Optional[int] = ..., resolution: _Optional[str] = ..., domain_name: _Optional[str] = ..., action_space: _Optional[_Union[ActionSpace, str]] = ..., use_state: bool = ..., history_length: _Optional[int] = ...) -> None: ...
+
+class GuidanceInterval(_message.Message):
+    __slots__ = ("low", "high")
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    HIGH_FIELD_NUMBER: _ClassVar[int]
+    low: float
+    high: float
+    def __init__(self, low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
+
+class Limits(_message.Message):
+    __slots__ = ("max_prompt_tokens", "max_prompt_bytes", "max_image_pixels", "max_message_bytes", "max_num_steps")
+    MAX_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_PROMPT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGE_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    max_prompt_tokens: int
+    max_prompt_bytes: int
+    max_image_pixels: int
+    max_message_bytes: int
+    max_num_steps: int
+    def __init__(self, max_prompt_tokens: _Optional[int] = ..., max_prompt_bytes: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_num_steps: _Optional[int] = ...) -> None: ...
