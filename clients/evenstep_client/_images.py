@@ -1,0 +1,109 @@
+"""Turns the forms in which pictures arrive into uint8 RGB [H, W, 3], or says why that would be a guess."""
+
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from evenstep_client._errors import InputError
+
+MAX_IMAGE_PIXELS = 32_000_000
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
+_CHANNEL_COUNTS = (3, 4)
+
+
+def decode_image(key: str, value: Any) -> NDArray[Any]:
+    """The pixels of anything that `read_picture` accepts. The result may be read-only."""
+    picture = read_picture(key, value)
+    if not isinstance(picture, bytes):
+        return picture
+    if not picture.startswith(_SIGNATURES):
+        raise InputError(key, f"got {len(picture)} bytes starting with {picture[:8]!r}, need a JPEG or PNG file")
+    try:
+        with Image.open(io.BytesIO(picture), formats=("JPEG", "PNG")) as image:
+            return _from_pillow(key, image)
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise InputError(key, f"got a far larger picture than the limit of {_limit()}") from None
+    except Exception:  # Pillow's parsers raise many unrelated types on damaged files.
+        raise InputError(key, "got a damaged or cut-off file, need a complete JPEG or PNG") from None
+
+
+def read_picture(key: str, value: Any) -> NDArray[Any] | bytes:
+    """Normalises pixels, but leaves a file encoded, so that it crosses the network small."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, Image.Image):
+        return _from_pillow(key, value)
+    array = numeric_array(key, value, "an RGB array [height, width, 3] or the bytes of a JPEG or PNG file")
+    is_flat = array.ndim == 1 or array.shape[1:] == (1,)
+    if is_flat and array.dtype == np.uint8 and array[:4].tobytes().startswith(_SIGNATURES):
+        return array.tobytes()  # as cv2.imencode returns it
+    pixels = _channels_last(key, array)
+    _check_size(key, pixels.shape[1], pixels.shape[0])
+    return _to_uint8(key, pixels[..., :3])
+
+
+def numeric_array(key: str, value: Any, need: str) -> NDArray[Any]:
+    if isinstance(value, str | bytes):
+        raise InputError(key, f"got text, need {need}")
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):  # ragged lists, or tensors on a GPU
+        raise InputError(key, f"got a {type(value).__name__} that numpy cannot make an array of, need {need}") from None
+    if array.dtype.kind not in "iuf":
+        raise InputError(key, f"got {type(value).__name__} with {array.dtype.name} values, need {need}")
+    return array
+
+
+def _limit() -> str:
+    return f"{MAX_IMAGE_PIXELS // 10**6} megapixels"
+
+
+def _check_size(key: str, width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_IMAGE_PIXELS:
+        raise InputError(key, f"got {width}x{height} pixels, need at least one pixel and at most {_limit()}")
+
+
+def _from_pillow(key: str, image: Image.Image) -> NDArray[Any]:
+    _check_size(key, *image.size)  # known from the header; nothing is decoded yet
+    if image.getexif().get(0x0112, 1) != 1:
+        image = ImageOps.exif_transpose(image) or image
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip to white
+        return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
+    if image.mode == "F":
+        return _to_uint8(key, np.repeat(np.asarray(image)[..., None], 3, axis=2))
+    if image.mode == "P":  # the direct conversion warns about a palette's transparency
+        image = image.convert("RGBA")
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _channels_last(key: str, array: NDArray[Any]) -> NDArray[Any]:
+    frame = array
+    if frame.ndim == 5 and len(frame) == 1:  # a batch of one
+        frame = frame[0]
+    if frame.ndim == 4 and len(frame):  # frames over time; the last is the present
+        frame = frame[-1]
+    if frame.ndim == 3:
+        first, last = frame.shape[0] in _CHANNEL_COUNTS, frame.shape[2] in _CHANNEL_COUNTS
+        if first and last:
+            raise InputError(key, f"got shape {array.shape}, where either end could be colour; need [height, width, 3]")
+        if first or last:
+            return frame if last else frame.transpose(1, 2, 0)
+    raise InputError(key, f"got shape {array.shape}, need RGB [height, width, 3]")
+
+
+def _to_uint8(key: str, pixels: NDArray[Any]) -> NDArray[Any]:
+    if pixels.dtype == np.uint8:
+        return np.ascontiguousarray(pixels)
+    low, high = pixels.min(), pixels.max()
+    if not (low >= 0 and high <= 255):
+        got = "NaN" if np.isnan(high) else f"values from {low:g} to {high:g}"
+        raise InputError(key, f"got {got}, need pixels within 0..255, or floats within 0..1")
+    if pixels.dtype.kind == "f":
+        scale = 255 if high <= 1 else 1
+        pixels = np.rint(np.multiply(pixels, scale, dtype=np.promote_types(pixels.dtype, np.float32)))
+    return pixels.astype(np.uint8, order="C")

@@ -1,0 +1,265 @@
+"""Requests and replies as plain dataclasses, and their conversion to and from protobuf on both sides of the socket.
+
+Only what a message cannot represent is refused here. The policy judges whether the values make sense.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenstep_client._errors import REASON_METADATA_KEY as REASON_METADATA_KEY
+from evenstep_client._errors import InputError as InputError
+from evenstep_client.v1 import policy_pb2 as pb
+
+MAX_MESSAGE_BYTES = 64 * 1024 * 1024
+MAX_STATE_ROWS = 4096
+MAX_STATE_WIDTH = 256
+
+IMAGE = "observation/image"
+WRIST = "observation/wrist_image_left"
+EXTERIOR_1 = "observation/exterior_image_1_left"
+EXTERIOR_2 = "observation/exterior_image_2_left"
+JOINTS = "observation/joint_position"
+GRIPPER = "observation/gripper_position"
+EEF_POS = "observation/eef_pos"
+EEF_QUAT = "observation/eef_quat"
+
+# Request attribute: OpenPI key
+IMAGE_KEYS = {"image": IMAGE, "wrist_image": WRIST, "exterior_image_1": EXTERIOR_1, "exterior_image_2": EXTERIOR_2}
+PROTO_FIELDS = {
+    "prompt": "observation.prompt",
+    IMAGE: "observation.composite_image",
+    WRIST: "observation.views.wrist",
+    EXTERIOR_1: "observation.views.exterior_1",
+    EXTERIOR_2: "observation.views.exterior_2",
+    JOINTS: "observation.state.joint_positions_rad",
+    GRIPPER: "observation.state.gripper_closed_fraction",
+    EEF_POS: "observation.state.end_effector_pose.position",
+    EEF_QUAT: "observation.state.end_effector_pose.orientation",
+    "history": "observation.history",
+    "num_steps": "sampling.num_steps",
+    "guidance": "sampling.guidance",
+    "shift": "sampling.shift",
+}
+ACTION_SPACES = {"joint_pos": pb.ACTION_SPACE_JOINT_POSITION, "midtrain": pb.ACTION_SPACE_END_EFFECTOR_POSE}
+ACTION_SPACE_NAMES = {value: name for name, value in ACTION_SPACES.items()}
+_SAMPLING = ("num_steps", "guidance", "shift")
+
+Picture = NDArray[Any] | bytes  # uint8 RGB [H, W, 3], possibly read-only; or a JPEG or PNG file
+
+
+@dataclass(frozen=True)
+class Request:
+    """State arrays have time on axis 0, oldest first. Their lengths may differ: all end at the present."""
+
+    prompt: str
+    image: Picture | None = None  # if set, the three views are ignored
+    wrist_image: Picture | None = None
+    exterior_image_1: Picture | None = None
+    exterior_image_2: Picture | None = None
+    joint_position: NDArray[Any] | None = None  # [T, 7], radians
+    gripper_position: NDArray[Any] | None = None  # [T], 0 open to 1 closed
+    eef_pos: NDArray[Any] | None = None  # [T, 3], metres
+    eef_quat: NDArray[Any] | None = None  # [T, 4], x y z w
+    seed: int | None = None
+    time_budget_s: float | None = None
+    num_steps: int | None = None
+    guidance: float | None = None
+    shift: float | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    actions: NDArray[Any]  # float32 [chunk, 8]: 7 joint angles or a position and quaternion, then the gripper
+    action_space: str  # joint_pos or midtrain
+    rate_hz: float
+    seed: int
+    timings_s: dict[str, float] = field(default_factory=dict)  # keyed by the field names of StageTimings
+    prompt_tokens: int = 0
+    forward_passes: int = 0
+    policy_fingerprint: str = ""
+    request_id: str = ""
+
+
+def proto_field(key: str) -> str:
+    """The path in InferRequest of an OpenPI key or option name."""
+    return PROTO_FIELDS.get(key, key)
+
+
+def request_to_proto(request: Request) -> pb.InferRequest:
+    message = pb.InferRequest(seed=request.seed)
+    observation = message.observation
+    observation.prompt = request.prompt
+    if request.image is not None:
+        _write_image(observation.composite_image, request.image)
+    else:
+        _write_image(observation.views.wrist, request.wrist_image)
+        _write_image(observation.views.exterior_1, request.exterior_image_1)
+        _write_image(observation.views.exterior_2, request.exterior_image_2)
+    _write_states(observation, request)
+    if request.time_budget_s is not None:
+        message.time_budget.FromNanoseconds(max(1, round(request.time_budget_s * 1e9)))
+    for name in _SAMPLING:
+        if getattr(request, name) is not None:
+            setattr(message.sampling, name, getattr(request, name))
+    return message
+
+
+def request_from_proto(message: pb.InferRequest) -> Request:
+    observation = message.observation
+    if not message.HasField("observation"):
+        raise InputError("observation", "missing; need a prompt, pictures and the robot's state")
+    if not observation.HasField("prompt"):
+        raise InputError("prompt", "missing; need the task in words, such as 'Pick up the cup'")
+    budget = _seconds(message.time_budget) if message.HasField("time_budget") else None
+    if budget is not None and budget <= 0:
+        raise InputError("time_budget", f"got {budget:g} s, need a positive duration, or leave it unset")
+    sampling: Any = message.sampling
+    options: dict[str, Any] = {name: getattr(sampling, name) for name in _SAMPLING if sampling.HasField(name)}
+    return Request(
+        prompt=observation.prompt,
+        image=_read_image(IMAGE, observation.composite_image),
+        wrist_image=_read_image(WRIST, observation.views.wrist),
+        exterior_image_1=_read_image(EXTERIOR_1, observation.views.exterior_1),
+        exterior_image_2=_read_image(EXTERIOR_2, observation.views.exterior_2),
+        seed=message.seed if message.HasField("seed") else None,
+        time_budget_s=budget,
+        **_read_states(observation),
+        **options,
+    )
+
+
+def reply_to_proto(reply: Reply) -> pb.InferResponse:
+    message = pb.InferResponse(
+        action_space=ACTION_SPACES[reply.action_space],
+        rate_hz=reply.rate_hz,
+        seed=reply.seed,
+        prompt_token_count=reply.prompt_tokens,
+        forward_pass_count=reply.forward_passes,
+        policy_fingerprint=reply.policy_fingerprint,
+        request_id=reply.request_id,
+    )
+    for *target, gripper in reply.actions.tolist():
+        if reply.action_space == "joint_pos":
+            message.actions.add(joint_positions_rad=target, gripper_closed_fraction=gripper)
+        else:
+            pose = message.actions.add(gripper_closed_fraction=gripper).end_effector_pose
+            _write_position(pose, target[:3])
+            _write_orientation(pose, target[3:])
+    for stage, seconds in reply.timings_s.items():
+        getattr(message.timings, stage).FromNanoseconds(round(seconds * 1e9))
+    return message
+
+
+def reply_from_proto(message: pb.InferResponse) -> Reply:
+    space = ACTION_SPACE_NAMES.get(message.action_space)
+    if space is None:
+        raise ValueError(f"the server's action space {message.action_space} is unknown to this client; upgrade it")
+    rows = []
+    for action in message.actions:
+        pose = action.end_effector_pose
+        target = action.joint_positions_rad if space == "joint_pos" else _position(pose) + _orientation(pose)
+        rows.append([*target, action.gripper_closed_fraction])
+    return Reply(
+        actions=np.array(rows, np.float32),
+        action_space=space,
+        rate_hz=message.rate_hz,
+        seed=message.seed,
+        timings_s={stage.name: _seconds(value) for stage, value in message.timings.ListFields()},
+        prompt_tokens=message.prompt_token_count,
+        forward_passes=message.forward_pass_count,
+        policy_fingerprint=message.policy_fingerprint,
+        request_id=message.request_id,
+    )
+
+
+def _seconds(duration: Any) -> float:
+    return duration.seconds + duration.nanos / 1e9
+
+
+def _write_image(message: pb.Image, picture: Picture | None) -> None:
+    if isinstance(picture, bytes):
+        message.encoded = picture
+    elif picture is not None:
+        message.raw.height_px, message.raw.width_px = picture.shape[:2]
+        message.raw.rgb = picture.tobytes()
+
+
+def _read_image(key: str, message: pb.Image) -> Picture | None:
+    if message.HasField("encoded"):
+        return message.encoded
+    if not message.HasField("raw"):
+        return None
+    height, width = message.raw.height_px, message.raw.width_px
+    if not height or not width:
+        raise InputError(key, f"got width_px {width} and height_px {height}, need both to be positive")
+    pixels = message.raw.rgb  # each read of this field copies it
+    if len(pixels) != height * width * 3:
+        raise InputError(key, f"got {len(pixels)} bytes, need {height * width * 3} for {width}x{height} RGB pixels")
+    return np.frombuffer(pixels, np.uint8).reshape(height, width, 3)
+
+
+def _write_position(pose: pb.Pose, row: Sequence[float]) -> None:
+    pose.position.x_m, pose.position.y_m, pose.position.z_m = row
+
+
+def _write_orientation(pose: pb.Pose, row: Sequence[float]) -> None:
+    pose.orientation.x, pose.orientation.y, pose.orientation.z, pose.orientation.w = row
+
+
+def _position(pose: pb.Pose) -> list[float]:
+    return [pose.position.x_m, pose.position.y_m, pose.position.z_m] if pose.HasField("position") else []
+
+
+def _orientation(pose: pb.Pose) -> list[float]:
+    turn = pose.orientation
+    return [turn.x, turn.y, turn.z, turn.w] if pose.HasField("orientation") else []
+
+
+def _write_states(observation: pb.Observation, request: Request) -> None:
+    arrays = (request.joint_position, request.gripper_position, request.eef_pos, request.eef_quat)
+    joints, grippers, positions, orientations = ([] if array is None else array.tolist() for array in arrays)
+    for age in range(max(map(len, (joints, grippers, positions, orientations))), 0, -1):
+        state = observation.state if age == 1 else observation.history.add()
+        if age <= len(joints):
+            state.joint_positions_rad.extend(joints[-age])
+        if age <= len(grippers):
+            state.gripper_closed_fraction = grippers[-age]
+        if age <= len(positions):
+            _write_position(state.end_effector_pose, positions[-age])
+        if age <= len(orientations):
+            _write_orientation(state.end_effector_pose, orientations[-age])
+
+
+def _read_states(observation: pb.Observation) -> dict[str, Any]:
+    if len(observation.history) >= MAX_STATE_ROWS:
+        raise InputError("history", f"got {len(observation.history)} states, need fewer than {MAX_STATE_ROWS}")
+    states = [*observation.history, observation.state]
+    grippers = _stack(
+        GRIPPER, [[s.gripper_closed_fraction] if s.HasField("gripper_closed_fraction") else [] for s in states]
+    )
+    return {
+        "joint_position": _stack(JOINTS, [state.joint_positions_rad for state in states]),
+        "gripper_position": None if grippers is None else grippers[:, 0],
+        "eef_pos": _stack(EEF_POS, [_position(state.end_effector_pose) for state in states]),
+        "eef_quat": _stack(EEF_QUAT, [_orientation(state.end_effector_pose) for state in states]),
+    }
+
+
+def _stack(key: str, rows: Sequence[Sequence[float]]) -> NDArray[Any] | None:
+    """One quantity over time. It may start late, but a gap would shift earlier rows to the wrong tick."""
+    first = next((index for index, row in enumerate(rows) if len(row)), None)
+    if first is None:
+        return None
+    width = len(rows[first])
+    if width > MAX_STATE_WIDTH:
+        raise InputError(key, f"got {width} values in one state, need one for each joint")
+    for index in range(first, len(rows)):
+        if len(rows[index]) != width:
+            where = "state" if index == len(rows) - 1 else f"history[{index}]"
+            problem = f"got {len(rows[index])} values in {where} but {width} in history[{first}], need the same in each"
+            raise InputError(key, problem)
+    return np.array([list(row) for row in rows[first:]], np.float64)
