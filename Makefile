@@ -1,0 +1,54 @@
+# Every target installs what it needs into .venv first. Choose the interpreter with `make PYTHON=python3.12 ...`.
+PYTHON ?= python3
+BIN := .venv/bin
+STUBS_BIN := .venv-stubs/bin
+# TensorRT-RTX, which builds engines without a GPU, is not published for macOS.
+ifeq ($(shell uname -s),Darwin)
+EXTRAS := dev
+else
+EXTRAS := dev,tensorrt-rtx
+endif
+
+.PHONY: help setup demo test lint stubs
+.NOTPARALLEL:
+
+help:
+	@echo "make demo    start a server, send it a picture and print the actions"
+	@echo "make test    lint, then run every test"
+	@echo "make lint    ruff, mypy, import rules, buf, and whether the stubs are current"
+	@echo "make stubs   regenerate the Python stubs from proto/"
+	@echo "make setup   only install the pinned packages into .venv"
+
+setup: .venv/.installed
+
+demo: setup
+	$(BIN)/python scripts/demo.py
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: setup .venv-stubs/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+	$(STUBS_BIN)/python scripts/generate_stubs.py --check
+
+stubs: .venv-stubs/.installed
+	$(STUBS_BIN)/python scripts/generate_stubs.py
+
+$(BIN)/pip $(STUBS_BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("evenstep needs Python 3.11 or newer, but $(PYTHON) is " + sys.version.split()[0] + "; try `make PYTHON=python3.11`")'
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
+# torch goes first, so that no other package decides which of its builds is installed.
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --constraint constraints.txt torch
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	touch $@
+
+# The generator needs an older protobuf than onnx allows, so it has an environment of its own.
+.venv-stubs/.installed: scripts/stubs-requirements.txt | $(STUBS_BIN)/pip
+	$(STUBS_BIN)/python -m pip install --quiet --requirement $<
+	touch $@
