@@ -125,11 +125,4 @@ def _call(method: Callable[..., Any], message: Any, timeout: float | None) -> An
         return method(message, timeout=timeout)
     except grpc.RpcError as error:
         reason = dict(error.trailing_metadata() or ()).get(REASON_METADATA_KEY, error.code().name)
-        raise PolicyError(error.code(), _with_key(error.details() or ""), reason) from None
-
-
-def _with_key(details: str) -> str:
-    """The server names a protobuf field, but this client's caller wrote a dict key."""
-    path, _, problem = details.partition(": ")
-    key = next((key for key, field in _wire.PROTO_FIELDS.items() if field == path and "/" in key), None)
-    return details if key is None else f"{key} ({path}): {problem}"
+        raise PolicyError(error.code(), error.details() or "", reason) from None

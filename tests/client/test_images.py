@@ -1,0 +1,113 @@
+"""Every ordinary form of a picture gives the same pixels, and anything that would be a guess is refused."""
+
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from evenstep_client._errors import InputError
+from evenstep_client._images import decode_image, read_picture
+
+KEY = "observation/image"
+PIXELS = np.random.default_rng(0).integers(0, 256, (10, 14, 3), np.uint8)
+RGBA = np.dstack([PIXELS, np.full((10, 14), 7, np.uint8)])
+
+
+def saved(pixels, file_format="PNG", **options):
+    file = io.BytesIO()
+    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(file, file_format, **options)
+    return file.getvalue()
+
+
+def png_claiming(width, height):
+    """A small file whose header states a size that its data does not have."""
+    file = saved(PIXELS)
+    header = b"IHDR" + struct.pack(">II", width, height) + file[24:29]
+    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+
+
+def sideways_with_exif():
+    exif = Image.Exif()
+    exif[0x0112] = 6  # a viewer turns it a quarter clockwise
+    return saved(np.ascontiguousarray(np.rot90(PIXELS)), exif=exif)
+
+
+SAME_PICTURE = {
+    "uint8": PIXELS,
+    "lists": PIXELS.tolist(),
+    "int64": PIXELS.astype(np.int64),
+    "floats to 1": PIXELS.astype(np.float32) / 255,
+    "half floats to 1": (PIXELS / 255).astype(np.float16),
+    "floats to 255": PIXELS.astype(np.float64),
+    "channels first": PIXELS.transpose(2, 0, 1),
+    "negative stride": PIXELS[..., ::-1].copy()[..., ::-1],
+    "RGBA": RGBA,
+    "frames over time": np.stack([255 - PIXELS, PIXELS]),
+    "batch of frames": np.stack([255 - PIXELS, PIXELS])[None],
+    "Pillow": Image.fromarray(PIXELS),
+    "PNG": saved(PIXELS),
+    "PNG with alpha": saved(RGBA),
+    "PNG with EXIF": sideways_with_exif(),
+    "PNG in a memoryview": memoryview(saved(PIXELS)),
+    "PNG from imencode": np.frombuffer(saved(PIXELS), np.uint8)[:, None],
+}
+
+
+@pytest.mark.parametrize("form", SAME_PICTURE)
+def test_each_form_gives_the_same_pixels(form):
+    np.testing.assert_array_equal(decode_image(KEY, SAME_PICTURE[form]), PIXELS, strict=True)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_keeps_its_colour_order(progressive):
+    orange = np.full((16, 24, 3), (250, 120, 10), np.uint8)
+    decoded = decode_image(KEY, saved(orange, "JPEG", quality=95, progressive=progressive))
+    np.testing.assert_allclose(decoded.astype(int), orange, atol=2)
+
+
+@pytest.mark.parametrize("grey", [np.full((5, 6), 100, np.uint8), np.full((5, 6), 100 * 257, np.uint16)])
+def test_grey_files_keep_their_brightness(grey):
+    np.testing.assert_array_equal(decode_image(KEY, saved(grey)), np.full((5, 6, 3), 100, np.uint8), strict=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_palette_with_transparency_gives_its_colours():
+    image = Image.new("P", (6, 5), 1)
+    image.putpalette([0, 0, 0, 10, 20, 30])
+    assert (decode_image(KEY, saved(image, transparency=b"\x00\x80")) == (10, 20, 30)).all()
+
+
+def test_a_file_stays_encoded_on_the_client():
+    assert read_picture(KEY, bytearray(saved(PIXELS))) == saved(PIXELS)
+
+
+REFUSED = {
+    "a file name": ("scene.png", "got text"),
+    "grey array": (PIXELS[..., 0], r"got shape \(10, 14\), need RGB"),
+    "colour at either end": (np.zeros((3, 8, 4), np.uint8), "either end"),
+    "several robots": (np.zeros((2, 1, 8, 8, 3), np.uint8), "need RGB"),
+    "no frames": (np.zeros((0, 8, 8, 3), np.uint8), "need RGB"),
+    "no pixels": (np.zeros((0, 8, 3), np.uint8), "got 8x0 pixels"),
+    "ragged": ([[1, 2], [3]], "cannot make an array"),
+    "mask": (PIXELS > 9, "bool values"),
+    "NaN": (np.where(PIXELS > 250, np.nan, 0.5), "got NaN"),
+    "normalised": (np.linspace(-1, 1, 90).reshape(5, 6, 3), "from -1 to 1"),
+    "16 bits": (np.full((5, 6, 3), 4000, np.uint16), "from 4000 to 4000"),
+    "huge array": (np.broadcast_to(np.uint8(0), (6000, 6000, 3)), "6000x6000 pixels.*32 megapixels"),
+    "empty file": (b"", "got 0 bytes"),
+    "GIF": (saved(PIXELS, "GIF"), "GIF8.*need a JPEG or PNG"),
+    "half a PNG": (saved(PIXELS)[:200], "cut-off"),
+    "half a JPEG": (saved(PIXELS, "JPEG")[:-40], "cut-off"),
+    "huge PNG": (png_claiming(8000, 5000), "8000x5000 pixels.*32 megapixels"),
+    "enormous PNG": (png_claiming(60_000, 60_000), "32 megapixels"),
+}
+
+
+@pytest.mark.parametrize("form", REFUSED)
+def test_a_doubtful_picture_is_refused_by_name(form):
+    value, message = REFUSED[form]
+    with pytest.raises(InputError, match=f"^{KEY}: .*{message}"):
+        decode_image(KEY, value)
