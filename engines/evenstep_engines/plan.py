@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.graphs import GraphName, Shape
+from evenstep_policy.settings import MAX_PROMPT_TOKENS
 
-MAX_TEXT_TOKENS = 4098
-_LENGTHS = range(1, MAX_TEXT_TOKENS + 1)
+_LENGTHS = range(1, MAX_PROMPT_TOKENS + 1)
 
 
 class Route(NamedTuple):
@@ -39,17 +39,17 @@ class Profile:
 class Plan:
     """How text is padded and batched, and so which shapes are built and warmed."""
 
-    buckets: tuple[int, ...] = (32, 192, 256, 1024, 2048, MAX_TEXT_TOKENS)  # slot capacities, in tokens
+    buckets: tuple[int, ...] = (32, 192, 256, 1024, 2048, MAX_PROMPT_TOKENS)  # slot capacities, in tokens
     max_rows: int = 4  # most rows in one denoise call
     batched_up_to: int = 256  # longest prompt that takes the short route; 0 sends every prompt the long way
     prefill_chunk: int = 256  # tokens in one prefill call
 
     def __post_init__(self) -> None:
         for bucket in self.buckets:
-            _check_count("buckets", bucket, 1, MAX_TEXT_TOKENS)
+            _check_count("buckets", bucket, 1, MAX_PROMPT_TOKENS)
         _check_count("max_rows", self.max_rows, 1, 64)
-        _check_count("batched_up_to", self.batched_up_to, 0, MAX_TEXT_TOKENS)
-        _check_count("prefill_chunk", self.prefill_chunk, 1, MAX_TEXT_TOKENS)
+        _check_count("batched_up_to", self.batched_up_to, 0, MAX_PROMPT_TOKENS)
+        _check_count("prefill_chunk", self.prefill_chunk, 1, MAX_PROMPT_TOKENS)
         # The last route ends at the longest prompt, so this also completes the coverage.
         object.__setattr__(self, "buckets", tuple(sorted({*self.buckets, *self._route_ends()})))
 
@@ -111,7 +111,7 @@ class Plan:
     def _route_ends(self) -> list[int]:
         """The last length of each route, found by bisection so that `route` stays the only rule."""
         ends = [0]
-        while ends[-1] < MAX_TEXT_TOKENS:
+        while ends[-1] < MAX_PROMPT_TOKENS:
             ends.append(self._route_end(ends[-1] + 1))
         return ends[1:]
 
@@ -127,4 +127,4 @@ def _check_count(name: str, value: object, lowest: int, highest: int) -> None:
 
 def _check_length(length: int) -> None:
     if length not in _LENGTHS:
-        raise ValueError(f"length: got {length} tokens, the plan covers 1 to {MAX_TEXT_TOKENS}")
+        raise ValueError(f"length: got {length} tokens, the plan covers 1 to {MAX_PROMPT_TOKENS}")

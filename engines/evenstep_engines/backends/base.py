@@ -1,0 +1,107 @@
+"""The contract that every backend keeps. Building an engine is separate from running it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from evenstep_engines.plan import Plan
+from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.graphs import Geometry, GraphName, Shape, Tensors
+from evenstep_policy.model import load_module
+from evenstep_policy.model.layers import Attention, folded_attention
+from evenstep_policy.model.signatures import TensorSpec as TensorSpec
+from evenstep_policy.model.signatures import signature
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    """Everything needed to build one graph. It can be pickled."""
+
+    graph: GraphName
+    checkpoint: Checkpoint
+    geometry: Geometry
+    plan: Plan
+    precision: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    def inputs(self, shape: Shape) -> Mapping[str, TensorSpec]:
+        return signature(self.checkpoint.config, self.geometry, self.plan.prefill_chunk, self.dtype, shape)[0]
+
+    def outputs(self, shape: Shape) -> Mapping[str, TensorSpec]:
+        return signature(self.checkpoint.config, self.geometry, self.plan.prefill_chunk, self.dtype, shape)[1]
+
+    def zeros(self, shape: Shape, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
+        """A valid feed: a black picture, or an empty prompt."""
+        return {
+            name: torch.zeros(spec.shape, dtype=spec.dtype, device=device) for name, spec in self.inputs(shape).items()
+        }
+
+    def module(self, device: torch.device | str = "cpu", attention: Attention = folded_attention) -> torch.nn.Module:
+        return load_module(self.graph, self.checkpoint, self.geometry, self.dtype, device, attention)
+
+
+class Engine(Protocol):
+    """The loaded graphs of one policy. One thread at a time may use it."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def prepare(self, shape: Shape) -> None:
+        """Compiles or captures whatever `shape` needs."""
+
+    def run(self, shape: Shape, feed: Tensors) -> Tensors:
+        """Leaves `feed` unchanged. The caller owns the result, which the device may still be computing."""
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor: ...
+
+    def synchronize(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        """The default comes first."""
+
+    @property
+    def builds(self) -> bool:
+        """False if it runs straight from the checkpoint."""
+
+    def version(self) -> str: ...
+
+    def device_name(self) -> str: ...
+
+    def unavailable(self) -> str | None:
+        """Why it cannot run here."""
+
+    def build(self, spec: GraphSpec, folder: Path) -> None:
+        """Writes an engine into an empty folder."""
+
+    def load(self, built: Sequence[tuple[GraphSpec, Path]]) -> Engine: ...
+
+
+class HostEngine:
+    """Base of engines on the CPU, where a call has finished by the time it returns."""
+
+    device = torch.device("cpu")
+
+    def prepare(self, shape: Shape) -> None:
+        pass
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def synchronize(self) -> None:
+        pass

@@ -1,0 +1,95 @@
+"""Finds TensorRT's Python bindings, and holds what the builder and the runner both need from them."""
+
+import importlib
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from evenstep_engines import cuda
+from evenstep_policy.errors import EvenstepError
+
+_log = logging.getLogger(__name__)
+
+_LEVELS = {"VERBOSE": logging.DEBUG, "INFO": logging.DEBUG, "WARNING": logging.WARNING}
+_DTYPES = {
+    "FLOAT": torch.float32,
+    "BF16": torch.bfloat16,
+    "INT32": torch.int32,
+    "INT64": torch.int64,
+    "BOOL": torch.bool,
+    "UINT8": torch.uint8,
+}
+
+Listener = Callable[[str, str], None]  # (severity, such as "WARNING"; message)
+
+
+class TensorRTError(EvenstepError):
+    """TensorRT is missing, or could not build, load or run an engine."""
+
+
+class Bindings:
+    """`tensorrt` or `tensorrt_rtx`, with one logger: TensorRT keeps the first it is given and ignores the rest."""
+
+    def __init__(self, module: Any) -> None:
+        self.trt = module
+        self.is_rtx: bool = module.__name__ == "tensorrt_rtx"
+        self.version = f"{module.__name__} {module.__version__}"
+        self._listener: Listener = _forward_to_logging
+        self._first_error: str | None = None
+        receive = self._receive
+
+        class Logger(module.ILogger):  # type: ignore[misc]
+            def log(self, severity: Any, msg: str) -> None:
+                receive(severity.name, msg)
+
+        self.logger = Logger()
+
+    @contextmanager
+    def logging_to(self, listener: Listener) -> Iterator[None]:
+        previous, self._listener, self._first_error = self._listener, listener, None
+        try:
+            yield
+        finally:
+            self._listener = previous
+
+    def check(self, succeeded: bool, action: str) -> None:
+        """TensorRT reports failure by return value, and gives the reason only to its logger."""
+        reason, self._first_error = self._first_error, None
+        if not succeeded:
+            raise TensorRTError(f"TensorRT could not {action}" + (f": {' '.join(reason.split())}" if reason else ""))
+
+    def _receive(self, severity: str, message: str) -> None:
+        if severity.endswith("ERROR") and self._first_error is None:
+            self._first_error = message
+        self._listener(severity, message)
+
+
+def torch_dtype(dtype: Any) -> torch.dtype | None:
+    """None for a TensorRT type that no graph takes or returns."""
+    return _DTYPES.get(dtype.name)
+
+
+@cache
+def find_bindings() -> Bindings:
+    """TensorRT 11 covers more GPUs and so comes first, except with no GPU, where only TensorRT-RTX can build."""
+    names = ["tensorrt", "tensorrt_rtx"]
+    problems = []
+    for name in names if cuda.compute_capability() else reversed(names):
+        try:
+            module = importlib.import_module(name)
+        except (ImportError, OSError) as error:
+            problems.append(f"{name}: {error}")
+            continue
+        if name == "tensorrt" and int(module.__version__.split(".")[0]) < 11:
+            problems.append(f"tensorrt: found version {module.__version__}")
+            continue
+        return Bindings(module)
+    raise TensorRTError(f"TensorRT is not usable ({'; '.join(problems)}); install tensorrt 11 or tensorrt-rtx")
+
+
+def _forward_to_logging(severity: str, message: str) -> None:
+    _log.log(_LEVELS.get(severity, logging.ERROR), "%s", message)

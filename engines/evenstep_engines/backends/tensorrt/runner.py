@@ -1,0 +1,183 @@
+"""Runs built engines: a context for each profile, fixed buffers, one scratch area, a CUDA graph for each hot shape."""
+
+import math
+import mmap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evenstep_engines.backends.base import GraphSpec, TensorSpec
+from evenstep_engines.backends.tensorrt.bindings import Bindings, TensorRTError, torch_dtype
+from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE
+from evenstep_engines.cuda import CudaDevice
+from evenstep_policy.graphs import Shape, Tensors
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A prepared shape: views of its graph's buffers, and what queues the work between them."""
+
+    inputs: Tensors
+    outputs: Tensors
+    launch: Callable[[], None]
+
+
+class TensorRTEngine:
+    """All graphs of one policy. Their work shares one stream, which is what lets them share scratch memory."""
+
+    def __init__(self, bindings: Bindings, gpu: CudaDevice, built: Sequence[tuple[GraphSpec, Path]]) -> None:
+        self.device = gpu.device
+        self._gpu = gpu
+        self._calls: dict[Shape, _Call] = {}
+        with gpu.on_stream():
+            self._runtime = bindings.trt.Runtime(bindings.logger)  # must outlive its engines
+            engines = [_deserialize(bindings, self._runtime, folder / ENGINE_FILE) for _, folder in built]
+            # At least one byte, because an empty tensor has a null address.
+            scratch = gpu.empty((max(1, *(engine.device_memory_size_v2 for engine in engines)),), torch.uint8)
+            self._graphs = {
+                spec.graph: _Graph(bindings, gpu, spec, engine, scratch)
+                for (spec, _), engine in zip(built, engines, strict=True)
+            }
+
+    def prepare(self, shape: Shape) -> None:
+        """Do everything that is slow the first time: specialise kernels, and capture `shape` if it is hot."""
+        if shape not in self._calls:
+            with self._gpu.on_stream():
+                self._calls[shape] = self._graphs[shape.graph].prepare(shape)
+
+    def run(self, shape: Shape, feed: Tensors) -> Tensors:
+        self.prepare(shape)
+        call = self._calls[shape]
+        self._gpu.throttle()
+        with self._gpu.on_stream():
+            for name, buffer in call.inputs.items():
+                buffer.copy_(feed[name])
+            call.launch()
+            return {name: buffer.clone() for name, buffer in call.outputs.items()}
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._gpu.upload(tensor)
+
+    def synchronize(self) -> None:
+        self._gpu.synchronize()
+
+    def close(self) -> None:
+        self._gpu.synchronize()  # queued work still uses the contexts and the buffers
+        self._calls.clear()
+        self._graphs.clear()
+        self._runtime = None
+
+
+class _Graph:
+    """One engine with its contexts and buffers.
+
+    Each tensor has one buffer, as large as any profile needs, and every shape uses the start of it. So memory does
+    not grow with the number of shapes, and addresses are bound once.
+    """
+
+    def __init__(
+        self, bindings: Bindings, gpu: CudaDevice, spec: GraphSpec, engine: Any, scratch: torch.Tensor
+    ) -> None:
+        self._bindings, self._gpu, self._spec, self._engine, self._scratch = bindings, gpu, spec, engine, scratch
+        self._profiles = spec.plan.profiles(spec.graph)
+        largest = [{**spec.inputs(profile.max), **spec.outputs(profile.max)} for profile in self._profiles]
+        self._check_engine(largest[0])
+        self._buffers = {
+            name: gpu.empty((max(math.prod(tensors[name].shape) for tensors in largest),), tensor.dtype)
+            for name, tensor in largest[0].items()
+        }
+        self._runtime_config = _runtime_config(bindings, engine)
+        # A new context starts on profile 0, and a profile may have only one, so profile 0 is claimed last.
+        self._contexts = {index: self._create_context(index) for index in reversed(range(len(self._profiles)))}
+        self._context_shapes: dict[int, Shape] = {}
+
+    def prepare(self, shape: Shape) -> _Call:
+        index = self._profile_index(shape)
+        inputs, outputs = self._views(self._spec.inputs(shape)), self._views(self._spec.outputs(shape))
+        for buffer in inputs.values():
+            buffer.zero_()  # a leftover index could point outside this shape's slot
+        enqueue = partial(self._enqueue, index, shape)
+        enqueue()  # the first run of a shape compiles and allocates, neither of which a capture allows
+        self._gpu.synchronize()
+        if not self._spec.plan.is_hot(shape):
+            return _Call(inputs, outputs, enqueue)
+        if self._bindings.is_rtx:
+            capturable = self._contexts[index].is_stream_capturable(self._gpu.stream_handle)
+            self._bindings.check(capturable, f"capture {shape} as a CUDA graph")
+        return _Call(inputs, outputs, self._gpu.capture(enqueue))
+
+    def _check_engine(self, tensors: Mapping[str, TensorSpec]) -> None:
+        engine = self._engine
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        found = {name: torch_dtype(engine.get_tensor_dtype(name)) for name in names}
+        if found != {name: tensor.dtype for name, tensor in tensors.items()}:
+            raise TensorRTError(f"the {self._spec.graph} engine has other inputs or outputs than its graph; rebuild it")
+        if engine.num_optimization_profiles != len(self._profiles):
+            raise TensorRTError(
+                f"the {self._spec.graph} engine has {engine.num_optimization_profiles} profiles, "
+                f"the plan has {len(self._profiles)}; rebuild it"
+            )
+
+    def _create_context(self, index: int) -> Any:
+        check, label = self._bindings.check, f"profile {index} of {self._spec.graph}"
+        context = self._engine.create_execution_context(self._runtime_config)
+        check(context is not None, f"create a context for {label}")
+        check(context.set_optimization_profile_async(index, self._gpu.stream_handle), f"select {label}")
+        context.set_device_memory(self._scratch.data_ptr(), self._scratch.numel())
+        for name, buffer in self._buffers.items():
+            check(context.set_tensor_address(name, buffer.data_ptr()), f"bind {name} in {label}")
+        return context
+
+    def _profile_index(self, shape: Shape) -> int:
+        for index, profile in enumerate(self._profiles):
+            low, high = profile.min, profile.max
+            if low.rows <= shape.rows <= high.rows and low.capacity <= shape.capacity <= high.capacity:
+                return index
+        raise TensorRTError(f"{shape} is in no optimization profile of this engine")
+
+    def _views(self, tensors: Mapping[str, TensorSpec]) -> Tensors:
+        return {name: self._buffers[name][: math.prod(spec.shape)].view(spec.shape) for name, spec in tensors.items()}
+
+    def _enqueue(self, index: int, shape: Shape) -> None:
+        context = self._contexts[index]
+        if self._context_shapes.get(index) != shape:
+            self._context_shapes.pop(index, None)  # a failure part of the way through leaves a mix of two shapes
+            self._set_shape(context, shape)
+            self._context_shapes[index] = shape
+        self._bindings.check(context.execute_async_v3(self._gpu.stream_handle), f"run {shape}")
+
+    def _set_shape(self, context: Any, shape: Shape) -> None:
+        check = self._bindings.check
+        for name, tensor in self._spec.inputs(shape).items():
+            check(context.set_input_shape(name, tuple(tensor.shape)), f"set {name} to {tensor.shape} for {shape}")
+        # Each input was checked alone; only inference shows that they agree with each other.
+        check(not context.infer_shapes(), f"infer the output shapes of {shape}")
+        for name, tensor in self._spec.outputs(shape).items():
+            found = tuple(context.get_tensor_shape(name))
+            check(found == tuple(tensor.shape), f"give {name} of {shape} the shape {tensor.shape}, only {found}")
+
+
+def _deserialize(bindings: Bindings, runtime: Any, path: Path) -> Any:
+    try:
+        # Mapped, so that gigabytes of weights are not copied on their way to the GPU.
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as serialized:
+            engine = runtime.deserialize_cuda_engine(serialized)
+    except (OSError, ValueError) as error:
+        raise TensorRTError(f"cannot read the engine {path}: {error}") from error
+    bindings.check(engine is not None, f"load {path}")
+    return engine
+
+
+def _runtime_config(bindings: Bindings, engine: Any) -> Any:
+    trt = bindings.trt
+    config = engine.create_runtime_config()
+    bindings.check(config is not None, "create a runtime configuration")
+    config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+    if bindings.is_rtx:
+        # The default compiles in the background while serving, and a captured graph would keep the generic kernels.
+        config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+    return config

@@ -1,0 +1,88 @@
+"""Every call that needs a CUDA device. Backends reach the GPU only through `CudaDevice`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def compute_capability() -> tuple[int, int] | None:
+    """Of the GPU that `CudaDevice` would use; None when torch sees none."""
+    return torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+
+
+def gpu_name() -> str:
+    major, minor = torch.cuda.get_device_capability()
+    return f"{torch.cuda.get_device_name()} (SM{major}{minor})"
+
+
+class CudaDevice:
+    """The current GPU and one stream on it. Any thread may use it, one at a time."""
+
+    def __init__(self) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self.name = gpu_name()
+        # Not the default stream, which cannot be captured and makes TensorRT add synchronisations.
+        self._stream = torch.cuda.Stream(self.device)
+        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._previous_call: torch.cuda.Event | None = None
+
+    @property
+    def stream_handle(self) -> int:
+        return int(self._stream.cuda_stream)
+
+    @contextmanager
+    def on_stream(self) -> Iterator[None]:
+        """Queue the block's work after what the caller has queued, and before what it queues next.
+
+        The host does not wait. Ordering both ways also lets either stream free a tensor that the other has used.
+        """
+        callers = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(callers)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            callers.wait_stream(self._stream)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Uninitialised memory, aligned to 512 bytes by torch's allocator."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A contiguous copy on the device. The host does not wait for queued work, and may reuse `tensor` at once."""
+        # torch keeps a pinned block out of circulation until the copy that reads it has finished.
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+        with self.on_stream():
+            return pinned.to(self.device, non_blocking=True)
+
+    def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
+        """Record what `launch` queues, without running it. Call the result inside `on_stream` to run it.
+
+        Graphs share the memory that they allocate, so copy one graph's results out before replaying another.
+        """
+        graph = torch.cuda.CUDAGraph()
+        # In the default mode, a CUDA call from any other thread would spoil the capture.
+        with torch.cuda.graph(graph, pool=self._graph_pool, stream=self._stream, capture_error_mode="thread_local"):
+            launch()
+        return graph.replay
+
+    def throttle(self) -> None:
+        """Before queueing a call, wait for the one before last.
+
+        One call stays queued so that the GPU never idles, while the host cannot run so far ahead that cancelling or
+        reordering work would come too late.
+        """
+        before_last, self._previous_call = self._previous_call, self._stream.record_event()
+        if before_last is not None:
+            before_last.synchronize()
+
+    def synchronize(self) -> None:
+        """Wait for this stream and the caller's."""
+        self._stream.synchronize()
+        torch.cuda.current_stream(self.device).synchronize()
+
+    def memory_bytes(self) -> int:
+        """Memory in use on the whole GPU, since torch's own count leaves out what TensorRT allocates."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        return total - free

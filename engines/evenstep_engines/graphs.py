@@ -1,0 +1,50 @@
+"""What a policy sees of a backend: checked calls, and a count of every one that was not warm."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from evenstep_engines.backends.base import Engine, GraphSpec
+from evenstep_engines.events import Observer
+from evenstep_policy.errors import CheckpointError
+from evenstep_policy.graphs import Shape, Tensors
+
+
+class PlannedGraphs:
+    def __init__(self, engine: Engine, specs: Sequence[GraphSpec], observer: Observer) -> None:
+        self.engine, self.specs, self._observer = engine, {spec.graph: spec for spec in specs}, observer
+        self.plan, self.dtype, self.device = specs[0].plan, specs[0].dtype, engine.device
+        self.warmup_seconds: dict[Shape, float] = {}
+        self._seen: set[Shape] = set()
+
+    def warm(self, shape: Shape) -> None:
+        """Prepares `shape`, and times one run of it."""
+        feed = self.specs[shape.graph].zeros(shape, self.device)
+        self.engine.prepare(shape)
+        self.engine.synchronize()
+        started = time.perf_counter()
+        result = self.engine.run(shape, feed)
+        self.engine.synchronize()
+        self.warmup_seconds[shape] = time.perf_counter() - started
+        self._seen.add(shape)
+        if not all(tensor.isfinite().all() for tensor in result.values()):
+            raise CheckpointError(f"the weights give NaN or infinity in the {shape.graph} graph")
+
+    def run(self, shape: Shape, feed: Tensors) -> Tensors:
+        self._check(shape, feed)
+        if shape not in self._seen:
+            self._seen.add(shape)
+            self._observer.recompiled(shape)
+        return self.engine.run(shape, feed)
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.engine.upload(tensor)
+
+    def _check(self, shape: Shape, feed: Tensors) -> None:
+        """An engine would broadcast or convert a wrong input without a word."""
+        wanted = self.specs[shape.graph].inputs(shape)
+        given = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in feed.items()}
+        if given != wanted:
+            wrong = min(name for name in {*given, *wanted} if given.get(name) != wanted.get(name))
+            raise ValueError(f"{shape}: input {wrong} is {given.get(wrong)}, need {wanted.get(wrong)}")

@@ -1,0 +1,47 @@
+"""The execution identity, which keys engines and timings, and the policy fingerprint, which names an answer."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from evenstep_engines.backends.base import Backend, GraphSpec
+from evenstep_engines.digests import digest, weights_digest
+from evenstep_policy.graphs import GRAPH_VERSION
+from evenstep_policy.settings import PolicySettings
+
+Identity = Mapping[str, Any]  # JSON values
+
+
+def execution_identity(spec: GraphSpec, backend: Backend, cache_folder: Path) -> Identity:
+    """Everything that changes the bytes or the speed of one graph's engine, and nothing that does not."""
+    checkpoint, geometry, plan = spec.checkpoint, spec.geometry, spec.plan
+    is_encoder = spec.graph == "encode"
+    weights, config = (
+        (checkpoint.vae, checkpoint.vae_config) if is_encoder else (checkpoint.transformer, checkpoint.config)
+    )
+    sizes = {"encode": (geometry.canvas_height, geometry.canvas_width), "prefill": (), "denoise": geometry.tokens}
+    profiles = [f"{profile.min} to {profile.max}" for profile in plan.profiles(spec.graph)]
+    identity = {
+        "graph": spec.graph,
+        "backend": backend.name,
+        "geometry": sizes[spec.graph],
+        "weights": digest(weights_digest(weights, cache_folder), config),
+        "graph_version": GRAPH_VERSION,
+        "precision": spec.precision,
+        "calibration": None,
+        "plan": profiles + [f"chunk {plan.prefill_chunk}"] * (spec.graph == "prefill"),
+        "backend_version": backend.version(),
+        "device": backend.device_name(),
+    }
+    return json.loads(json.dumps(identity))  # as it will read back from a file
+
+
+def differing_field(stored: Identity, wanted: Identity) -> str | None:
+    """The first field that differs. Whatever trusts a stored engine or timing asks this first."""
+    return next((name for name in (*wanted, *stored) if stored.get(name) != wanted.get(name)), None)
+
+
+def policy_fingerprint(identities: Sequence[Identity], tokenizer_digest: str, settings: PolicySettings) -> str:
+    return digest(identities, tokenizer_digest, asdict(settings))[:16]

@@ -1,0 +1,99 @@
+"""Fits a picture to one of the canvases that the model was trained on, pixel for pixel as NVIDIA's server does."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+
+from evenstep_policy.checkpoint.config import LATENT_SCALE
+from evenstep_policy.errors import SettingsError
+
+# tier: {aspect ratio as captions name it: (width, height)}
+_TIERS = {
+    "256": {"1,1": (256, 256), "4,3": (320, 256), "3,4": (256, 320), "16,9": (320, 192), "9,16": (192, 320)},
+    "480": {
+        "1,1": (640, 640), "4,3": (736, 544), "3,4": (544, 736), "16,9": (832, 480), "9,16": (480, 832),
+        "2,3": (512, 768),
+    },
+    "704": {"1,1": (960, 960), "4,3": (1088, 832), "3,4": (832, 1088), "16,9": (1280, 704), "9,16": (704, 1280)},
+    "720": {"1,1": (960, 960), "4,3": (1104, 832), "3,4": (832, 1104), "16,9": (1280, 720), "9,16": (720, 1280)},
+}  # fmt: skip
+_MAX_SIDE = 2048
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """The picture fills the top left `content_height` x `content_width` pixels, and padding the rest."""
+
+    height: int
+    width: int
+    aspect_ratio: str
+    content_height: int
+    content_width: int
+
+    @property
+    def latent_size(self) -> tuple[int, int]:
+        """Of the content alone: the padding is encoded, and then cut off."""
+        return self.content_height // LATENT_SCALE, self.content_width // LATENT_SCALE
+
+    def paint(self, picture: NDArray[Any]) -> NDArray[Any]:
+        """uint8 [H, W, 3] -> a new uint8 [height, width, 3]"""
+        content = (self.content_height, self.content_width)
+        if picture.shape[:2] != content:
+            shrunk = F.interpolate(_as_batch(picture), content, mode="bicubic", antialias=True)
+            picture = _as_picture(shrunk.round().clamp(0, 255))
+        below, right = self.height - content[0], self.width - content[1]
+        mode: Any = "edge" if below >= content[0] or right >= content[1] else "reflect"
+        return np.pad(picture, ((0, below), (0, right), (0, 0)), mode)
+
+
+def choose_canvas(resolution: str, height: int, width: int) -> Canvas:
+    """For pictures of `height` x `width`, which shrink to fit and never grow."""
+    if resolution in _TIERS:
+        aspect_ratio = _nearest(_TIERS[resolution], height / width)
+        full_width, full_height = _TIERS[resolution][aspect_ratio]
+    else:
+        full_width, full_height = _named_size(resolution)
+        aspect_ratio = _nearest(_TIERS["480"], full_height / full_width)
+    scale = min(full_height / height, full_width / width, 1.0)
+    canvas = Canvas(full_height, full_width, aspect_ratio, int(height * scale + 0.5), int(width * scale + 0.5))
+    if not all(canvas.latent_size):
+        raise SettingsError(f"resolution: a {width}x{height} picture would be under {LATENT_SCALE} pixels across on it")
+    return canvas
+
+
+def resize(picture: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    """Bilinear and truncated, as in training. Rounding instead, as OpenCV does, measurably changes the actions."""
+    if picture.shape[:2] == (height, width):
+        return picture
+    return _as_picture(F.interpolate(_as_batch(picture), (height, width), mode="bilinear"))
+
+
+def _nearest(canvases: dict[str, tuple[int, int]], tallness: float) -> str:
+    return min(canvases, key=lambda name: abs(canvases[name][1] / canvases[name][0] - tallness))
+
+
+def _named_size(resolution: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,4})[xX](\d{1,4})", resolution)
+    if not match or any(int(side) % LATENT_SCALE or not 0 < int(side) <= _MAX_SIDE for side in match.groups()):
+        raise SettingsError(
+            f"resolution: got {resolution!r}, need one of {', '.join(_TIERS)}, "
+            f"or WIDTHxHEIGHT in multiples of {LATENT_SCALE} up to {_MAX_SIDE}"
+        )
+    return int(match[1]), int(match[2])
+
+
+def _as_batch(picture: NDArray[Any]) -> torch.Tensor:
+    """Adds an empty fourth channel. With three, torch picks its bilinear kernel by the number of threads, and the
+    kernels round differently; truncation turns that into whole grey levels, and those into 0.2% of the actions."""
+    pixels = np.zeros((1, *picture.shape[:2], 4), np.float32)
+    pixels[0, :, :, :3] = picture
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+
+
+def _as_picture(batch: torch.Tensor) -> NDArray[Any]:
+    return batch[0, :3].permute(1, 2, 0).to(torch.uint8).contiguous().numpy()

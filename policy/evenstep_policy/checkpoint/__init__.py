@@ -1,0 +1,66 @@
+"""Opens a Cosmos3 checkpoint: checks it whole, and reads no weights yet."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evenstep_policy.checkpoint import hub, schema
+from evenstep_policy.checkpoint.config import ModelConfig, VaeConfig, read_json, read_model_config, read_vae_config
+from evenstep_policy.checkpoint.weights import FileWeights, Weights
+from evenstep_policy.errors import CheckpointError
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Small and picklable, so that another process can build engines from it."""
+
+    name: str  # an absolute path or a Hub id
+    folder: Path | None  # None for seeded random weights
+    config: ModelConfig
+    vae_config: VaeConfig
+    transformer: Weights
+    vae: Weights
+    stored_settings: Mapping[str, Any]
+
+
+def open_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoint:
+    """`source` is a folder or a Hub id."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise CheckpointError(f"revision {revision!r} was given, but {source} is a folder and not a Hub id")
+        # The name keeps its links and the folder does not: repointing a link is how users roll out new weights.
+        return _open_folder(str(path.absolute()), path.resolve())
+    if path.exists() or not _HUB_ID.fullmatch(str(source)):
+        raise CheckpointError(f"{source} is not a folder or a Hub id; need the folder that holds transformer/ and vae/")
+    return _open_folder(str(source), hub.download(str(source), revision))
+
+
+def _open_folder(name: str, folder: Path) -> Checkpoint:
+    for part in ("transformer/config.json", "vae/config.json", "text_tokenizer"):
+        if not (folder / part).exists():
+            raise CheckpointError(f"{name} is not a Cosmos3 checkpoint: it has no {part}")
+    config = read_model_config(folder / "transformer/config.json")
+    vae_config = read_vae_config(folder / "vae/config.json")
+    if vae_config.z_dim != config.latent_channel:
+        raise CheckpointError(f"{name}: the VAE has {vae_config.z_dim} channels, the model {config.latent_channel}")
+    return Checkpoint(
+        name,
+        folder,
+        config,
+        vae_config,
+        FileWeights(folder / "transformer", schema.transformer_shapes(config), schema.TRANSFORMER_UNREAD),
+        FileWeights(folder / "vae", schema.encoder_shapes(vae_config), schema.VAE_UNREAD),
+        _stored_settings(folder / "checkpoint.json"),
+    )
+
+
+def _stored_settings(path: Path) -> dict[str, Any]:
+    settings = (read_json(path).get("policy") if path.exists() else None) or {}
+    if not isinstance(settings, dict):
+        raise CheckpointError(f"{path}: policy is {settings!r:.60}, need a JSON object")
+    return settings

@@ -1,0 +1,152 @@
+"""The dimensions of a model, read from its `config.json` files."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from evenstep_policy.errors import CheckpointError
+
+LATENT_SCALE = 16  # pixels across one latent cell
+FRAMES_PER_LATENT = 4
+PATCH = 2  # latent cells across one token
+
+_FAMILIES = {"relu2": "edge", "silu": "nano"}
+# Our towers compute only these variants, so another value would give wrong actions rather than an error.
+_TRANSFORMER_FIXED = {
+    "attention_bias": False,
+    "enable_fps_modulation": True,
+    "latent_patch_size": PATCH,
+    "position_embedding_type": "unified_3d_mrope",
+    "qk_norm_for_diffusion": True,
+    "temporal_compression_factor": FRAMES_PER_LATENT,
+    "unified_3d_mrope_reset_spatial_ids": True,
+    "video_temporal_causal": False,
+}
+_VAE_FIXED = {"attn_scales": [], "in_channels": 12, "is_residual": True, "patch_size": 2, "scale_factor_spatial": 16}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Fields are named as in `transformer/config.json`."""
+
+    hidden_act: str
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+    rms_norm_eps: float
+    rope_theta: float
+    mrope_section: tuple[int, ...]
+    qk_norm_for_text: bool = True
+    use_und_k_norm_for_gen: bool = False
+    latent_channel: int = 48
+    action_gen: bool = False
+    action_dim: int = 64
+    num_embodiment_domains: int = 32
+    sound_gen: bool = False
+    sound_dim: int = 64
+    sound_latent_fps: float = 25.0
+    base_fps: float = 24.0
+    timestep_scale: float = 0.001
+    unified_3d_mrope_temporal_modality_margin: int = 15000
+
+    @property
+    def family(self) -> str:
+        return _FAMILIES[self.hidden_act]
+
+    @property
+    def renorms_text_keys(self) -> bool:
+        """Whether generation reads other text keys than the text itself does."""
+        return self.use_und_k_norm_for_gen and not self.qk_norm_for_text
+
+    def token_width(self, modality: str) -> int:
+        return {"video": self.latent_channel * PATCH**2, "action": self.action_dim, "sound": self.sound_dim}[modality]
+
+
+@dataclass(frozen=True)
+class VaeConfig:
+    """Fields are named as in `vae/config.json`."""
+
+    base_dim: int
+    z_dim: int
+    num_res_blocks: int
+    dim_mult: tuple[int, ...]
+    temperal_downsample: tuple[bool, ...]  # sic
+    latents_mean: tuple[float, ...]
+    latents_std: tuple[float, ...]
+
+    @property
+    def widths(self) -> list[int]:
+        """Channels before the first down block, then after each."""
+        return [self.base_dim * factor for factor in (1, *self.dim_mult)]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())  # bytes, so that a BOM or UTF-16 is recognised
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{path} holds a {type(values).__name__}, need a JSON object")
+    return values
+
+
+def read_model_config(path: Path) -> ModelConfig:
+    values = _read_supported(path, "Cosmos3OmniTransformer", _TRANSFORMER_FIXED)
+    if str(values.get("hidden_act")) not in _FAMILIES:
+        raise CheckpointError(f"{path}: hidden_act is {values.get('hidden_act')!r}, need relu2 (Edge) or silu (Nano)")
+    scaling = values.get("rope_scaling")
+    section = values.get("rope_axes_dim") or (scaling.get("mrope_section") if isinstance(scaling, dict) else None)
+    config = _fill(ModelConfig, path, values | {"mrope_section": section})
+    if len(config.mrope_section) != 3 or config.head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
+        raise CheckpointError(f"{path}: need 3 RoPE sections, an even head_dim and whole groups of attention heads")
+    return config
+
+
+def read_vae_config(path: Path) -> VaeConfig:
+    config = _fill(VaeConfig, path, _read_supported(path, "AutoencoderKLWan", _VAE_FIXED))
+    lengths = {"dim_mult": 4, "temperal_downsample": 3, "latents_mean": config.z_dim, "latents_std": config.z_dim}
+    for name, length in lengths.items():
+        if len(getattr(config, name)) != length:
+            raise CheckpointError(f"{path}: {name} has {len(getattr(config, name))} values, need {length}")
+    if min(config.latents_std) <= 0:
+        raise CheckpointError(f"{path}: latents_std must be positive")
+    return config
+
+
+def _read_supported(path: Path, class_name: str, fixed: Mapping[str, Any]) -> dict[str, Any]:
+    values = read_json(path)
+    for name, wanted in {"_class_name": class_name, **fixed}.items():
+        if values.get(name, wanted) != wanted:
+            raise CheckpointError(f"{path}: {name} is {values[name]!r}, and only {wanted!r} is supported")
+    return values
+
+
+def _fill(kind: Any, path: Path, values: Mapping[str, Any]) -> Any:
+    """Unknown keys are ignored, and null counts as absent."""
+    chosen = {}
+    for field in fields(kind):
+        value = values.get(field.name)
+        value = field.default if value is None else value
+        if not _fits(value, field.type):
+            got = "missing" if values.get(field.name) is None else f"{value!r:.60}"
+            raise CheckpointError(f"{path}: {field.name} is {got}, which no Cosmos3 model has")
+        chosen[field.name] = tuple(value) if isinstance(value, list) else value
+    return kind(**chosen)
+
+
+def _fits(value: Any, kind: Any, signed: bool = False) -> bool:
+    if kind in (str, bool):
+        return isinstance(value, kind)
+    if kind in (int, float):
+        is_number = type(value) in (int, kind) and math.isfinite(value)
+        return is_number and (value > 0 or (signed and kind is float))
+    return isinstance(value, list) and all(_fits(item, kind.__args__[0], signed=True) for item in value)

@@ -1,0 +1,151 @@
+"""Drives the `prefill` and `denoise` graphs for any layout, one call at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from evenstep_policy.checkpoint.config import ModelConfig
+from evenstep_policy.graphs import Graphs, Shape, Tensors
+from evenstep_policy.layout import Layout
+from evenstep_policy.prompts import Prefill, PromptCache, Slot
+from evenstep_policy.rope import Rope
+from evenstep_policy.sampler import Solver
+from evenstep_policy.tokenizer import Tokens
+
+
+@dataclass(eq=False)
+class Branch:
+    """One prompt under which the model is asked. A step's velocity is the weighted sum over the branches."""
+
+    tokens: Tokens
+    weights: tuple[float, ...]  # one a step; a branch sits out the steps where it is 0
+    slot: Slot | None = None
+    prefill: Prefill | None = None
+    cached: bool = True  # false once a chunk of it had to be computed
+
+
+def guided_branches(prompt: Tokens, negative: Tokens, scales: Sequence[float]) -> list[Branch]:
+    """Classifier-free guidance with a scale for each step; 1 is none."""
+    branches = [Branch(prompt, tuple(scales)), Branch(negative, tuple(1 - scale for scale in scales))]
+    return [branch for branch in branches if any(branch.weights)]
+
+
+class Trajectory:
+    """One state on its way from noise to data."""
+
+    def __init__(self, state: Tensor, branches: list[Branch], solver: Solver, domain: int = 0) -> None:
+        self.state, self.branches, self.solver, self.domain = state, branches, solver, domain
+        self.step = 0
+        self.timesteps_run: list[float] = []  # one for each forward pass
+        self._velocities: dict[Branch, Tensor] = {}
+
+    @property
+    def done(self) -> bool:
+        return self.step == len(self.solver.timesteps)
+
+    def waiting(self, step: int) -> list[Branch]:
+        """The branches that still need a pass at `step`."""
+        answered = self._velocities if step == self.step else {}
+        return [branch for branch in self.branches if branch.weights[step] and branch not in answered]
+
+    def accept(self, branch: Branch, velocity: Tensor, free: Tensor) -> None:
+        self._velocities[branch] = velocity
+        self.timesteps_run.append(self.solver.timesteps[self.step])
+        if self.waiting(self.step):
+            return
+        first, *others = (result * each.weights[self.step] for each, result in self._velocities.items())
+        self.state = self.solver.advance(self.step, self.state, sum(others, first).mul_(free))
+        self._velocities.clear()
+        self.step += 1
+
+
+Row = tuple[Trajectory, Branch]
+
+
+class Denoiser:
+    """Only the thread that owns the device may use it."""
+
+    def __init__(self, config: ModelConfig, layout: Layout, graphs: Graphs, cache: PromptCache) -> None:
+        self._config, self._layout, self._graphs, self._cache = config, layout, graphs, cache
+        self._rope = Rope(config, graphs.device)
+        self._noisy, self._free = graphs.upload(layout.noisy), graphs.upload(layout.free)
+        positions, rope = graphs.upload(layout.positions), self._rope
+        self._tables = lru_cache(maxsize=16)(lambda text_length: rope.media(positions, text_length))
+
+    def unfilled(self, trajectory: Trajectory) -> list[Branch]:
+        """The branches that still need the text tower, once the others have taken their slots from the cache."""
+        for branch in trajectory.branches:
+            branch.slot = branch.slot or self._cache.get(branch.tokens)
+        return [branch for branch in trajectory.branches if branch.slot is None]
+
+    def prefill_shape(self, branch: Branch) -> Shape:
+        return Shape("prefill", 1, self._graphs.plan.capacity(len(branch.tokens)))
+
+    def prefill(self, branch: Branch) -> None:
+        branch.cached = False
+        branch.prefill = branch.prefill or Prefill(branch.tokens, self._config, self._graphs, self._rope)
+        branch.slot = branch.prefill.advance()
+        if branch.slot is not None:
+            branch.prefill = None
+            self._cache.put(branch.tokens, branch.slot)
+
+    def choose_rows(self, candidates: Sequence[Row]) -> list[Row]:
+        """The first, and as many of the others as the plan lets share its call."""
+        rows = [candidates[0]]
+        for row in candidates[1:]:
+            if len(rows) < self._graphs.plan.rows_per_call(_longest([*rows, row])):
+                rows.append(row)
+        return rows
+
+    def denoise_shape(self, rows: Sequence[Row]) -> Shape:
+        return Shape("denoise", len(rows), self._graphs.plan.capacity(_longest(rows)))
+
+    def denoise(self, rows: Sequence[Row]) -> None:
+        shape = self.denoise_shape(rows)
+        result = self._graphs.run(shape, self._feed(rows, shape.capacity))
+        velocities = torch.cat([result[f"{name}_velocity"].flatten(1) for name in self._layout.shapes], 1)
+        for (trajectory, branch), velocity in zip(rows, velocities, strict=True):
+            trajectory.accept(branch, velocity, self._free)
+
+    def remaining_shapes(self, trajectory: Trajectory) -> list[Shape]:
+        """The calls that `trajectory` still needs if it shares none."""
+        shapes = []
+        for branch in self.unfilled(trajectory):
+            left = len(branch.tokens) - (branch.prefill.written if branch.prefill else 0)
+            shapes += [self.prefill_shape(branch)] * -(-left // self._graphs.plan.prefill_chunk)
+        for step in range(trajectory.step, len(trajectory.solver.timesteps)):
+            waiting = [(trajectory, branch) for branch in trajectory.waiting(step)]
+            while waiting:
+                rows = self.choose_rows(waiting)
+                shapes.append(self.denoise_shape(rows))
+                waiting = [row for row in waiting if row not in rows]
+        return shapes
+
+    def _feed(self, rows: Sequence[Row], capacity: int) -> Tensors:
+        """Nothing here is a slice that follows the prompt, so sizes, strides and offsets depend on the shape alone."""
+        each_row = []
+        for trajectory, branch in rows:
+            assert branch.slot is not None
+            cos, sin = self._tables(len(branch.tokens))
+            tokens, text = self._layout.split(trajectory.state), branch.slot.padded(capacity)._asdict()
+            each_row.append({**tokens, **text, "noisy": self._noisy, "rope_cos": cos, "rope_sin": sin})
+        feed = {name: _stack([row[name] for row in each_row]) for name in each_row[0]}
+        numbers: dict[str, list[float]] = {
+            "timestep": [trajectory.solver.timesteps[trajectory.step] for trajectory, _ in rows],
+            "valid_length": [len(branch.tokens) for _, branch in rows],
+        }
+        if "action" in feed:
+            numbers["domain"] = [trajectory.domain for trajectory, _ in rows]
+        return feed | {name: self._graphs.upload(torch.tensor(values)) for name, values in numbers.items()}
+
+
+def _longest(rows: Sequence[Row]) -> int:
+    return max(len(branch.tokens) for _, branch in rows)
+
+
+def _stack(tensors: list[Tensor]) -> Tensor:
+    """A single row needs no copy, unless it starts in the middle of its storage."""
+    return tensors[0][None] if len(tensors) == 1 and not tensors[0].storage_offset() else torch.stack(tensors)

@@ -1,0 +1,85 @@
+"""Describes a request to the towers and the sampler: segments of tokens, their positions, and which are noisy."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from evenstep_policy.checkpoint.config import FRAMES_PER_LATENT, PATCH, ModelConfig
+from evenstep_policy.graphs import Tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    modality: str
+    positions: Tensor  # float32 [3, tokens]: time from the start of the media, row, column
+    noisy: Tensor  # bool [tokens]
+    real: Tensor  # bool [tokens, width]; false where a token is only padded out to its width
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Segments of one modality are adjacent. A *state* is every segment's values, flattened, in order."""
+
+    segments: tuple[Segment, ...]
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """modality: (tokens, width)"""
+        shapes: dict[str, tuple[int, int]] = {}
+        for segment in self.segments:
+            count, width = segment.real.shape
+            shapes[segment.modality] = (shapes.get(segment.modality, (0, 0))[0] + count, width)
+        return shapes
+
+    @property
+    def tokens(self) -> tuple[tuple[str, int], ...]:
+        return tuple((modality, count) for modality, (count, _) in self.shapes.items())
+
+    @property
+    def positions(self) -> Tensor:
+        return torch.cat([segment.positions for segment in self.segments], 1)
+
+    @property
+    def noisy(self) -> Tensor:
+        """float32 [tokens]"""
+        return torch.cat([segment.noisy for segment in self.segments]).float()
+
+    @property
+    def free(self) -> Tensor:
+        """1 for each value of a state that the sampler moves, and 0 for clean ones and padding."""
+        return torch.cat([(segment.real & segment.noisy[:, None]).flatten() for segment in self.segments]).float()
+
+    def split(self, state: Tensor) -> Tensors:
+        """Views of a state: [tokens, width] for each modality."""
+        parts = state.split([count * width for count, width in self.shapes.values()])
+        return {name: part.view(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+
+
+def video_segment(config: ModelConfig, clean: list[bool], height: int, width: int, fps: float) -> Segment:
+    """`clean` has an entry for each latent frame; `height` and `width` are in latent cells."""
+    sizes = len(clean), -(-height // PATCH), -(-width // PATCH)
+    frame, row, column = torch.cartesian_prod(*(torch.arange(size) for size in sizes)).T
+    time = media_time(config, frame, fps / FRAMES_PER_LATENT)
+    real = patchify(torch.ones(config.latent_channel, len(clean), height, width)).bool()
+    return Segment("video", torch.stack([time, row.float(), column.float()]), ~torch.tensor(clean)[frame], real)
+
+
+def row_segment(modality: str, time: Tensor, noisy: Tensor, real_width: int, width: int) -> Segment:
+    """Tokens that have a time but no place in the picture."""
+    real = (torch.arange(width) < real_width).expand(len(time), width)
+    return Segment(modality, F.pad(time[None], (0, 0, 0, 2)), noisy, real)
+
+
+def media_time(config: ModelConfig, ticks: Tensor, rate: float) -> Tensor:
+    """The time position of `ticks` that come `rate` a second. Its unit is one latent frame at the base rate."""
+    return ticks.float() / rate * (config.base_fps / FRAMES_PER_LATENT)
+
+
+def patchify(latent: Tensor) -> Tensor:
+    """[C, T, h, w] -> [tokens in (t, row, column) order, features in (row, column, C) order], zero-padded to fit."""
+    latent = F.pad(latent, (0, -latent.shape[3] % PATCH, 0, -latent.shape[2] % PATCH))
+    cells = latent.unflatten(3, (-1, PATCH)).unflatten(2, (-1, PATCH))
+    return cells.permute(1, 2, 4, 3, 5, 0).reshape(-1, PATCH * PATCH * len(latent))

@@ -1,0 +1,31 @@
+"""The three graphs as torch modules. Each takes a dict of tensors and returns one; `signatures` lists them."""
+
+import torch
+from torch import nn
+
+from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.graphs import Geometry, GraphName
+from evenstep_policy.model.encoder import FrameEncoder
+from evenstep_policy.model.generation import GenerationTower
+from evenstep_policy.model.layers import Attention, Source, folded_attention
+from evenstep_policy.model.text import TextTower
+
+
+def load_module(
+    graph: GraphName,
+    checkpoint: Checkpoint,
+    geometry: Geometry,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    attention: Attention = folded_attention,
+    resident: bool = True,
+) -> nn.Module:
+    """Reads the weights of one graph. `Tower` explains `resident`."""
+    source = Source(
+        checkpoint.vae if graph == "encode" else checkpoint.transformer, dtype, torch.device(device), attention
+    )
+    if graph == "encode":
+        return FrameEncoder(source, checkpoint.vae_config).eval()
+    if graph == "prefill":
+        return TextTower(source, checkpoint.config, resident).eval()
+    return GenerationTower(source, checkpoint.config, [name for name, _ in geometry.tokens], resident).eval()

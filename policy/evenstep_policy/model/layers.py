@@ -1,0 +1,134 @@
+"""What the towers are made of. Modules read their weights as they are constructed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from evenstep_policy.checkpoint.config import ModelConfig
+from evenstep_policy.checkpoint.weights import Weights
+
+# Added to the logits of hidden keys. Finite in float16, so that no kernel meets infinity minus infinity.
+HIDDEN_LOGIT = -30000.0
+_FLOAT16_SQUARE_ROOM = 16.0  # squared, this leaves a factor of 256 for the sum in the next layer
+
+# (scaled queries [B, H, Q, d], keys and values [B, KV, K, d], additive mask [B, 1, Q or 1, K]) -> [B, Q, H * d]
+Attention = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+def grouped_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """The form that exports as one ONNX Attention node."""
+    mixed = F.scaled_dot_product_attention(queries, keys, values, mask, scale=1.0, enable_gqa=True)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+def folded_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """Heads that share keys become extra queries, because torch's fused kernels take a mask or groups but not both."""
+    batch, heads, count, size = queries.shape
+    groups = heads // keys.shape[1]
+    mask = mask if mask.shape[2] == 1 else mask.repeat(1, 1, groups, 1)
+    mixed = F.scaled_dot_product_attention(
+        queries.reshape(batch, -1, groups * count, size), keys, values, mask, scale=1.0
+    )
+    return mixed.unflatten(2, (groups, count)).permute(0, 3, 1, 2, 4).flatten(2)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a module's weights come from, and how it computes with them."""
+
+    weights: Weights
+    dtype: torch.dtype = torch.float32
+    device: torch.device = torch.device("cpu")
+    attention: Attention = folded_attention
+    prefix: str = ""
+
+    @property
+    def residual_dtype(self) -> torch.dtype:
+        """The residual stream can outgrow float16."""
+        return torch.float32 if self.dtype == torch.float16 else self.dtype
+
+    def at(self, name: str) -> "Source":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def float32(self) -> "Source":
+        return replace(self, dtype=torch.float32)
+
+    def get(self, name: str) -> Tensor:
+        return self.weights.read(self.prefix + name).to(self.device, self.dtype)
+
+
+class Module(nn.Module):
+    def hold(self, **tensors: Tensor | None) -> None:
+        """As buffers rather than parameters: a trainer's tensors then keep their gradient through any fusing."""
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name)
+
+
+class Linear(Module):
+    """One matrix product for all of `names`, whose outputs come side by side."""
+
+    def __init__(self, source: Source, *names: str, bias: bool = False) -> None:
+        super().__init__()
+        weights = [source.get(f"{name}.weight") for name in names]
+        self.hold(
+            weight=weights[0] if len(names) == 1 else torch.cat(weights),
+            bias=torch.cat([source.get(f"{name}.bias") for name in names]) if bias else None,
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
+
+
+class RMSNorm(Module):
+    """Computes and returns float32."""
+
+    def __init__(self, source: Source, name: str, config: ModelConfig, scale: float = 1.0) -> None:
+        super().__init__()
+        self.eps = config.rms_norm_eps
+        self.hold(weight=source.float32().get(f"{name}.weight") * scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.weight.shape, self.weight, self.eps)
+
+
+class MLP(Module):
+    def __init__(self, source: Source, config: ModelConfig) -> None:
+        super().__init__()
+        self.gated = config.hidden_act == "silu"
+        self.up = Linear(source, *(["gate_proj"] if self.gated else []), "up_proj")
+        self.down = Linear(source, "down_proj")
+
+    def forward(self, x: Tensor) -> Tensor:
+        inner = self.up(x)
+        if self.gated:
+            gate, up = inner.chunk(2, -1)
+            return self.down(F.silu(gate) * up)
+        inner = F.relu(inner)
+        if inner.dtype != torch.float16:
+            return self.down(inner * inner)
+        # A square overflows float16 from 256 up. Shrink each token's values first, and undo that in float32.
+        shrink = (inner.amax(-1, keepdim=True) / _FLOAT16_SQUARE_ROOM).clamp(min=1.0)
+        inner = inner / shrink
+        return self.down(inner * inner).float() * (shrink.float() * shrink.float())
+
+
+def split_heads(x: Tensor, config: ModelConfig, *counts: int) -> list[Tensor]:
+    """[B, N, sum(counts) * d] -> [B, count, N, d] for each count."""
+    return list(x.unflatten(-1, (-1, config.head_dim)).transpose(1, 2).split(list(counts), 1))
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate-half RoPE in float32. x is [B, H, N, d]; the tables are [B, 1, N, d / 2]."""
+    first, second = x.float().chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, 0.0, HIDDEN_LOGIT).to(dtype)

@@ -1,0 +1,81 @@
+"""A prompt's keys and values: computed a chunk at a time, and kept across requests."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from evenstep_policy.checkpoint.config import ModelConfig
+from evenstep_policy.graphs import Graphs, Shape
+from evenstep_policy.rope import Rope
+from evenstep_policy.tokenizer import Tokens
+
+_MAX_CACHED_PROMPTS = 128  # so that a small model's cache also stops growing soon
+
+
+class Slot(NamedTuple):
+    """Each tensor is [layers, KV heads, capacity, head size], and zero past the prompt's length."""
+
+    keys: Tensor
+    values: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+    def padded(self, capacity: int) -> "Slot":
+        extra = capacity - self.keys.shape[2]
+        return Slot(*(F.pad(tensor, (0, 0, 0, extra)) for tensor in self)) if extra else self
+
+
+class Prefill:
+    """One prompt on its way through the text tower."""
+
+    def __init__(self, tokens: Tokens, config: ModelConfig, graphs: Graphs, rope: Rope) -> None:
+        self._tokens, self._graphs, self._rope = tokens, graphs, rope
+        self._shape = Shape("prefill", 1, graphs.plan.capacity(len(tokens)))
+        size = (config.num_hidden_layers, config.num_key_value_heads, self._shape.capacity, config.head_dim)
+        names = ("text_keys", "keys", "values")
+        self._slot = {name: torch.zeros(size, dtype=graphs.dtype, device=graphs.device) for name in names}
+        self.written = 0
+
+    def advance(self) -> Slot | None:
+        """Runs the next chunk, and returns the slot once it is complete."""
+        graphs, start, chunk = self._graphs, self.written, self._graphs.plan.prefill_chunk
+        tokens = self._tokens[start : start + chunk]
+        end = start + len(tokens)  # the valid length counts this chunk too
+        host = {"tokens": tokens + (0,) * (chunk - len(tokens)), "write_index": [start], "valid_length": [end]}
+        feed = {name: graphs.upload(torch.tensor(values)) for name, values in host.items()}
+        feed["rope_cos"], feed["rope_sin"] = self._rope.text(start, chunk)
+        result = graphs.run(self._shape, feed | {name: self._slot[name] for name in ("text_keys", "values")})
+        for name, tensor in self._slot.items():
+            tensor[:, :, start:end] = result[f"new_{name}"][:, :, : len(tokens)]
+        self.written = end
+        return Slot(self._slot["keys"], self._slot["values"]) if end == len(self._tokens) else None
+
+
+class PromptCache:
+    """Drops the least recently used. A job that holds a dropped slot can still use it."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._slots: OrderedDict[Tokens, Slot] = OrderedDict()
+        self.nbytes = 0
+
+    def __contains__(self, tokens: Tokens) -> bool:
+        return tokens in self._slots
+
+    def get(self, tokens: Tokens) -> Slot | None:
+        if tokens in self._slots:
+            self._slots.move_to_end(tokens)
+        return self._slots.get(tokens)
+
+    def put(self, tokens: Tokens, slot: Slot) -> None:
+        if tokens in self._slots or slot.nbytes > self._max_bytes:
+            return
+        self._slots[tokens] = slot
+        self.nbytes += slot.nbytes
+        while self.nbytes > self._max_bytes or len(self._slots) > _MAX_CACHED_PROMPTS:
+            self.nbytes -= self._slots.popitem(last=False)[1].nbytes
