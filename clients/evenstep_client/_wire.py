@@ -221,8 +221,9 @@ def _orientation(pose: pb.Pose) -> list[float]:
 
 def _write_states(observation: pb.Observation, request: Request) -> None:
     arrays = (request.joint_position, request.gripper_position, request.eef_pos, request.eef_quat)
-    joints, grippers, positions, orientations = ([] if array is None else array.tolist() for array in arrays)
-    for age in range(max(map(len, (joints, grippers, positions, orientations))), 0, -1):
+    series: list[list[Any]] = [[] if array is None else array.tolist() for array in arrays]
+    joints, grippers, positions, orientations = series
+    for age in range(max(map(len, series)), 0, -1):
         state = observation.state if age == 1 else observation.history.add()
         if age <= len(joints):
             state.joint_positions_rad.extend(joints[-age])
