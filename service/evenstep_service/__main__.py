@@ -1,0 +1,4 @@
+from evenstep_service.commands import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+"""The `evenstep` command. Commands import torch and gRPC only when they run, which keeps `--help` quick."""
+
+import sys
+
+import typer
+
+from evenstep_policy.errors import EvenstepError
+from evenstep_service.commands import build, infer, serve
+from evenstep_service.commands._flags import Command
+from evenstep_service.terminal import one_line
+
+app = typer.Typer(
+    help="Serve Cosmos3 robot policies from prebuilt engines that cover every prompt length.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # the help panels cut long flag names short on an 80-column terminal
+)
+for command in (serve.serve, build.build, infer.infer):
+    app.command(cls=Command)(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="evenstep")
+    except EvenstepError as error:
+        sys.exit(f"error: {one_line(str(error))}")

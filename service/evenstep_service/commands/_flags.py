@@ -1,0 +1,151 @@
+"""The flags that choose a policy, derived from `PolicySettings` and `EngineOptions` so that each is defined once."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, Field, dataclass, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import typer
+from typer.core import TyperCommand
+
+from evenstep_engines.options import EngineOptions
+from evenstep_policy.errors import SettingsError
+from evenstep_policy.settings import PolicySettings
+from evenstep_service.source import PolicySource
+
+NUMBER_LIST = "N ..."  # the metavar of a flag that takes several numbers
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class PolicyFlags:
+    checkpoint: str | None
+    revision: str | None
+    settings: Mapping[str, Any]
+    options: EngineOptions
+    typed: tuple[str, ...]  # the names of those that came from the command line, not the environment
+
+    def source(self) -> PolicySource:
+        if not self.checkpoint:
+            raise SettingsError("no checkpoint given: pass --checkpoint with a folder or a Hub id")
+        return PolicySource(self.checkpoint, self.revision, self.settings, self.options)
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def option(name: str, description: str, **more: Any) -> Any:
+    """A flag that also reads EVENSTEP_<NAME>."""
+    return typer.Option(help=description, envvar=f"EVENSTEP_{name.upper()}", **more)
+
+
+def parse_numbers(name: str, text: str, kind: type = float) -> tuple[Any, ...]:
+    try:
+        return tuple(kind(word) for word in _words(text))
+    except ValueError:
+        wanted = "whole numbers" if kind is int else "numbers"
+        problem = f"got {text!r:.80}, need {wanted} separated by spaces or commas"
+        raise SettingsError(f"{flag_name(name)}: {problem}") from None
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\s,\[\]()]+", text)
+
+
+def _is_numbers(text: str) -> bool:
+    try:
+        return bool([float(word) for word in _words(text)])
+    except ValueError:
+        return False
+
+
+class Command(TyperCommand):
+    """Also reads `--use-state True` and `--guidance-interval 960 1001`, as launch scripts for NVIDIA's server do."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        flags: dict[str, Any] = {name: parameter for parameter in self.params for name in parameter.opts}
+        rest, rewritten = list(args), []
+        while rest:
+            word = rest.pop(0)
+            name, equals, value = word.partition("=")
+            flag = flags.get(name)
+            if flag is not None and flag.secondary_opts:
+                if not equals and rest and rest[0].lower() in _BOOLEANS:
+                    value = rest.pop(0)
+                if value.lower() in _BOOLEANS:
+                    word = name if _BOOLEANS[value.lower()] else flag.secondary_opts[0]
+            elif flag is not None and not flag.is_flag and (equals or rest):
+                value = value if equals else rest.pop(0)
+                while flag.metavar == NUMBER_LIST and rest and _is_numbers(rest[0]):
+                    value += " " + rest.pop(0)
+                word = f"{name}={value}"
+            rewritten.append(word)
+        return super().parse_args(ctx, rewritten)
+
+
+def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces the command's `policy: PolicyFlags` parameter with one flag for each setting and engine option."""
+
+    def run(context: Any, checkpoint: str | None, revision: str | None, **values: Any) -> None:
+        settings, options = _take(PolicySettings, values), _take(EngineOptions, values)
+        names = ("checkpoint", "revision", *options, *settings)
+        typed = tuple(name for name in names if context.get_parameter_source(name).name == "COMMANDLINE")
+        command(policy=PolicyFlags(checkpoint, revision, settings, EngineOptions(**options), typed), **values)
+
+    parameters = [
+        inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
+        _parameter("checkpoint", str, "A checkpoint folder or a Hugging Face Hub id."),
+        _parameter("revision", str, "The Hub branch, tag or commit."),
+        *(
+            parameter.replace(kind=parameter.KEYWORD_ONLY)
+            for parameter in inspect.signature(command).parameters.values()
+            if parameter.name != "policy"
+        ),
+        *(_field_parameter(owner, field) for owner in (EngineOptions, PolicySettings) for field in fields(owner)),
+    ]
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _parameter(name: str, kind: Any, description: str, **more: Any) -> inspect.Parameter:
+    annotation = Annotated[kind | None, option(name, description, show_default=False, **more)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _field_parameter(owner: type, field: Field[Any]) -> inspect.Parameter:
+    kind, _ = _field_type(owner, field.name)
+    description = field.metadata["help"]
+    # A policy setting's default depends on the checkpoint, so showing the dataclass's would mislead.
+    if owner is EngineOptions and field.default not in (MISSING, None):
+        description += f" Default: {field.default}."
+    if get_origin(kind) is tuple:
+        return _parameter(field.name, str, description, metavar=NUMBER_LIST)
+    return _parameter(field.name, str if get_origin(kind) is Literal else kind, description)
+
+
+def _field_type(owner: type, name: str) -> tuple[Any, bool]:
+    """The field's type, and whether it may also be None."""
+    kind = get_type_hints(owner)[name]
+    if get_origin(kind) in (Union, UnionType):
+        return next(member for member in get_args(kind) if member is not NoneType), NoneType in get_args(kind)
+    return kind, False
+
+
+def _take(owner: type, values: dict[str, Any]) -> dict[str, Any]:
+    """Removes the dataclass's fields from `values`, and returns those that the user set."""
+    chosen: dict[str, Any] = {}
+    for field in fields(owner):
+        if (value := values.pop(field.name)) is None:
+            continue
+        kind, optional = _field_type(owner, field.name)
+        if get_origin(kind) is tuple:
+            is_none = optional and value.strip().lower() == "none"
+            value = None if is_none else parse_numbers(field.name, value, get_args(kind)[0])
+        chosen[field.name] = value.expanduser() if isinstance(value, Path) else value
+    return chosen

@@ -1,0 +1,22 @@
+"""`evenstep build`"""
+
+import typer
+
+from evenstep_service.commands._flags import PolicyFlags, with_policy_flags
+from evenstep_service.terminal import StartupProgress, configure_logging
+
+
+@with_policy_flags
+def build(policy: PolicyFlags) -> None:
+    """Build a checkpoint's engines now, so that `serve` with the same flags builds nothing."""
+    source = policy.source()
+    configure_logging()
+    from evenstep_engines.startup import build_engines
+
+    with StartupProgress() as progress:
+        entries = build_engines(source.checkpoint, source.settings, source.options, progress, revision=source.revision)
+    if not entries:
+        typer.echo("this backend has no engines to build")
+    for entry in entries:
+        state = "built" if entry.fresh else "cached"
+        typer.echo(f"{entry.graph:8} {state:6} {entry.size_bytes / 2**20:9.1f} MiB  {entry.path}")

@@ -1,0 +1,111 @@
+"""`evenstep infer`"""
+
+import asyncio
+import json
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from evenstep_policy.errors import EvenstepError, SettingsError
+from evenstep_policy.settings import MAX_SEED, Sampling
+from evenstep_service.commands._flags import NUMBER_LIST, PolicyFlags, flag_name, parse_numbers, with_policy_flags
+from evenstep_service.source import PolicySource
+from evenstep_service.terminal import StartupProgress, configure_logging
+
+_POSE_COLUMNS = ("x m", "y m", "z m", "qx", "qy", "qz", "qw")
+_PER_REQUEST = tuple(field.name for field in fields(Sampling))
+
+
+def _numbers(description: str) -> Any:
+    return typer.Option(help=description, metavar=NUMBER_LIST)
+
+
+@with_policy_flags
+def infer(
+    policy: PolicyFlags,
+    server: Annotated[str | None, typer.Option(help="Ask the server at HOST:PORT instead of a checkpoint.")] = None,
+    observation: Annotated[Path | None, typer.Option(help="A JSON file; the flags below override its keys.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="The task in words.")] = None,
+    image: Annotated[Path | None, typer.Option(help="A JPEG or PNG of the three views, already tiled.")] = None,
+    wrist_image: Annotated[Path | None, typer.Option(help="The wrist camera's picture.")] = None,
+    exterior_image_1: Annotated[Path | None, typer.Option(help="The first outside camera's picture.")] = None,
+    exterior_image_2: Annotated[Path | None, typer.Option(help="The second outside camera's picture.")] = None,
+    joint_position: Annotated[str | None, _numbers("Seven joint angles in radians.")] = None,
+    gripper_position: Annotated[float | None, typer.Option(help="From 0 (open) to 1 (closed).")] = None,
+    eef_pos: Annotated[str | None, _numbers("The end effector's x y z in metres.")] = None,
+    eef_quat: Annotated[str | None, _numbers("The end effector's quaternion, x y z w.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Default: a random one.", min=0, max=MAX_SEED)] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Compute the actions for one observation, with a checkpoint or a running server."""
+    from evenstep_client import PolicyError, _wire
+    from evenstep_service.observation_file import read_image, read_observation
+
+    values = {} if observation is None else read_observation(observation)
+    views = {_wire.WRIST: wrist_image, _wire.EXTERIOR_1: exterior_image_1, _wire.EXTERIOR_2: exterior_image_2}
+    if any(views.values()):
+        if image is not None:
+            raise SettingsError("got --image and a single view too; pass either the tiled picture or the three views")
+        values.pop(_wire.IMAGE, None)  # the file's tiled picture would win over the views
+    values |= {key: read_image(key, path) for key, path in (views | {_wire.IMAGE: image}).items() if path is not None}
+    state = {"joint_position": joint_position, "eef_pos": eef_pos, "eef_quat": eef_quat}
+    values |= {f"observation/{name}": parse_numbers(name, text) for name, text in state.items() if text is not None}
+    plain = {"prompt": prompt, _wire.GRIPPER: gripper_position, "seed": seed}
+    values |= {key: value for key, value in plain.items() if value is not None}
+    try:
+        result = _infer_here(policy.source(), values) if server is None else _ask(server, policy, values)
+    except (PolicyError, _wire.InputError) as error:
+        raise EvenstepError(str(error)) from None
+    if as_json:
+        typer.echo(json.dumps(result | {"actions": result["actions"].tolist()}))
+    else:
+        _print_table(result)
+
+
+def _ask(server: str, policy: PolicyFlags, observation: dict[str, Any]) -> dict[str, Any]:
+    from evenstep_client import PolicyClient
+
+    if fixed := [name for name in policy.typed if name not in _PER_REQUEST]:
+        allowed = ", ".join(map(flag_name, _PER_REQUEST))
+        raise SettingsError(f"{flag_name(fixed[0])} cannot go with --server: a request can change only {allowed}")
+    with PolicyClient(server) as client:
+        return client.infer(observation, **{name: policy.settings.get(name) for name in _PER_REQUEST})
+
+
+def _infer_here(source: PolicySource, observation: dict[str, Any]) -> dict[str, Any]:
+    """Takes the same path as a server's request, and returns what `PolicyClient.infer` would."""
+    from evenstep_client._observation import request_from_dict
+    from evenstep_service.core import Core
+    from evenstep_service.metrics import Metrics
+
+    request = request_from_dict(observation)  # before loading, which may take minutes
+    if "num_steps" in source.settings:  # the flag beats the file's sampling_params
+        request = replace(request, num_steps=None)
+    configure_logging()
+    core = Core(Metrics())
+    try:
+        with StartupProgress() as progress:
+            core.install(source.load(progress, warm=False))
+        result = dict(vars(asyncio.run(core.infer(lambda: request))))
+    finally:
+        core.close()
+    timing = {f"{stage}_ms": seconds * 1000 for stage, seconds in result.pop("timings_s").items()}
+    return result | {"server_timing": timing | {"infer_ms": timing["total_ms"]}}
+
+
+def _print_table(result: dict[str, Any]) -> None:
+    is_pose = result["action_space"] == "midtrain"
+    columns = _POSE_COLUMNS if is_pose else [f"joint {number}" for number in range(1, result["actions"].shape[1])]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=0)
+    for heading in ("step", *columns, "gripper"):
+        table.add_column(heading, justify="right")
+    for step, row in enumerate(result["actions"]):
+        table.add_row(str(step), *(f"{value:.4f}" for value in row))
+    Console(width=200).print(table)  # a narrow terminal should wrap lines, not cut digits off
+    units = "End-effector poses" if is_pose else "Joint angles in radians"
+    typer.echo(f"{units} at {result['rate_hz']:g} Hz; gripper 0 open, 1 closed. Seed {result['seed']}.")

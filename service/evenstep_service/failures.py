@@ -1,0 +1,53 @@
+"""The one place where an exception becomes what a client is told, whichever door it came through."""
+
+from evenstep_client._wire import InputError
+from evenstep_policy.errors import EvenstepError, InvalidInput, NonFiniteOutput
+
+# reason: the name of its gRPC status code. Reasons are permanent: programs and dashboards match on them.
+CODES = {
+    "OK": "OK",
+    "INVALID_INPUT": "INVALID_ARGUMENT",
+    "NOT_READY": "UNAVAILABLE",
+    "BUDGET_EXPIRED": "DEADLINE_EXCEEDED",
+    "CANCELLED": "CANCELLED",
+    "NON_FINITE_OUTPUT": "INTERNAL",
+    "INTERNAL_ERROR": "INTERNAL",
+}
+
+
+class NotReady(EvenstepError):
+    """The server is starting or stopping. A retry, or another server, may answer."""
+
+
+class BudgetExpired(EvenstepError):
+    """The reply would come too late to be of use."""
+
+    def __str__(self) -> str:
+        return "the time budget ran out before the actions were ready"
+
+
+class Failure(EvenstepError):
+    """Fit to send: it holds no traceback and no path. `field` is the OpenPI key at fault."""
+
+    def __init__(self, reason: str, problem: str, field: str | None = None) -> None:
+        super().__init__(reason, problem, field)
+        self.reason = reason
+        self.code = CODES[reason]
+        self.problem = problem
+        self.field = field
+
+    def __str__(self) -> str:
+        return self.problem if self.field is None else f"{self.field}: {self.problem}"
+
+
+def describe(error: Exception, request_id: str = "") -> Failure:
+    match error:
+        case InvalidInput() | InputError():
+            return Failure("INVALID_INPUT", error.problem, error.field)
+        case NotReady():
+            return Failure("NOT_READY", str(error))
+        case BudgetExpired():
+            return Failure("BUDGET_EXPIRED", str(error))
+        case NonFiniteOutput():
+            return Failure("NON_FINITE_OUTPUT", f"the model produced NaN or infinity for request {request_id}")
+    return Failure("INTERNAL_ERROR", f"the server failed; its log has the cause under request {request_id}")

@@ -1,0 +1,83 @@
+"""What /metrics exports. Labels are bounded, and every known series starts at zero."""
+
+import logging
+from collections.abc import Mapping
+from itertools import product
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from evenstep_engines.events import REBUILD_REASONS, Observer
+from evenstep_service.failures import CODES
+
+if TYPE_CHECKING:
+    from evenstep_policy.graphs import Shape
+
+logger = logging.getLogger(__name__)
+
+GRAPHS = ("encode", "prefill", "denoise")
+STAGES = ("queue", "prepare", *GRAPHS, "finish")
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.ready = Gauge("evenstep_ready", "1 while the server takes requests.", registry=registry)
+        self._requests = Counter(
+            "evenstep_requests_total", "Inference requests, by how they ended.", ["code", "reason"], registry=registry
+        )
+        self._request_seconds = Histogram(
+            "evenstep_request_duration_seconds", "Time to answer a request.", buckets=_BUCKETS, registry=registry
+        )
+        self._stage_seconds = Histogram(
+            "evenstep_stage_duration_seconds", "Time in each stage.", ["stage"], buckets=_BUCKETS, registry=registry
+        )
+        self.recompiles = Counter(
+            "evenstep_recompiles_total",
+            "Compiles, captures and first runs after warm-up.",
+            ["graph"],
+            registry=registry,
+        )
+        self.builds = Counter("evenstep_engine_builds_total", "Engines built.", ["graph"], registry=registry)
+        self.rebuilds = Counter(
+            "evenstep_engine_rebuilds_total", "Stored engines built again.", ["graph", "reason"], registry=registry
+        )
+        for reason, code in CODES.items():
+            self._requests.labels(code, reason)
+        for stage in STAGES:
+            self._stage_seconds.labels(stage)
+        for graph, reason in product(GRAPHS, REBUILD_REASONS):
+            self.recompiles.labels(graph)
+            self.builds.labels(graph)
+            self.rebuilds.labels(graph, reason)
+
+    def count_request(self, reason: str) -> None:
+        self._requests.labels(CODES[reason], reason).inc()
+
+    def time_request(self, seconds: Mapping[str, float]) -> None:
+        self._request_seconds.observe(seconds["total"])
+        for stage in STAGES:
+            self._stage_seconds.labels(stage).observe(seconds[stage])
+
+
+class CountingObserver(Observer):
+    """Counts what the engines report, and passes their progress on."""
+
+    def __init__(self, metrics: Metrics, display: Observer) -> None:
+        self._metrics = metrics
+        self._display = display
+
+    def progress(self, phase: str, done: int, total: int) -> None:
+        self._display.progress(phase, done, total)
+
+    def built(self, graph: str, seconds: float) -> None:
+        self._metrics.builds.labels(graph).inc()
+
+    def rebuilt(self, graph: str, reason: str) -> None:
+        self._metrics.rebuilds.labels(graph, reason).inc()
+
+    def recompiled(self, shape: "Shape") -> None:
+        self._metrics.recompiles.labels(shape.graph).inc()
+        logger.warning("a request had to wait for %s, which was not warm", shape)

@@ -1,0 +1,65 @@
+"""Logs and progress, on stderr: bars on a terminal, plain lines anywhere else."""
+
+import logging
+import sys
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from evenstep_engines.events import Observer
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+def one_line(text: str) -> str:
+    """Escapes line breaks and control characters, so that a user's text cannot forge a line or drive a terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looks up sys.stderr each time: rich swaps it while bars are showing, to print above them.
+        try:
+            print(self.format(record), file=sys.stderr, flush=True)
+        except (OSError, ValueError):  # a closed log pipe must not fail a request
+            self.handleError(record)
+
+
+def configure_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[_StderrHandler()])
+    for package in ("evenstep_policy", "evenstep_engines", "evenstep_service"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+class StartupProgress(Observer):
+    """Shows the phases of start-up until its `with` block ends."""
+
+    def __init__(self) -> None:
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        self._bars = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+        self._showing_bars = False
+        self._tasks: dict[str, TaskID] = {}
+        self._logged_at: dict[str, float] = {}
+
+    def __enter__(self) -> "StartupProgress":
+        self._showing_bars = sys.stderr.isatty()
+        if self._showing_bars:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._showing_bars:
+            self._showing_bars = False
+            self._bars.stop()
+
+    def progress(self, phase: str, done: int, total: int) -> None:
+        if self._showing_bars:
+            if phase not in self._tasks:
+                self._tasks[phase] = self._bars.add_task(phase)
+            self._bars.update(self._tasks[phase], completed=done, total=total)
+        elif done == total or time.monotonic() - self._logged_at.get(phase, float("-inf")) >= _SECONDS_BETWEEN_LINES:
+            self._logged_at[phase] = time.monotonic()
+            logger.info("%s: %d of %d", phase, done, total)
