@@ -1,5 +1,6 @@
 """Builds engines in a subprocess, which keeps the exporter's memory and its hold on the GIL away from serving."""
 
+import gc
 import logging
 import os
 import pickle
@@ -67,10 +68,10 @@ def _worker() -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes]]]:
 
 
 def _serve_builds() -> None:
+    gc.set_threshold(1_000_000)  # tracing makes millions of small objects, and the default rescans them constantly
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # exporters print
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.nice(10)  # a policy may be serving on the same cores
     orders: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_read_orders, args=(orders,), daemon=True).start()
     while True:
@@ -82,6 +83,7 @@ def _serve_builds() -> None:
             traceback.print_exc()
             problem = _first_cause(error)
         replies.write(pickle.dumps(problem))
+        gc.collect()  # the last graph's weights sit in reference cycles
 
 
 def _read_orders(orders: SimpleQueue[Any]) -> None:

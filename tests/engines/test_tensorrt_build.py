@@ -1,0 +1,56 @@
+"""`evenstep build` with the real TensorRT-RTX builder, which needs no GPU. Its log is the evidence."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE, LOG_FILE
+from evenstep_engines.plan import Plan
+from evenstep_policy.checkpoint import open_checkpoint
+from tests.support.cases import TINY_EDGE, TINY_NANO
+from tests.support.server import run_evenstep
+
+
+def build(checkpoint, cache, *flags):
+    """{graph: its folder}"""
+    done = run_evenstep("build", "--checkpoint", checkpoint, "--backend", "tensorrt", "--cache-dir", cache, *flags)
+    assert done.returncode == 0, done.stderr
+    return {line.split()[0]: Path(line.split("MiB")[1].strip()) for line in done.stdout.splitlines()}
+
+
+def logged_profiles(log, tensor):
+    """[(min, opt, max)], as TensorRT itself reports them."""
+    (line,) = re.findall(rf"Name: {tensor}, IOMode: Input.*", log)
+    found = re.findall(r"MinShape: (\[.*?\]), OptShape: (\[.*?\]), MaxShape: (\[.*?\])", line)
+    return [tuple(map(json.loads, shapes)) for shapes in found]
+
+
+def fused_attention_kernels(log):
+    return len(re.findall(r"^Name: \w*mha\w*, LayerType", log, re.MULTILINE))
+
+
+@pytest.mark.parametrize("checkpoint", [TINY_EDGE, TINY_NANO], ids=lambda path: path.name)
+def test_every_graph_builds_with_the_plans_profiles_and_fused_attention(checkpoint, engine_cache):
+    folders, plan, config = build(checkpoint, engine_cache), Plan(), open_checkpoint(checkpoint).config
+    assert list(folders) == ["encode", "prefill", "denoise"]
+    assert all((folder / ENGINE_FILE).stat().st_size > 10_000 for folder in folders.values())
+
+    logs = {graph: (folder / LOG_FILE).read_text() for graph, folder in folders.items()}
+    slot = [config.num_hidden_layers, config.num_key_value_heads]
+    for graph in ("prefill", "denoise"):
+        planned = [
+            tuple([shape.rows] * (graph == "denoise") + [*slot, shape.capacity, config.head_dim] for shape in bounds)
+            for bounds in ((profile.min, profile.opt, profile.max) for profile in plan.profiles(graph))
+        ]
+        assert logged_profiles(logs[graph], "values") == planned
+    assert fused_attention_kernels(logs["denoise"]) == config.num_hidden_layers * len(plan.profiles("denoise"))
+    assert "Name: values, IOMode: Input, DataType: BFloat16" in logs["denoise"]
+    assert "Name: rope_cos, IOMode: Input, DataType: Float," in logs["denoise"]
+
+
+def test_float32_is_refused():
+    done = run_evenstep("build", "--checkpoint", TINY_EDGE, "--backend", "tensorrt", "--precision", "fp32")
+    assert done.returncode == 1
+    assert re.fullmatch(r"error: precision: got 'fp32', backend tensorrt has bf16.*\n", done.stderr)
