@@ -14,6 +14,8 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 EVENSTEP = [sys.executable, "-m", "evenstep_service"]
+FREE_PORTS = {"EVENSTEP_GRPC_PORT": "0", "EVENSTEP_METRICS_PORT": "0"}
+QUICK_TORCH = ["--backend", "torch", "--max-rows", "2", "--prompt-buckets", "256"]  # no export, and few shapes to warm
 
 
 def environment(extra=None):
@@ -23,7 +25,8 @@ def environment(extra=None):
 
 def run_evenstep(*arguments, env=None, timeout=300):
     command = [*EVENSTEP, *map(str, arguments)]
-    return subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=timeout)
+    variables = environment(FREE_PORTS | (env or {}))
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=timeout)
 
 
 class Metrics(dict):
@@ -46,7 +49,7 @@ class Server:
     def __enter__(self):
         self._folder = tempfile.TemporaryDirectory(prefix="evenstep-server-")
         self._log_path, self._final_log = Path(self._folder.name, "log"), None
-        defaults = {"EVENSTEP_GRPC_PORT": "0", "EVENSTEP_METRICS_PORT": "0", "EVENSTEP_CACHE_DIR": self._folder.name}
+        defaults = FREE_PORTS | {"EVENSTEP_CACHE_DIR": self._folder.name}
         with self._log_path.open("wb") as log:
             self.process = subprocess.Popen(
                 [*map(str, self._command), "serve", *self._flags],
