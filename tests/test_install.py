@@ -126,7 +126,9 @@ def test_an_installed_server_answers_an_installed_client(repository, robot, tmp_
     example = case("edge-small")
     checkpoint = shutil.copytree(example.checkpoint, tmp_path / "my checkpoint")
     flags = [*example.flags, "--checkpoint", checkpoint, "--backend", backend]
+    flags += ["--max-rows", 2, "--prompt-buckets", 256]  # few shapes to warm
     with Server(*flags, command=[installed.bin / "evenstep"]) as server:
         question = pickle.dumps((example.observation, example.seed))
         actions = pickle.loads(run(robot.bin / "python", "-c", ASK, server.grpc_address, input=question))
+        assert server.metrics().total("evenstep_engine_builds_total") == (3 if backend == "onnxruntime" else 0)
     assert relative_error(actions, example.expected["actions"]) < TOLERANCE
