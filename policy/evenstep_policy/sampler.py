@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# Rounded to float32, as in NVIDIA's scheduler. With the float64 value, two thirds of it truncate to 665 and not 666.
+_FIRST_SIGMA = float(np.float32(0.999))
+
 
 class Solver(Protocol):
     """Carries one state from noise to data. A solver serves one job."""
@@ -51,7 +54,7 @@ def _mix(weights: tuple[float, ...], terms: list[Tensor]) -> Tensor:
 
 @lru_cache(maxsize=64)
 def _table(steps: int, shift: float) -> tuple[_Row, ...]:
-    plain = np.linspace(0.999, 0, steps + 1)[:-1]
+    plain = np.linspace(_FIRST_SIGMA, 0, steps + 1)[:-1]
     sigmas = (shift * plain / (1 + (shift - 1) * plain)).tolist()
     return tuple(_Row(sigma, _corrector(sigmas, i), _predictor(sigmas, i)) for i, sigma in enumerate(sigmas))
 
