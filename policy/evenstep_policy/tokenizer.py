@@ -44,6 +44,10 @@ class ChatTokenizer:
         # AutoTokenizer takes a second longer to import, and is needed only to convert the older file formats.
         loader = "PreTrainedTokenizerFast" if (folder / "tokenizer.json").exists() else "AutoTokenizer"
         self._chat = getattr(transformers, loader).from_pretrained(folder, local_files_only=True)
+        if isinstance(self._chat.chat_template, str):  # a byte order mark would become tokens of every prompt
+            self._chat.chat_template = self._chat.chat_template.removeprefix("\ufeff")
+        if _MARKER not in self._render(_MARKER):
+            raise ValueError("its chat template leaves the prompt out; it may be empty or a Git LFS pointer")
         self._exact = self._chat.backend_tokenizer
         self._exact.no_truncation()
         self._exact.no_padding()
