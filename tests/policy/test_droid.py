@@ -1,0 +1,103 @@
+"""DROID's conventions, in numbers that can be checked by hand."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from evenstep_policy import droid
+from evenstep_policy.errors import InvalidInput
+from evenstep_policy.observation import Observation
+from evenstep_policy.settings import PolicySettings
+
+HALF = 0.5**0.5
+STRAIGHT, QUARTER_TURN = [1, 0, 0, 0, 1, 0], [0, 1, 0, -1, 0, 0]  # the first two columns; the turn is about z
+JOINTS = Observation("", joint_position=np.repeat([[1.0], [2.0], [3.0]], 7, 1), gripper_position=np.array([0, 0.25, 1]))
+# Facing along y, the hand moves 2 m forwards and turns back to face along x.
+POSES = Observation(
+    "",
+    eef_pos=np.array([[1.0, 0, 0], [1, 2, 0]]),
+    eef_quat=np.array([[0, 0, HALF, HALF], [0, 0, 0, 1]]),
+    gripper_position=np.array([0, 0.25]),
+)
+
+
+def grey(level, height=4, width=6):
+    return np.full((height, width, 3), level, np.uint8)
+
+
+VIEWS = Observation("", wrist_image=grey(1, 2, 4), exterior_image_1=grey(2, 2, 4), exterior_image_2=grey(4, 4, 8))
+
+
+def test_the_wrist_is_on_top_and_the_exteriors_below_in_order():
+    assert_array_equal(droid.composite(VIEWS)[:, :, 0], [[1, 1, 1, 1], [1, 1, 1, 1], [2, 2, 4, 4]])
+
+
+def test_resizing_truncates():
+    view = np.concatenate([grey(0, 1, 4), grey(3, 1, 4)])  # the mean is 1.5
+    assert droid.composite(replace(VIEWS, exterior_image_1=view))[2, 0, 0] == 1
+
+
+@pytest.mark.parametrize(
+    ("use_state", "length", "expected"),
+    [
+        (True, 1, [(3, 0)]),
+        (True, 3, [(1, 1), (2, 0.75), (3, 0)]),
+        (False, 1, [(2, 0.75)]),
+        (False, 0, []),
+    ],
+)
+def test_joint_rows_are_history_then_state_with_the_gripper_flipped(use_state, length, expected):
+    rows = droid.clean_rows(JOINTS, PolicySettings(use_state=use_state, history_length=length))
+    assert rows.tolist() == [[angle] * 7 + [gripper] for angle, gripper in expected]
+
+
+def test_pose_history_is_relative_to_the_hand_and_the_state_absolute():
+    rows = droid.clean_rows(POSES, PolicySettings(action_space="midtrain", history_length=2))
+    assert_allclose(rows, [[2, 0, 0, 0, -1, 0, 1, 0, 0, 0.75], [1, 2, 0, *STRAIGHT, 0.75]], atol=1e-12)
+
+
+def test_joint_actions_are_absolute_with_the_gripper_flipped_back():
+    actions = droid.to_actions(np.array([[1, 2, 3, 4, 5, 6, 7, 0.25]]), droid.starting_pose(JOINTS, PolicySettings()))
+    assert (actions.tolist(), actions.dtype) == ([[1, 2, 3, 4, 5, 6, 7, 0.75]], np.float32)
+
+
+def test_motions_compose_from_the_present_pose():
+    start = droid.starting_pose(POSES, PolicySettings(action_space="midtrain"))
+    stretched = [3 * value for value in STRAIGHT]  # not a rotation, and the nearest one is straight
+    actions = droid.to_actions(np.array([[1, 0, 0, *QUARTER_TURN, 1], [1, 0, 0, *stretched, 0]]), start)
+    assert_allclose(actions, [[2, 2, 0, 0, 0, HALF, HALF, 0], [2, 3, 0, 0, 0, HALF, HALF, 1]], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"wrist_image": None}, "wrist_image_left: missing"),
+        ({"exterior_image_2": None}, "exterior_image_2_left: missing.*joint velocities"),
+        (dict.fromkeys(("wrist_image", "exterior_image_1", "exterior_image_2")), "image: missing"),
+        ({"wrist_image": grey(0) / 255}, "wrist_image_left: got float64 .*need uint8"),
+        ({"image": grey(0).transpose(2, 0, 1)}, r"image: got uint8 \(3, 4, 6\), need"),
+    ],
+)
+def test_bad_pictures_are_named(change, message):
+    with pytest.raises(InvalidInput, match=f"^observation/{message}"):
+        droid.composite(replace(VIEWS, **change))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("joint_position", None, "missing"),
+        ("joint_position", np.zeros((2, 6)), r"got shape \(6,\)"),
+        ("joint_position", np.zeros((1, 7)), "got 1 time steps, need 2"),
+        ("joint_position", np.full((2, 7), np.nan), "got NaN"),
+        ("joint_position", np.full((2, 7), 90.0), "got 90, need .*radians"),
+        ("gripper_position", np.array([0, 255.0]), "got 255, need"),
+        ("eef_pos", np.full((2, 3), 400.0), "got 400, need .*metres"),
+        ("eef_quat", np.zeros((2, 4)), "got length 0, need a unit quaternion"),
+    ],
+)
+def test_bad_state_is_named(name, value, message):
+    with pytest.raises(InvalidInput, match=f"^observation/{name}: {message}"):
+        droid.clean_rows(replace(JOINTS, **{name: value}), PolicySettings(history_length=2))
