@@ -75,7 +75,8 @@ def _corrector(sigmas: list[float], index: int) -> tuple[float, ...]:
         return keep, gain / 2, gain / 2
     decay = math.expm1(-length)
     first = decay / -length - 1
-    older, newest = np.linalg.solve([[1, 1], [ratio, 1]], [first / decay, (2 * first / -length - 1) / decay]).tolist()
+    moments = np.array([first, 2 * first / -length - 1]) / decay
+    older, newest = np.linalg.solve(np.array([[1.0, 1.0], [ratio, 1.0]]), moments).tolist()
     return keep, gain * newest, gain * (1 - newest - older / ratio), gain * older / ratio
 
 

@@ -147,5 +147,7 @@ def _prepare(loaded: "LoadedPolicy", call: _Call, read: Callable[[], Request]) -
 
 def _observation(request: Request) -> Observation:
     values = {part.name: getattr(request, part.name) for part in fields(Observation)}
-    pictures = {name: decode_image(key, values[name]) for name, key in IMAGE_KEYS.items() if values[name] is not None}
-    return Observation(**values | pictures)
+    for name, key in IMAGE_KEYS.items():
+        if isinstance(values[name], bytes):
+            values[name] = decode_image(key, values[name])
+    return Observation(**values)

@@ -6,6 +6,7 @@ import os
 import signal
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from typing import Any
 
 from evenstep_service.core import Core
 from evenstep_service.grpc_door import GrpcDoor
@@ -55,7 +56,7 @@ async def _load_unless_stopped(core: Core, source: PolicySource, metrics: Metric
     with StartupProgress() as display:
         observer = CountingObserver(metrics, display)
         loading = asyncio.wrap_future(core.scheduler.call_when_idle(lambda: source.load(observer)))
-        stopping = asyncio.create_task(stop.wait())
+        stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
         await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
     stopping.cancel()
     if stop.is_set():
