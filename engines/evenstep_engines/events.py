@@ -1,6 +1,7 @@
 """What engines report while they are built and used. Importing this does not import torch."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from evenstep_policy.graphs import Shape
@@ -16,6 +17,14 @@ REBUILD_REASONS = (
     "backend_version",
     "device",
 )
+FALLBACK_REASONS = ("parity", "engine")
+
+# Calls its argument on the thread that owns the device, and returns the result.
+OnDevice = Callable[[Callable[[], Any]], Any]
+
+
+def run_here(work: Callable[[], Any]) -> Any:
+    return work()
 
 
 class Observer:
@@ -29,6 +38,9 @@ class Observer:
 
     def rebuilt(self, graph: str, reason: str) -> None:
         """Follows `built` where the new engine replaces a stored one."""
+
+    def fell_back(self, backend: str, reason: str) -> None:
+        """`auto` gave up on `backend`, and is trying the next."""
 
     def recompiled(self, shape: "Shape") -> None:
         """Something was compiled, captured or run for the first time after warm-up."""

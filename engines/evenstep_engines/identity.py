@@ -4,18 +4,21 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from evenstep_engines.backends.base import Backend, GraphSpec
 from evenstep_engines.digests import digest, weights_digest
-from evenstep_policy.graphs import GRAPH_VERSION
 from evenstep_policy.settings import PolicySettings
+
+if TYPE_CHECKING:
+    from evenstep_engines.backends.base import Backend, GraphSpec
 
 Identity = Mapping[str, Any]  # JSON values
 
 
-def execution_identity(spec: GraphSpec, backend: Backend, cache_folder: Path) -> Identity:
+def execution_identity(spec: "GraphSpec", backend: "Backend", cache_folder: Path) -> Identity:
     """Everything that changes the bytes or the speed of one graph's engine, and nothing that does not."""
+    from evenstep_policy.graphs import GRAPH_VERSION  # imports torch, which `evenstep cache` does without
+
     checkpoint, geometry, plan = spec.checkpoint, spec.geometry, spec.plan
     is_encoder = spec.graph == "encode"
     weights, config = (
@@ -29,8 +32,8 @@ def execution_identity(spec: GraphSpec, backend: Backend, cache_folder: Path) ->
         "geometry": sizes[spec.graph],
         "weights": digest(weights_digest(weights, cache_folder), config),
         "graph_version": GRAPH_VERSION,
-        "precision": spec.precision,
-        "calibration": None,
+        "precision": spec.precision if spec.scales is None else f"fp8 in {spec.precision}",
+        "calibration": None if spec.scales is None else digest(dict(spec.scales)),
         "plan": profiles + [f"chunk {plan.prefill_chunk}"] * (spec.graph == "prefill"),
         "backend_version": backend.version(),
         "device": backend.device_name(),

@@ -5,6 +5,7 @@ import logging
 import math
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields
@@ -43,16 +44,20 @@ class Core:
         self._metrics = metrics
         self._pool = ThreadPoolExecutor(_PREPARE_THREADS, thread_name_prefix="prepare")
         self._loaded: LoadedPolicy | None = None
+        self._in_flight: Counter[int] = Counter()  # requests, by the id of the policy that took them
         self._stopping = False
         metrics.ready.set_function(lambda: self.ready)
 
     @property
     def ready(self) -> bool:
-        return self._loaded is not None and not self._stopping
+        return self._loaded is not None and not self._stopping and not self.scheduler.device_lost.done()
 
     def install(self, loaded: "LoadedPolicy") -> None:
         """Later requests go to `loaded`, which must be warm. The core closes it."""
-        self._loaded = loaded
+        old, self._loaded = self._loaded, loaded
+        self._metrics.describe_policy(loaded)
+        if old is not None:
+            self._close_if_retired(old)
 
     def current(self) -> "LoadedPolicy":
         if self._stopping:
@@ -95,6 +100,19 @@ class Core:
 
     async def _answer(self, call: _Call, read: Callable[[], Request]) -> Reply:
         loaded = self.current()
+        self._in_flight[id(loaded)] += 1
+        try:
+            return await self._answer_with(loaded, call, read)
+        finally:
+            self._in_flight[id(loaded)] -= 1
+            self._close_if_retired(loaded)
+
+    def _close_if_retired(self, loaded: "LoadedPolicy") -> None:
+        if loaded is not self._loaded and not self._in_flight[id(loaded)] and self.ready:
+            del self._in_flight[id(loaded)]
+            self.scheduler.call_when_idle(loaded.close)
+
+    async def _answer_with(self, loaded: "LoadedPolicy", call: _Call, read: Callable[[], Request]) -> Reply:
         work = await asyncio.wrap_future(self._pool.submit(_prepare, loaded, call, read))
         result = asyncio.wrap_future(self.scheduler.submit(work))
         try:
@@ -140,7 +158,8 @@ def _prepare(loaded: "LoadedPolicy", call: _Call, read: Callable[[], Request]) -
         raise BudgetExpired
     sampling = Sampling(request.num_steps, request.guidance, request.shift)
     seed = secrets.randbits(31) if request.seed is None else request.seed
-    work = Work(loaded.policy, loaded.policy.prepare(_observation(request), seed, sampling), call.deadline)
+    job = loaded.policy.prepare(_observation(request), seed, sampling)
+    work = Work(loaded.policy, loaded.graphs.engine, job, call.deadline)
     work.seconds["prepare"] = time.monotonic() - started
     return work
 

@@ -8,6 +8,7 @@ CODES = {
     "OK": "OK",
     "INVALID_INPUT": "INVALID_ARGUMENT",
     "NOT_READY": "UNAVAILABLE",
+    "DEVICE_LOST": "UNAVAILABLE",
     "BUDGET_EXPIRED": "DEADLINE_EXCEEDED",
     "CANCELLED": "CANCELLED",
     "NON_FINITE_OUTPUT": "INTERNAL",
@@ -17,6 +18,13 @@ CODES = {
 
 class NotReady(EvenstepError):
     """The server is starting or stopping. A retry, or another server, may answer."""
+
+
+class DeviceLost(EvenstepError):
+    """An error has left the device unusable until the process restarts."""
+
+    def __str__(self) -> str:
+        return "the device failed and this server is exiting; try again or use another server"
 
 
 class BudgetExpired(EvenstepError):
@@ -46,6 +54,8 @@ def describe(error: Exception, request_id: str = "") -> Failure:
             return Failure("INVALID_INPUT", error.problem, error.field)
         case NotReady():
             return Failure("NOT_READY", str(error))
+        case DeviceLost():
+            return Failure("DEVICE_LOST", str(error))
         case BudgetExpired():
             return Failure("BUDGET_EXPIRED", str(error))
         case NonFiniteOutput():

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from evenstep_engines.events import REBUILD_REASONS, Observer
+from evenstep_engines.events import FALLBACK_REASONS, REBUILD_REASONS, Observer
+from evenstep_engines.options import BACKENDS
 from evenstep_service.failures import CODES
 
 if TYPE_CHECKING:
+    from evenstep_engines.startup import LoadedPolicy
     from evenstep_policy.graphs import Shape
 
 logger = logging.getLogger(__name__)
@@ -44,6 +46,20 @@ class Metrics:
         self.rebuilds = Counter(
             "evenstep_engine_rebuilds_total", "Stored engines built again.", ["graph", "reason"], registry=registry
         )
+        self.fallbacks = Counter(
+            "evenstep_backend_fallbacks_total", "Backends given up on.", ["backend", "reason"], registry=registry
+        )
+        self.swaps = Counter("evenstep_swaps_total", "Reloads of the checkpoint.", ["result"], registry=registry)
+        self._parity_error = Gauge(
+            "evenstep_parity_error_ratio", "Relative error of the worst parity check.", ["graph"], registry=registry
+        )
+        self._parity_limit = Gauge(
+            "evenstep_parity_limit_ratio", "The error that this check allowed.", ["graph"], registry=registry
+        )
+        for labels in product(BACKENDS, FALLBACK_REASONS):
+            self.fallbacks.labels(*labels)
+        for result in ("ok", "failed"):
+            self.swaps.labels(result)
         for reason, code in CODES.items():
             self._requests.labels(code, reason)
         for stage in STAGES:
@@ -52,6 +68,12 @@ class Metrics:
             self.recompiles.labels(graph)
             self.builds.labels(graph)
             self.rebuilds.labels(graph, reason)
+
+    def describe_policy(self, loaded: "LoadedPolicy") -> None:
+        for graph in GRAPHS:
+            verdict = loaded.verdicts.get(graph)  # the reference itself has none
+            self._parity_error.labels(graph).set(verdict.worst.error if verdict else 0)
+            self._parity_limit.labels(graph).set(verdict.worst.limit if verdict else 0)
 
     def count_request(self, reason: str) -> None:
         self._requests.labels(CODES[reason], reason).inc()
@@ -77,6 +99,9 @@ class CountingObserver(Observer):
 
     def rebuilt(self, graph: str, reason: str) -> None:
         self._metrics.rebuilds.labels(graph, reason).inc()
+
+    def fell_back(self, backend: str, reason: str) -> None:
+        self._metrics.fallbacks.labels(backend, reason).inc()
 
     def recompiled(self, shape: "Shape") -> None:
         self._metrics.recompiles.labels(shape.graph).inc()

@@ -1,5 +1,6 @@
 """The one thread that owns the device, and the order in which it works."""
 
+import logging
 import math
 import threading
 import time
@@ -11,12 +12,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from evenstep_policy.observation import ActionChunk
-from evenstep_service.failures import BudgetExpired, NotReady
+from evenstep_service.failures import BudgetExpired, DeviceLost, NotReady
 
 if TYPE_CHECKING:
+    from evenstep_engines.backends.base import Engine
     from evenstep_policy.policy import Job, Policy
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+_CHORE_SHARE = 0.1  # of the time of a device that is never idle; with none, a swap under full load would never end
 
 
 @dataclass(eq=False)
@@ -24,6 +30,7 @@ class Work:
     """One prepared request. Cancelling `result` drops it before its next step."""
 
     policy: "Policy"  # the one that prepared the job, so that a request never straddles two policies
+    engine: "Engine"
     job: "Job"
     deadline: float = math.inf  # on the time.monotonic() clock
     result: Future[ActionChunk] = field(default_factory=Future)
@@ -37,7 +44,10 @@ class Scheduler:
         self._changed = threading.Condition()
         self._queue: list[Work] = []
         self._chores: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._closed = False
+        self._next_chore_due = 0.0
+        self._closed: Exception | None = None
+        self.device_lost: Future[None] = Future()
+        self.device_lost.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self._thread = threading.Thread(target=self._run, name="device", daemon=True)
         self._thread.start()
 
@@ -57,19 +67,26 @@ class Scheduler:
             self._changed.notify()
         return result
 
+    def check_device(self, engine: "Engine") -> None:
+        """After an error in a chore, which may have taken the device with it."""
+        self.call_when_idle(lambda: self._check_device(engine))
+
     def close(self, timeout: float | None = None) -> bool:
         """Fails whatever is unfinished. False if a step or a chore is still running after `timeout` seconds."""
-        with self._changed:
-            self._closed = True
-            for result in [work.result for work in self._queue] + [result for _, result in self._chores]:
-                _fail(result, NotReady("the server is shutting down"))
-            self._changed.notify()
+        self._fail_everything(NotReady("the server is shutting down"))
         self._thread.join(timeout)
         return not self._thread.is_alive()
 
+    def _fail_everything(self, error: Exception) -> None:
+        with self._changed:
+            self._closed = error
+            for result in [work.result for work in self._queue] + [result for _, result in self._chores]:
+                _fail(result, error)
+            self._changed.notify()
+
     def _refuse_if_closed(self) -> None:
-        if self._closed:
-            raise NotReady("the server is shutting down")
+        if self._closed is not None:
+            raise self._closed.with_traceback(None)
 
     def _run(self) -> None:
         while self._take_turn():
@@ -78,17 +95,32 @@ class Scheduler:
     def _take_turn(self) -> bool:
         with self._changed:
             self._drop_unwanted()
-            if self._closed:
+            if self._closed is not None:
                 return False
             work = self._queue[0] if self._queue else None
             if work is None and not self._chores:
                 self._changed.wait()
                 return True
-        if work is not None:
-            _advance(work)
-        else:
+        started = time.monotonic()
+        if self._chores and (work is None or started >= self._next_chore_due):
             _run_chore(*self._chores.popleft())
+            self._next_chore_due = started + (time.monotonic() - started) / _CHORE_SHARE
+        elif work is not None:
+            try:
+                _advance(work)
+            except Exception as error:
+                self._check_device(work.engine)
+                _fail(work.result, error)
         return True
+
+    def _check_device(self, engine: "Engine") -> None:
+        """An error that poisons a CUDA context comes back from every later call; others, such as no memory, do not."""
+        try:
+            engine.synchronize()
+        except Exception:
+            logger.critical("the device has failed; exiting", exc_info=True)
+            self.device_lost.set_result(None)
+            self._fail_everything(DeviceLost())
 
     def _drop_unwanted(self) -> None:
         now = time.monotonic()
@@ -99,18 +131,13 @@ class Scheduler:
 
 
 def _advance(work: Work) -> None:
-    try:
-        started = time.monotonic()
-        step = work.policy.step([work.job])
-        stepped = time.monotonic()
-        work.seconds[step.shape.graph] += stepped - started
-        if not work.job.done:
-            return
+    started = time.monotonic()
+    step = work.policy.step([work.job])
+    stepped = time.monotonic()
+    work.seconds[step.shape.graph] += stepped - started
+    if work.job.done:
         chunk = work.policy.finish(work.job)
         work.seconds["finish"] = time.monotonic() - stepped
-    except Exception as error:
-        _fail(work.result, error)
-    else:
         with suppress(InvalidStateError):  # cancelled during the step
             work.result.set_result(chunk)
 

@@ -1,4 +1,4 @@
-"""One server's life: listen, load, serve, drain."""
+"""One server's life: listen, load, serve, swap, drain."""
 
 import asyncio
 import logging
@@ -11,10 +11,10 @@ from typing import Any
 from evenstep_service.core import Core
 from evenstep_service.grpc_door import GrpcDoor
 from evenstep_service.listening import join_address
-from evenstep_service.metrics import CountingObserver, Metrics
+from evenstep_service.loading import Loader
+from evenstep_service.metrics import Metrics
 from evenstep_service.monitoring import MonitoringServer
 from evenstep_service.source import PolicySource
-from evenstep_service.terminal import StartupProgress
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +30,13 @@ class Listening:
 
 async def run_server(source: PolicySource, listening: Listening) -> None:
     """Returns after SIGTERM or SIGINT. The ports open first, so that probes can tell starting from dead."""
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop, reload = asyncio.Event(), asyncio.Event()
+    for number, event in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, reload)):
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
     metrics = Metrics()
     core = Core(metrics)
+    loader = Loader(core, source, metrics)
     async with AsyncExitStack() as stack:
-        stack.callback(_close, core)
         monitoring = MonitoringServer(listening.host, listening.metrics_port, metrics.registry, lambda: core.ready)
         stack.callback(monitoring.stop)
         door = GrpcDoor(core)
@@ -44,29 +44,29 @@ async def run_server(source: PolicySource, listening: Listening) -> None:
         stack.push_async_callback(door.stop, DRAIN_SECONDS)
         logger.info("gRPC on %s", join_address(listening.host, grpc_port))
         logger.info("metrics on http://%s/metrics", join_address(listening.host, monitoring.port))
-        if await _load_unless_stopped(core, source, metrics, stop):
-            await door.set_serving()
-            logger.info("ready")
-            await stop.wait()
+        await _first_of(_serve(loader, door, reload), stop.wait(), asyncio.wrap_future(core.scheduler.device_lost))
         logger.info("stopping")
         core.stop_admitting()
-
-
-async def _load_unless_stopped(core: Core, source: PolicySource, metrics: Metrics, stop: asyncio.Event) -> bool:
-    with StartupProgress() as display:
-        observer = CountingObserver(metrics, display)
-        loading = asyncio.wrap_future(core.scheduler.call_when_idle(lambda: source.load(observer)))
-        stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
-        await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
-    stopping.cancel()
-    if stop.is_set():
-        loading.cancel()
-        return False
-    core.install(loading.result())
-    return True
-
-
-def _close(core: Core) -> None:
-    if not core.close(timeout=1):
+    if core.scheduler.device_lost.done():
+        os._exit(1)  # freeing anything on a lost device can hang or abort
+    if not core.close(timeout=1) or loader.busy:
         # A thread cannot be interrupted, and loading may take minutes more. The engine builder exits when we do.
         os._exit(0)
+
+
+async def _serve(loader: Loader, door: GrpcDoor, reload: asyncio.Event) -> None:
+    await loader.load_first()
+    await door.set_serving()
+    logger.info("ready")
+    while await reload.wait():
+        reload.clear()  # signals during a swap ask for one more
+        await loader.swap()
+
+
+async def _first_of(*waits: Any) -> None:
+    """Waits until one ends, cancels the others, and raises what it raised."""
+    done, pending = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    for task in done:
+        task.result()

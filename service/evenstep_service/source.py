@@ -2,30 +2,44 @@
 
 import json
 import logging
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from evenstep_engines.events import Observer
+from evenstep_engines.events import Observer, OnDevice, run_here
 from evenstep_engines.options import EngineOptions
+from evenstep_policy.observation import Observation
 
 if TYPE_CHECKING:
     from evenstep_engines.startup import LoadedPolicy
+    from evenstep_policy.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class PolicySource:
-    checkpoint: str  # a folder or a Hub id
+    checkpoint: "str | Checkpoint"  # a folder, a Hub id, or one already open
     revision: str | None
     settings: Mapping[str, Any]  # only those that the user set; the checkpoint decides the rest
     options: EngineOptions
 
-    def load(self, observer: Observer, warm: bool = True) -> "LoadedPolicy":
+    def calibration(self) -> Sequence[Observation]:
+        if self.options.calibration is None:
+            return ()
+        from evenstep_service.calibration_folder import read_calibration
+
+        return read_calibration(self.options.calibration)
+
+    def load(self, observer: Observer, warm: bool = True, on_device: OnDevice = run_here) -> "LoadedPolicy":
+        calibration, started = self.calibration(), time.perf_counter()
         from evenstep_engines.startup import load_policy
 
-        loaded = load_policy(self.checkpoint, self.settings, self.options, observer, self.revision, warm)
+        imports = time.perf_counter() - started
+        loaded = load_policy(
+            self.checkpoint, self.settings, self.options, observer, self.revision, warm, calibration, on_device
+        )
         logger.info(
             "loaded %r (%s): %s, %s, on %s; fingerprint %s",
             loaded.checkpoint.name,
@@ -36,4 +50,6 @@ class PolicySource:
             loaded.fingerprint,
         )
         logger.info("settings in effect: %s", json.dumps(asdict(loaded.policy.settings)))
+        phases = {"imports": imports, **loaded.startup_seconds}
+        logger.info("seconds by phase: %s", ", ".join(f"{name} {seconds:.2f}" for name, seconds in phases.items()))
         return loaded

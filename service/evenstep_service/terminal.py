@@ -1,11 +1,14 @@
-"""Logs and progress, on stderr: bars on a terminal, plain lines anywhere else."""
+"""What commands show: tables, logs, and progress as bars on a terminal and plain lines anywhere else."""
 
 import logging
 import sys
 import time
+from collections.abc import Iterable, Sequence
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
 
 from evenstep_engines.events import Observer
 
@@ -17,6 +20,16 @@ _SECONDS_BETWEEN_LINES = 5
 def one_line(text: str) -> str:
     """Escapes line breaks and control characters, so that a user's text cannot forge a line or drive a terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """To stdout."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=0)
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(*row)
+    Console(width=200, markup=False).print(table)  # a narrow terminal should wrap lines, not cut digits off
 
 
 class _StderrHandler(logging.Handler):

@@ -11,10 +11,13 @@ def build(policy: PolicyFlags) -> None:
     """Build a checkpoint's engines now, so that `serve` with the same flags builds nothing."""
     source = policy.source()
     configure_logging()
+    calibration = source.calibration()
     from evenstep_engines.startup import build_engines
 
     with StartupProgress() as progress:
-        entries = build_engines(source.checkpoint, source.settings, source.options, progress, revision=source.revision)
+        entries = build_engines(
+            source.checkpoint, source.settings, source.options, progress, source.revision, calibration
+        )
     if not entries:
         typer.echo("this backend has no engines to build")
     for entry in entries:

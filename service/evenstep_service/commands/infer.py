@@ -7,15 +7,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_policy.settings import MAX_SEED, Sampling
 from evenstep_service.commands._flags import NUMBER_LIST, PolicyFlags, flag_name, parse_numbers, with_policy_flags
 from evenstep_service.source import PolicySource
-from evenstep_service.terminal import StartupProgress, configure_logging
+from evenstep_service.terminal import StartupProgress, configure_logging, print_table
 
 _POSE_COLUMNS = ("x m", "y m", "z m", "qx", "qy", "qz", "qw")
 _PER_REQUEST = tuple(field.name for field in fields(Sampling))
@@ -101,11 +98,7 @@ def _infer_here(source: PolicySource, observation: dict[str, Any]) -> dict[str, 
 def _print_table(result: dict[str, Any]) -> None:
     is_pose = result["action_space"] == "midtrain"
     columns = _POSE_COLUMNS if is_pose else [f"joint {number}" for number in range(1, result["actions"].shape[1])]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=0)
-    for heading in ("step", *columns, "gripper"):
-        table.add_column(heading, justify="right")
-    for step, row in enumerate(result["actions"]):
-        table.add_row(str(step), *(f"{value:.4f}" for value in row))
-    Console(width=200).print(table)  # a narrow terminal should wrap lines, not cut digits off
+    rows = [(str(step), *(f"{value:.4f}" for value in row)) for step, row in enumerate(result["actions"])]
+    print_table(("step", *columns, "gripper"), rows)
     units = "End-effector poses" if is_pose else "Joint angles in radians"
     typer.echo(f"{units} at {result['rate_hz']:g} Hz; gripper 0 open, 1 closed. Seed {result['seed']}.")

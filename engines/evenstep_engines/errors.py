@@ -1,0 +1,15 @@
+"""How engines fail. Importing this does not import torch."""
+
+from evenstep_policy.errors import EvenstepError
+
+
+class EngineError(EvenstepError):
+    """One backend could not build or load an engine. Another backend may."""
+
+
+class ParityError(EngineError):
+    """An engine runs, but does not compute what the reference does."""
+
+
+class CacheError(EvenstepError):
+    """The cache cannot provide or store an engine, whatever the backend."""

@@ -1,0 +1,1 @@
+"""The parity gate: no engine serves before it has been compared with eager torch."""

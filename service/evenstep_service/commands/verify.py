@@ -1,0 +1,37 @@
+"""`evenstep verify`"""
+
+import typer
+
+from evenstep_service.commands._flags import PolicyFlags, with_policy_flags
+from evenstep_service.terminal import StartupProgress, configure_logging, print_table
+
+
+@with_policy_flags
+def verify(policy: PolicyFlags) -> None:
+    """Compare a checkpoint's engines with eager float32 torch at every planned shape. Exits 1 if one fails."""
+    source = policy.source()
+    configure_logging()
+    calibration = source.calibration()
+    from evenstep_engines.startup import verify_engines
+
+    with StartupProgress() as progress:
+        recipe, verdicts = verify_engines(
+            source.checkpoint, source.settings, source.options, progress, source.revision, calibration
+        )
+    checks = [check for verdict in verdicts.values() for check in verdict.checks]
+    rows = [
+        (
+            check.shape,
+            check.route,
+            " ".join(map(str, check.lengths)),
+            f"{check.error:.1e}",
+            f"{check.limit:.1e}",
+            "pass" if check.passed else "FAIL",
+        )
+        for check in checks
+    ]
+    print_table(("shape", "route", "prompt tokens", "error", "limit", "result"), rows)
+    passed = sum(check.passed for check in checks)
+    subject = f"{recipe.backend.version()}, {recipe.precision}, on {recipe.backend.device_name()}"
+    typer.echo(f"{subject}: {passed} of {len(checks)} checks passed.")
+    raise typer.Exit(passed < len(checks))
