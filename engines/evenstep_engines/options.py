@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_policy.errors import SettingsError
+from evenstep_policy.observation import Observation
 
 BACKENDS = ("tensorrt", "onnxruntime", "torch")
 _PRECISION_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -16,20 +17,32 @@ def _option(default: Any, description: str) -> Any:
 
 
 @dataclass(frozen=True)
+class CalibrationSample(Observation):
+    origin: str = ""  # its file, for error messages
+
+
+@dataclass(frozen=True)
 class EngineOptions:
     backend: str = _option("auto", f"What runs the model: auto, {', '.join(BACKENDS)}.")
-    precision: str | None = _option(None, "fp32 or bf16. Default: bf16 on a GPU, fp32 on the CPU.")
+    precision: str | None = _option(None, "fp32, bf16, fp16 or fp8. Default: bf16 on a GPU, fp32 on the CPU.")
     cache_dir: Path | None = _option(None, "Where built engines are kept. Default: ~/.cache/evenstep.")
     max_rows: int | None = _option(None, "Most rows in one denoise call; a guided request has two. Default: 4.")
     prompt_buckets: tuple[int, ...] | None = _option(None, "Token counts to which prompts are padded.")
     prompt_cache_bytes: int = _option(2**30, "Device memory for the keys and values of recent prompts.")
+    calibration: Path | None = _option(None, "For fp8: a folder of observations to calibrate on.")
+    compile: bool = _option(False, "Run the torch backend's compiled path on the CPU too.")
+    build: bool = _option(True, "Build engines that the cache lacks; --no-build refuses instead.")
 
     def __post_init__(self) -> None:
         if self.backend not in ("auto", *BACKENDS):
             raise SettingsError(f"backend: got {self.backend!r}, need one of auto, {', '.join(BACKENDS)}")
+        if self.compile and self.backend not in ("auto", "torch"):
+            raise SettingsError(f"compile: only the torch backend has it, and the backend is {self.backend}")
         if self.prompt_cache_bytes < 0:
             raise SettingsError(f"prompt_cache_bytes: got {self.prompt_cache_bytes}, need 0 or more")
         object.__setattr__(self, "precision", _PRECISION_ALIASES.get(self.precision or "", self.precision))
+        if self.calibration is not None and self.precision != "fp8":
+            raise SettingsError("calibration: only fp8 uses it; add --precision fp8, or leave it out")
 
     @property
     def cache_folder(self) -> Path:

@@ -11,6 +11,7 @@ from evenstep_engines.plan import Plan
 from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.graphs import Geometry, GraphName, Shape, Tensors
 from evenstep_policy.model import load_module
+from evenstep_policy.model.fp8 import Scales as Scales
 from evenstep_policy.model.layers import Attention, folded_attention
 from evenstep_policy.model.signatures import TensorSpec as TensorSpec
 from evenstep_policy.model.signatures import signature
@@ -26,7 +27,8 @@ class GraphSpec:
     checkpoint: Checkpoint
     geometry: Geometry
     plan: Plan
-    precision: str
+    precision: str  # a key of DTYPES; with `scales`, the precision around the FP8 layers
+    scales: Scales | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -44,8 +46,12 @@ class GraphSpec:
             name: torch.zeros(spec.shape, dtype=spec.dtype, device=device) for name, spec in self.inputs(shape).items()
         }
 
-    def module(self, device: torch.device | str = "cpu", attention: Attention = folded_attention) -> torch.nn.Module:
-        return load_module(self.graph, self.checkpoint, self.geometry, self.dtype, device, attention)
+    def module(
+        self, device: torch.device | str = "cpu", attention: Attention = folded_attention, resident: bool = True
+    ) -> torch.nn.Module:
+        return load_module(
+            self.graph, self.checkpoint, self.geometry, self.dtype, device, attention, resident, self.scales
+        )
 
 
 class Engine(Protocol):
@@ -78,6 +84,10 @@ class Backend(Protocol):
     @property
     def builds(self) -> bool:
         """False if it runs straight from the checkpoint."""
+
+    @property
+    def is_eager(self) -> bool:
+        """True if it calls the torch modules as they are."""
 
     def version(self) -> str: ...
 

@@ -62,13 +62,15 @@ def _session(path: Path) -> Any:
     options.intra_op_num_threads = torch.get_num_threads()  # so that OMP_NUM_THREADS governs every backend
     # Each graph has its own threads, and spinning ones would take the cores from the graph that runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # its fused kernels are for integers, not FP8
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 class OnnxRuntimeBackend:
     name = "onnxruntime"
-    precisions: tuple[str, ...] = ("fp32",)
+    precisions: tuple[str, ...] = ("fp32", "fp8")  # fp8 shows its rounding, and is no faster
     builds = True
+    is_eager = False
 
     def version(self) -> str:
         return f"onnxruntime {version('onnxruntime')}"

@@ -6,6 +6,7 @@ from torch import nn
 from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.graphs import Geometry, GraphName
 from evenstep_policy.model.encoder import FrameEncoder
+from evenstep_policy.model.fp8 import Scales
 from evenstep_policy.model.generation import GenerationTower
 from evenstep_policy.model.layers import Attention, Source, folded_attention
 from evenstep_policy.model.text import TextTower
@@ -19,8 +20,9 @@ def load_module(
     device: torch.device | str = "cpu",
     attention: Attention = folded_attention,
     resident: bool = True,
+    scales: Scales | None = None,
 ) -> nn.Module:
-    """Reads the weights of one graph. `Tower` explains `resident`."""
+    """Reads the weights of one graph. `Tower` explains `resident`; `scales` turn on FP8 in the denoise graph."""
     source = Source(
         checkpoint.vae if graph == "encode" else checkpoint.transformer, dtype, torch.device(device), attention
     )
@@ -28,4 +30,4 @@ def load_module(
         return FrameEncoder(source, checkpoint.vae_config).eval()
     if graph == "prefill":
         return TextTower(source, checkpoint.config, resident).eval()
-    return GenerationTower(source, checkpoint.config, [name for name, _ in geometry.tokens], resident).eval()
+    return GenerationTower(source, checkpoint.config, [name for name, _ in geometry.tokens], resident, scales).eval()

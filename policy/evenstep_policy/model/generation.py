@@ -10,7 +10,19 @@ from torch import Tensor, nn
 from evenstep_policy.checkpoint.config import ModelConfig
 from evenstep_policy.checkpoint.schema import TIME_FEATURES
 from evenstep_policy.graphs import Tensors
-from evenstep_policy.model.layers import MLP, Linear, Module, RMSNorm, Source, additive_mask, rotate, split_heads
+from evenstep_policy.model.fp8 import Fp8Linear, Scales
+from evenstep_policy.model.layers import (
+    MLP,
+    Linear,
+    LinearMaker,
+    Module,
+    RMSNorm,
+    Source,
+    additive_mask,
+    plain_linear,
+    rotate,
+    split_heads,
+)
 from evenstep_policy.model.tower import State, Tower
 
 # modality: (prefix of its projections, the vector that marks its tokens)
@@ -22,18 +34,18 @@ _MODALITIES = {
 
 
 class GenerationLayer(Module):
-    def __init__(self, source: Source, config: ModelConfig) -> None:
+    def __init__(self, source: Source, config: ModelConfig, linear: LinearMaker = plain_linear) -> None:
         super().__init__()
         self.config, self.dtype, self.attend = config, source.dtype, source.attention
         attention = source.at("self_attn")
         self.input_norm = RMSNorm(source, "input_layernorm_moe_gen", config)
-        self.qkv = Linear(attention, "add_q_proj", "add_k_proj", "add_v_proj")
+        self.qkv = linear("qkv", attention, "add_q_proj", "add_k_proj", "add_v_proj")
         # Scaled here in float32: left to TensorRT, the factor would be rounded to 16 bits.
         self.query_norm = RMSNorm(attention, "norm_added_q", config, scale=config.head_dim**-0.5)
         self.key_norm = RMSNorm(attention, "norm_added_k", config)
-        self.out = Linear(attention, "to_add_out")
+        self.out = linear("out", attention, "to_add_out")
         self.mlp_norm = RMSNorm(source, "post_attention_layernorm_moe_gen", config)
-        self.mlp = MLP(source.at("mlp_moe_gen"), config)
+        self.mlp = MLP(source.at("mlp_moe_gen"), config, linear)
 
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, text_keys: Tensor, text_values: Tensor, mask: Tensor
@@ -95,14 +107,27 @@ class TimeEmbedding(Module):
 
 
 class GenerationTower(Tower):
-    def __init__(self, source: Source, config: ModelConfig, modalities: Sequence[str], resident: bool = True) -> None:
+    def __init__(
+        self,
+        source: Source,
+        config: ModelConfig,
+        modalities: Sequence[str],
+        resident: bool = True,
+        scales: Scales | None = None,
+    ) -> None:
+        self.scales = scales  # first, because the base class makes the layers
         super().__init__(source, config, resident)
         self.modalities = nn.ModuleDict({name: Modality(source, name) for name in modalities})
         self.time = TimeEmbedding(source.at("time_embedder"), config)
         self.norm = RMSNorm(source, "norm_moe_gen", config)
 
     def make_layer(self, index: int) -> nn.Module:
-        return GenerationLayer(self.source.at(f"layers.{index}"), self.config)
+        def linear(role: str, source: Source, *names: str) -> nn.Module:
+            if self.scales is None:
+                return Linear(source, *names)
+            return Fp8Linear(source, *names, input_scale=self.scales[f"layers.{index}.{role}"])
+
+        return GenerationLayer(self.source.at(f"layers.{index}"), self.config, linear)
 
     def enter(self, feed: Tensors) -> State:
         ends: dict[str, Modality] = dict(self.modalities.items())  # type: ignore[arg-type]

@@ -13,10 +13,12 @@ from evenstep_policy.checkpoint.weights import Weights
 
 # Added to the logits of hidden keys. Finite in float16, so that no kernel meets infinity minus infinity.
 HIDDEN_LOGIT = -30000.0
-_FLOAT16_SQUARE_ROOM = 16.0  # squared, this leaves a factor of 256 for the sum in the next layer
+_FLOAT16_ROOM = 256.0  # leaves a factor of 256 for the sum in the next layer
 
 # (scaled queries [B, H, Q, d], keys and values [B, KV, K, d], additive mask [B, 1, Q or 1, K]) -> [B, Q, H * d]
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+# (its path in the layer, source, *names of its weights) -> a linear layer
+LinearMaker = Callable[..., nn.Module]
 
 
 def grouped_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
@@ -98,25 +100,33 @@ class RMSNorm(Module):
         return F.rms_norm(x.float(), self.weight.shape, self.weight, self.eps)
 
 
+def plain_linear(role: str, source: Source, *names: str) -> nn.Module:
+    return Linear(source, *names)
+
+
 class MLP(Module):
-    def __init__(self, source: Source, config: ModelConfig) -> None:
+    def __init__(self, source: Source, config: ModelConfig, linear: LinearMaker = plain_linear) -> None:
         super().__init__()
         self.gated = config.hidden_act == "silu"
-        self.up = Linear(source, *(["gate_proj"] if self.gated else []), "up_proj")
-        self.down = Linear(source, "down_proj")
+        self.up = linear("mlp.up", source, *(["gate_proj"] if self.gated else []), "up_proj")
+        self.down = linear("mlp.down", source, "down_proj")
 
     def forward(self, x: Tensor) -> Tensor:
         inner = self.up(x)
+        if inner.dtype != torch.float16:
+            return self.down(self._activate(inner))
+        # Either activation multiplies two values, which overflows float16 from 256 up. So multiply in float32, shrink
+        # each token's values for the next layer, and undo that in float32.
+        inner = self._activate(inner.float())
+        shrink = (inner.abs().amax(-1, keepdim=True) / _FLOAT16_ROOM).clamp(min=1.0)
+        return self.down(inner / shrink).float() * shrink
+
+    def _activate(self, inner: Tensor) -> Tensor:
         if self.gated:
             gate, up = inner.chunk(2, -1)
-            return self.down(F.silu(gate) * up)
+            return F.silu(gate) * up
         inner = F.relu(inner)
-        if inner.dtype != torch.float16:
-            return self.down(inner * inner)
-        # A square overflows float16 from 256 up. Shrink each token's values first, and undo that in float32.
-        shrink = (inner.amax(-1, keepdim=True) / _FLOAT16_SQUARE_ROOM).clamp(min=1.0)
-        inner = inner / shrink
-        return self.down(inner * inner).float() * (shrink.float() * shrink.float())
+        return inner * inner
 
 
 def split_heads(x: Tensor, config: ModelConfig, *counts: int) -> list[Tensor]:

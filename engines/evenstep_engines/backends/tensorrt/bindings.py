@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from evenstep_engines import cuda
-from evenstep_policy.errors import EvenstepError
+from evenstep_engines.errors import EngineError
 
 _log = logging.getLogger(__name__)
 
 _LEVELS = {"VERBOSE": logging.DEBUG, "INFO": logging.DEBUG, "WARNING": logging.WARNING}
 _DTYPES = {
     "FLOAT": torch.float32,
+    "HALF": torch.float16,
     "BF16": torch.bfloat16,
     "INT32": torch.int32,
     "INT64": torch.int64,
@@ -27,7 +28,7 @@ _DTYPES = {
 Listener = Callable[[str, str], None]  # (severity, such as "WARNING"; message)
 
 
-class TensorRTError(EvenstepError):
+class TensorRTError(EngineError):
     """TensorRT is missing, or could not build, load or run an engine."""
 
 

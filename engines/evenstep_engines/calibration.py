@@ -1,0 +1,176 @@
+"""Finds FP8 input scales by running the eager policy on the user's observations, and keeps them in the cache."""
+
+import gc
+import hashlib
+import json
+import logging
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor, nn
+
+from evenstep_engines import cuda
+from evenstep_engines.backends.base import GraphSpec, Scales
+from evenstep_engines.digests import digest, weights_digest
+from evenstep_engines.errors import CacheError
+from evenstep_engines.events import Observer, OnDevice
+from evenstep_engines.options import CalibrationSample, EngineOptions
+from evenstep_engines.plan import Plan
+from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
+from evenstep_policy.graphs import GRAPH_VERSION, GraphName, Shape, Tensors
+from evenstep_policy.model import fp8
+from evenstep_policy.observation import Observation
+from evenstep_policy.policy import Job, Policy, policy_geometry
+from evenstep_policy.prompts import PromptCache
+from evenstep_policy.settings import PolicySettings
+from evenstep_policy.tokenizer import Tokenizer, load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+# Raise this when the format or the method changes: every stored calibration is then done again.
+CALIBRATION_VERSION = 1
+HEADROOM = 2.0  # inputs at least this many times the largest seen still fit
+
+_PROMPT_CACHE_BYTES = 2**28
+
+
+def find_scales(
+    checkpoint: Checkpoint,
+    settings: PolicySettings,
+    options: EngineOptions,
+    observations: Sequence[Observation],
+    observer: Observer,
+    on_device: OnDevice,
+) -> Scales:
+    """The stored scales, or new ones. Neither the observations' order nor their file names count."""
+    if not observations:
+        raise SettingsError("precision: fp8 needs --calibration, a folder of observations from your robot")
+    capability = None if options.backend == "onnxruntime" else cuda.compute_capability()
+    if capability is not None and capability < fp8.FIRST_CAPABILITY:
+        raise SettingsError(f"precision: fp8 needs SM89 or later, and this GPU is {cuda.gpu_name()}; use bf16")
+    tokenizer, samples = load_tokenizer(checkpoint), {_content_digest(each): each for each in observations}
+    weights = [weights_digest(part, options.cache_folder) for part in (checkpoint.transformer, checkpoint.vae)]
+    model = weights, checkpoint.config, checkpoint.vae_config, tokenizer.digest
+    key = digest(CALIBRATION_VERSION, GRAPH_VERSION, model, settings, sorted(samples))
+    path = options.cache_folder / "calibrations" / f"{key[:20]}.json"
+    if scales := _read(path, key):
+        return scales
+    if not options.build:
+        raise CacheError(
+            f"{path.parent} has no usable FP8 calibration for this checkpoint, these settings and these observations, "
+            "and --no-build forbids making one; run `evenstep build` with the same flags"
+        )
+    with ExitStack() as lock:
+        with suppress(OSError):  # `_write` reports an unwritable cache
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock.enter_context(FileLock(path.with_suffix(".lock")))
+        if scales := _read(path, key):  # another process was first
+            return scales
+        if path.exists():
+            logger.warning("%s is damaged; calibrating again", path)
+        device = torch.device("cpu" if capability is None else "cuda")
+        scales = _calibrate(_Recorder(checkpoint, settings, device), tokenizer, samples, observer, on_device)
+        _write(path, key, scales)
+    gc.collect()
+    torch.cuda.empty_cache()  # TensorRT cannot use what torch's allocator keeps
+    return scales
+
+
+class _Recorder:
+    """The three graphs, run eagerly, noting the largest input of each layer that FP8 will replace."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: PolicySettings, device: torch.device) -> None:
+        self.config, self.settings, self.device, self.plan = checkpoint.config, settings, device, Plan()
+        geometry, precision = policy_geometry(self.config, settings), "fp32" if device.type == "cpu" else "bf16"
+        specs = [GraphSpec(graph, checkpoint, geometry, self.plan, precision) for graph in get_args(GraphName)]
+        self.dtype = specs[0].dtype
+        self._modules = {spec.graph: spec.module(device) for spec in specs}
+        self._largest: dict[str, Tensor] = {}
+        for path in fp8.layer_paths(self.config.num_hidden_layers):
+            self._modules["denoise"].get_submodule(path).register_forward_pre_hook(partial(self._note, path))
+
+    def run(self, shape: Shape, feed: Tensors) -> Tensors:
+        result = self._modules[shape.graph](feed)
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()  # a robot's next call must not queue behind this one
+        return result
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    def largest(self) -> dict[str, float]:
+        return {path: float(value) for path, value in self._largest.items()}
+
+    def _note(self, path: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        magnitude = inputs[0].abs().max()
+        self._largest[path] = torch.maximum(self._largest.get(path, magnitude), magnitude)  # keeps a NaN
+
+
+def _calibrate(
+    recorder: _Recorder,
+    tokenizer: Tokenizer,
+    samples: Mapping[str, Observation],
+    observer: Observer,
+    on_device: OnDevice,
+) -> Scales:
+    cache = PromptCache(_PROMPT_CACHE_BYTES)
+    policy = on_device(partial(Policy, recorder.config, recorder.settings, tokenizer, recorder, cache))
+    observer.progress("calibrating", 0, len(samples))
+    for done, (content, observation) in enumerate(samples.items(), 1):
+        job = _prepare(policy, observation, seed=int(content[:7], 16), number=done)
+        while not job.done:
+            on_device(partial(policy.step, [job]))
+        observer.progress("calibrating", done, len(samples))
+    largest = on_device(recorder.largest)
+    if broken := [path for path, value in largest.items() if not math.isfinite(value)]:
+        raise CheckpointError(f"the weights give NaN or infinity at the input of {broken[0]}, so FP8 has no scale")
+    return {path: fp8.scale_for(value * HEADROOM) for path, value in largest.items()}
+
+
+def _prepare(policy: Policy, observation: Observation, seed: int, number: int) -> Job:
+    try:
+        return policy.prepare(observation, seed)
+    except InvalidInput as error:
+        origin = observation.origin if isinstance(observation, CalibrationSample) else f"observation {number}"
+        raise SettingsError(f"calibration: {origin}: {error}") from None
+
+
+def _content_digest(observation: Observation) -> str:
+    def described(value: object) -> object:
+        if value is None or isinstance(value, str):
+            return value
+        array = np.asarray(value)
+        return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).hexdigest()
+
+    return digest({part.name: described(getattr(observation, part.name)) for part in fields(Observation)})
+
+
+def _read(path: Path, key: str) -> Scales | None:
+    """None if there is nothing to trust."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_bytes())
+        if stored["version"] == CALIBRATION_VERSION and stored["checksum"] == digest(key, stored["scales"]):
+            return dict(stored["scales"])
+    return None
+
+
+def _write(path: Path, key: str, scales: Scales) -> None:
+    content = {"version": CALIBRATION_VERSION, "checksum": digest(key, scales), "scales": scales}
+    draft = path.with_suffix(f".{os.getpid()}")
+    try:
+        draft.write_text(json.dumps(content, indent=1))
+        draft.replace(path)
+    except OSError as error:
+        logger.warning("cannot store %s (%s), so the next start will calibrate again", path, error.strerror)
+        with suppress(OSError):
+            draft.unlink()
