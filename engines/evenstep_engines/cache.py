@@ -1,24 +1,38 @@
 """Built engines on disk, each in a folder named after its execution identity."""
 
-import json
 import logging
+import os
 import shutil
-import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from filelock import FileLock
+from filelock import Timeout
 
-from evenstep_engines.backends.base import GraphSpec
-from evenstep_engines.builder import Builder, BuildError
-from evenstep_engines.digests import digest
+from evenstep_engines import store
+from evenstep_engines.builder import Builder
+from evenstep_engines.errors import CacheError
 from evenstep_engines.events import Observer
-from evenstep_engines.identity import Identity
+from evenstep_engines.identity import Identity, differing_field
+from evenstep_engines.manifest import (
+    MANIFEST_FILE,
+    Damaged,
+    NewerManifest,
+    check_files,
+    entry_name,
+    flush,
+    lineage,
+    read_manifest,
+    seal,
+)
+
+if TYPE_CHECKING:
+    from evenstep_engines.backends.base import GraphSpec
 
 logger = logging.getLogger(__name__)
-
-MANIFEST_FILE = "manifest.json"
 
 
 @dataclass(frozen=True)
@@ -29,39 +43,94 @@ class Entry:
 
     @property
     def size_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self.path.iterdir())
+        return store.size_bytes(self.path)
+
+
+class _Miss(NamedTuple):
+    reason: str | None  # one of REBUILD_REASONS, or None for a first build
+    detail: str
 
 
 class EngineCache:
-    def __init__(self, folder: Path, observer: Observer) -> None:
-        self._folder, self._observer = folder / "engines", observer
+    def __init__(self, folder: Path, observer: Observer, may_build: bool = True) -> None:
+        self._folder, self._observer, self._may_build = folder / store.ENGINES_FOLDER, observer, may_build
 
-    def fetch(self, spec: GraphSpec, identity: Identity, builder: Builder) -> Entry:
-        """Builds the engine unless it is stored."""
-        path = self._folder / f"{identity['backend']}-{spec.graph}-{digest(identity)[:20]}"
-        if path.exists():
-            return Entry(spec.graph, path, fresh=False)
+    def fetch(self, spec: "GraphSpec", identity: Identity, builder: Builder) -> Entry:
+        """An entry whose files match their checksums, built now if need be. A hit needs no right to write."""
+        path, source = self._folder / entry_name(identity), spec.checkpoint.name
+        with store.reporting("read engines in", self._folder):
+            miss = self._look_up(path, identity, source)
+        if miss is not None:
+            if not self._may_build:
+                raise CacheError(
+                    f"--no-build: {self._folder} has no usable {identity['backend']} {spec.graph} engine "
+                    f"({miss.detail}); run `evenstep build` with the same flags"
+                )
+            with store.reporting("store engines in", self._folder), self._locked(path):
+                if miss := self._look_up(path, identity, source):  # the last holder may have built it
+                    self._build(spec, identity, builder, path, miss)
+        with suppress(OSError):
+            os.utime(path / MANIFEST_FILE)  # the time of last use, for pruning
+        return Entry(spec.graph, path, fresh=miss is not None)
+
+    def _look_up(self, path: Path, identity: Identity, source: str) -> _Miss | None:
+        if not path.exists():
+            return self._explain_absence(identity, source)
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                if path.exists():
-                    return Entry(spec.graph, path, fresh=False)
-                self._build(spec, identity, builder, path)
-        except OSError as error:
-            raise BuildError(
-                f"cannot store engines in {self._folder}: {error.strerror}; pass another --cache-dir"
-            ) from None
-        return Entry(spec.graph, path, fresh=True)
+            manifest = read_manifest(path)
+            if field := differing_field(manifest.identity, identity):
+                raise Damaged(f"{MANIFEST_FILE} has another {field}")
+            check_files(path, manifest)
+        except Damaged as damage:
+            return _Miss("damaged", f"damaged: {damage}")
+        return None
 
-    def _build(self, spec: GraphSpec, identity: Identity, builder: Builder, path: Path) -> None:
+    def _explain_absence(self, identity: Identity, source: str) -> _Miss:
+        """Compares with the relative that differs least and, among those, was used last."""
+        relatives: list[tuple[int, int, Identity]] = []
+        for path in store.entries(self._folder):
+            with suppress(Damaged, NewerManifest, OSError):
+                manifest = read_manifest(path)
+                if manifest.lineage == lineage(source, identity):
+                    distance = sum(manifest.identity.get(name) != value for name, value in identity.items())
+                    relatives.append((distance, -(path / MANIFEST_FILE).stat().st_mtime_ns, manifest.identity))
+        nearest = min(relatives, key=lambda relative: relative[:2])[2] if relatives else identity
+        if field := differing_field(nearest, identity):
+            return _Miss(field, f"{field} changed from {nearest.get(field)!r} to {identity.get(field)!r}")
+        return _Miss(None, "none was built")
+
+    @contextmanager
+    def _locked(self, path: Path) -> Iterator[None]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        lock = store.lock_of(path)
+        try:
+            held = lock.acquire(timeout=0)
+        except Timeout:
+            logger.info("waiting for another process that is building %s", path.name)
+            held = lock.acquire()
+        with held:
+            yield
+
+    def _build(self, spec: "GraphSpec", identity: Identity, builder: Builder, path: Path, miss: _Miss) -> None:
+        if miss.reason:
+            logger.warning("rebuilding the %s engine: %s", spec.graph, miss.detail)
         started = time.monotonic()
-        draft = Path(tempfile.mkdtemp(prefix=f"{path.name}.draft-", dir=self._folder))
+        store.sweep_drafts(self._folder, held=path)
+        if path.is_symlink() or path.is_file():
+            raise CacheError(f"{path} is in the way of an engine, and the cache did not make it; remove it")
+        if path.exists():
+            store.discard(path)  # first, because the disk may not hold both
+        draft = store.new_draft(path)
+        draft.mkdir()
         try:
             builder.build(identity["backend"], spec, draft)
-            (draft / MANIFEST_FILE).write_text(json.dumps({"version": 1, "identity": identity}, indent=2))
+            seal(draft, identity, spec.checkpoint.name)
             draft.rename(path)
+            flush(self._folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         seconds = time.monotonic() - started
         logger.info("built the %s engine in %.1f s", spec.graph, seconds)
         self._observer.built(spec.graph, seconds)
+        if miss.reason:
+            self._observer.rebuilt(spec.graph, miss.reason)

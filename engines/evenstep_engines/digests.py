@@ -7,10 +7,14 @@ import re
 from contextlib import suppress
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from evenstep_policy.checkpoint.weights import Stamp, Weights, stamp
 from evenstep_policy.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from evenstep_policy.checkpoint.weights import Stamp, Weights
+
+_NOTE_VERSION = 1  # part of a note's name, so that a release never reads another format
 
 
 def digest(*values: Any) -> str:
@@ -23,14 +27,16 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def weights_digest(weights: Weights, cache_folder: Path) -> str:
+def weights_digest(weights: "Weights", cache_folder: Path) -> str:
     if is_dataclass(weights):  # generated, and so wholly described by its fields
         return digest(weights)
     return digest(*(_remembered(path, opened, cache_folder / "digests") for path, opened in weights.files.items()))
 
 
-def _remembered(path: Path, opened: Stamp, folder: Path) -> str:
-    note = folder / digest(str(path), opened)
+def _remembered(path: Path, opened: "Stamp", folder: Path) -> str:
+    from evenstep_policy.checkpoint.weights import stamp  # imports torch, which `evenstep cache` does without
+
+    note = folder / digest(_NOTE_VERSION, str(path), opened)
     with suppress(OSError, ValueError):
         if re.fullmatch("[0-9a-f]{64}", known := note.read_text()):
             return known

@@ -1,0 +1,119 @@
+"""Lists and prunes the cache. Importing this does not import torch."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from filelock import Timeout
+
+from evenstep_engines import store
+from evenstep_engines.manifest import MANIFEST_FILE, Damaged, Manifest, NewerManifest, check_files, read_manifest
+from evenstep_engines.parity.verdict import VERDICT_FILE, read_verdict
+
+# Engines that differ in one of these were asked for side by side, so neither supersedes the other.
+_CHOICES = ("precision", "plan", "device")
+_NOTE_FOLDERS = ("verdicts", "calibrations", "digests")
+_NOTE = r"[0-9a-f]{16,64}(\.json)?(\.\d+)?"
+
+
+@dataclass(frozen=True)
+class Item:
+    path: Path
+    state: str  # ok, superseded, damaged, newer, unreadable, draft or note
+    size_bytes: int
+    last_used: float  # seconds since the epoch
+    manifest: Manifest | None = None
+    parity: str = "unverified"  # or passed, or failed
+    problem: str | None = None
+
+
+def list_items(cache_folder: Path) -> list[Item]:
+    """Every engine, checked against its checksums, and every draft."""
+    engines, items = cache_folder / store.ENGINES_FOLDER, []
+    with store.reporting("read engines in", engines):
+        for path in store.entries(engines):
+            with suppress(FileNotFoundError):  # removed meanwhile
+                items.append(_inspect(path))
+        items = [replace(item, state="superseded") if _is_superseded(item, items) else item for item in items]
+        return items + _plain_items(store.drafts(engines), "draft")
+
+
+def prune(
+    cache_folder: Path, everything: bool = False, unused_seconds: float | None = None, dry_run: bool = False
+) -> Iterator[tuple[Item, bool]]:
+    """Yields each item that is due, and whether it was free to be removed."""
+    now = time.time()
+    with store.reporting("prune", cache_folder):
+        for item in list_items(cache_folder):
+            is_old = unused_seconds is not None and now - item.last_used > unused_seconds
+            is_due = item.state in ("damaged", "draft", "superseded") or (item.state == "ok" and is_old)
+            if is_due or everything:
+                yield item, _remove(item, dry_run)
+        for name in _NOTE_FOLDERS if everything else ():
+            files = [path for path in store.matching(cache_folder / name, _NOTE) if path.is_file()]
+            for item in _plain_items(files, "note"):
+                if not dry_run:
+                    item.path.unlink(missing_ok=True)
+                yield item, True
+
+
+def _remove(item: Item, dry_run: bool) -> bool:
+    lock = store.lock_of(item.path)
+    can_skip_lock = dry_run and not Path(lock.lock_file).exists()  # a dry run makes no file
+    try:
+        with nullcontext() if can_skip_lock else lock.acquire(timeout=0):
+            if _last_used(item.path) != item.last_used:  # rebuilt or fetched since it was judged
+                return False
+            if not dry_run:
+                (shutil.rmtree if item.state == "draft" else store.discard)(item.path)
+    except (Timeout, FileNotFoundError):
+        return False
+    return True
+
+
+def _inspect(path: Path) -> Item:
+    item = Item(path, "ok", store.size_bytes(path), _last_used(path))
+    try:
+        manifest = read_manifest(path)
+        item = replace(item, manifest=manifest)
+        check_files(path, manifest)
+    except Damaged as damage:
+        return replace(item, state="damaged", problem=str(damage))
+    except NewerManifest:
+        return replace(item, state="newer", problem="made by a later release of evenstep")
+    except OSError as error:
+        return replace(item, state="unreadable", problem=error.strerror)
+    verdict = read_verdict(path / VERDICT_FILE, manifest.identity)
+    return item if verdict is None else replace(item, parity="passed" if verdict.passed else "failed")
+
+
+def _plain_items(paths: list[Path], state: str) -> list[Item]:
+    items = []
+    for path in paths:
+        with suppress(FileNotFoundError):
+            items.append(Item(path, state, store.size_bytes(path), _last_used(path)))
+    return items
+
+
+def _last_used(path: Path) -> float:
+    try:
+        return (path / MANIFEST_FILE).stat().st_mtime
+    except OSError:
+        return path.stat().st_mtime
+
+
+def _is_superseded(item: Item, others: list[Item]) -> bool:
+    """An engine that failed the parity gate supersedes nothing: its forerunner is probably still serving."""
+    return item.state == "ok" and any(
+        other.state == "ok" and other.parity != "failed" and other.last_used > item.last_used
+        for other in others
+        if _role(other) == _role(item)
+    )
+
+
+def _role(item: Item) -> list[object] | None:
+    manifest = item.manifest
+    return None if manifest is None else [*manifest.lineage, *(manifest.identity.get(name) for name in _CHOICES)]

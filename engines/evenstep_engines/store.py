@@ -1,0 +1,80 @@
+"""The folders, drafts and locks that make up the cache. Importing this does not import torch.
+
+Only the holder of an entry's lock makes, replaces or removes the entry or a draft of it. Readers take no lock,
+because an entry appears and disappears by renaming.
+"""
+
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from evenstep_engines.errors import CacheError
+
+ENGINES_FOLDER = "engines"
+
+_ENTRY = r"[a-z0-9_]+-[a-z0-9_]+-[0-9a-f]{20}"
+_DRAFT = _ENTRY + r"\.draft-\w{8}"
+
+
+def entries(engines: Path) -> list[Path]:
+    return [path for path in matching(engines, _ENTRY) if path.is_dir()]
+
+
+def drafts(engines: Path) -> list[Path]:
+    return [path for path in matching(engines, _DRAFT) if path.is_dir()]
+
+
+def matching(folder: Path, pattern: str) -> list[Path]:
+    """The cache makes no links, so a link is somebody else's."""
+    try:
+        return sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name) and not path.is_symlink())
+    except FileNotFoundError:
+        return []
+
+
+def new_draft(entry: Path) -> Path:
+    """Never an old name: the builder of a killed server may go on writing for a moment."""
+    return entry.with_suffix(f".draft-{secrets.token_hex(4)}")
+
+
+def lock_of(entry_or_draft: Path) -> BaseFileLock:
+    """The kernel releases it when its holder dies. Its file is never deleted, or two processes could each hold one."""
+    return FileLock(entry_or_draft.with_suffix(".lock"))
+
+
+def discard(entry: Path) -> None:
+    shutil.rmtree(entry.rename(new_draft(entry)))
+
+
+def sweep_drafts(engines: Path, held: Path) -> None:
+    """Removes the drafts of dead builders. The caller holds the lock of `held`."""
+    for draft in drafts(engines):
+        if draft.stem == held.name:
+            shutil.rmtree(draft, ignore_errors=True)
+            continue
+        with suppress(Timeout, OSError), lock_of(draft).acquire(timeout=0):
+            shutil.rmtree(draft)
+
+
+def size_bytes(path: Path) -> int:
+    total = 0
+    with suppress(FileNotFoundError):  # a draft's files come and go
+        for file in (path, *path.rglob("*")):
+            total += file.stat().st_size if file.is_file() else 0
+    return total
+
+
+@contextmanager
+def reporting(action: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CacheError(
+            f"cannot {action} {folder}: {error.strerror or error}; "
+            "check its permissions and free space, or pass another --cache-dir"
+        ) from None

@@ -1,0 +1,107 @@
+"""`evenstep cache list` and `evenstep cache prune`"""
+
+import json
+import math
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from evenstep_engines.options import EngineOptions
+from evenstep_policy.errors import SettingsError
+from evenstep_service.commands._flags import option
+from evenstep_service.terminal import one_line
+
+if TYPE_CHECKING:
+    from evenstep_engines.inventory import Item
+
+app = typer.Typer(help="List and prune stored engines.", no_args_is_help=True, rich_markup_mode=None)
+
+CacheDir = Annotated[Path | None, option("cache_dir", "Where built engines are kept. Default: ~/.cache/evenstep.")]
+
+_LISTING_VERSION = 1
+_SECONDS_A_DAY = 86400
+
+
+@app.command("list")
+def list_entries(
+    cache_dir: CacheDir = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with each engine's whole identity.")] = False,
+) -> None:
+    """Check every stored engine against its checksums, and print its state."""
+    from evenstep_engines.inventory import list_items
+
+    folder = _folder(cache_dir)
+    items = list_items(folder)
+    if as_json:
+        typer.echo(json.dumps({"version": _LISTING_VERSION, "entries": [_record(item) for item in items]}, indent=2))
+        return
+    if items:
+        rows = [["ENTRY", "STATE", "PARITY", "PRECISION", "SIZE", "LAST USED", "CHECKPOINT"], *map(_row, items)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    for item in items:
+        if item.problem:
+            typer.echo(one_line(f"{item.path.name}: {item.problem}"))
+    typer.echo(one_line(f"{_size(sum(item.size_bytes for item in items))} of engines in {folder}"))
+
+
+# These flags read no environment variable: a leftover one must not widen what is deleted.
+@app.command()
+def prune(
+    cache_dir: CacheDir = None,
+    everything: Annotated[bool, typer.Option("--all", help="Remove everything that the cache has stored.")] = False,
+    older_than: Annotated[
+        float | None, typer.Option(metavar="DAYS", help="Also remove engines that no start has used for this long.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what would be removed.")] = False,
+) -> None:
+    """Remove damaged and superseded engines, and what killed builds left behind."""
+    from evenstep_engines import inventory
+
+    if older_than is not None and not 0 <= older_than < math.inf:
+        raise SettingsError(f"--older-than: got {older_than}, need a number of days, 0 or more")
+    unused_seconds = None if older_than is None else older_than * _SECONDS_A_DAY
+    folder, freed = _folder(cache_dir), 0
+    for item, removed in inventory.prune(folder, everything, unused_seconds, dry_run):
+        name = item.path.relative_to(folder)
+        if removed:
+            freed += item.size_bytes
+            typer.echo(f"{'would remove' if dry_run else 'removed'} {name} ({item.state}, {_size(item.size_bytes)})")
+        else:
+            typer.echo(f"kept {name}: another process is using it")
+    typer.echo(f"{'would free' if dry_run else 'freed'} {_size(freed)}")
+
+
+def _folder(cache_dir: Path | None) -> Path:
+    return EngineOptions(cache_dir=cache_dir and cache_dir.expanduser()).cache_folder
+
+
+def _record(item: "Item") -> dict[str, Any]:
+    manifest = item.manifest
+    return {
+        "name": item.path.name,
+        "path": str(item.path),
+        "state": item.state,
+        "problem": item.problem,
+        "parity": item.parity,
+        "size_bytes": item.size_bytes,
+        "created": manifest and manifest.created,
+        "last_used": datetime.fromtimestamp(item.last_used, UTC).isoformat(timespec="seconds"),
+        "source": manifest and manifest.source,
+        "identity": manifest and manifest.identity,
+    }
+
+
+def _row(item: "Item") -> list[str]:
+    manifest = item.manifest
+    precision, source = (manifest.identity.get("precision"), manifest.source) if manifest else ("-", "-")
+    used = f"{datetime.fromtimestamp(item.last_used):%Y-%m-%d %H:%M}"
+    cells = [item.path.name, item.state, item.parity, precision, _size(item.size_bytes), used, source]
+    return [one_line(str(cell)) for cell in cells]
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / 2**20:.1f} MiB"
