@@ -82,6 +82,10 @@ class CudaDevice:
         self._stream.synchronize()
         torch.cuda.current_stream(self.device).synchronize()
 
+    def release_memory(self) -> None:
+        """Hand what torch has freed back to the driver, where TensorRT and other processes can have it."""
+        torch.cuda.empty_cache()
+
     def memory_bytes(self) -> int:
         """Memory in use on the whole GPU, since torch's own count leaves out what TensorRT allocates."""
         free, total = torch.cuda.mem_get_info(self.device)

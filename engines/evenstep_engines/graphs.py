@@ -1,5 +1,6 @@
 """What a policy sees of a backend: checked calls, and a count of every one that was not warm."""
 
+import sys
 import time
 from collections.abc import Sequence
 
@@ -9,6 +10,12 @@ from evenstep_engines.backends.base import Engine, GraphSpec
 from evenstep_engines.events import Observer
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.graphs import Shape, Tensors
+
+
+def dynamo_compiles() -> int:
+    """How many graphs Dynamo has compiled in this process, by its own count. Asking does not import it."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
+    return 0 if counters is None else int(counters["stats"]["unique_graphs"])
 
 
 class PlannedGraphs:
@@ -33,10 +40,13 @@ class PlannedGraphs:
 
     def run(self, shape: Shape, feed: Tensors) -> Tensors:
         self._check(shape, feed)
-        if shape not in self._seen:
-            self._seen.add(shape)
-            self._observer.recompiled(shape)
-        return self.engine.run(shape, feed)
+        compiles = dynamo_compiles()
+        try:
+            return self.engine.run(shape, feed)
+        finally:
+            if shape not in self._seen or dynamo_compiles() > compiles:
+                self._seen.add(shape)
+                self._observer.recompiled(shape)
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.engine.upload(tensor)

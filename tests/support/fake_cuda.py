@@ -2,10 +2,13 @@
 
 import threading
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from evenstep_engines import cuda
 
@@ -45,11 +48,35 @@ class CUDAGraph:
             self._gpu.launch(self._gpu.current_stream().cuda_stream, kernel)
 
 
+class OperatorRecorder(TorchDispatchMode):
+    """Records torch operators as a CUDA graph would: bound to the memory and the numbers that they had at capture."""
+
+    def __init__(self, kernels):
+        super().__init__()
+        self._kernels = kernels
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags), (
+            f"{func} waits for the device during a capture"
+        )
+        assert func is not torch.ops.aten.lift_fresh.default, "copied from pageable host memory during a capture"
+        operator = partial(func, *args, **(kwargs or {}))
+        result = operator()
+        if not func.is_view:
+            self._kernels.append(partial(self._repeat, operator, result))
+        return result
+
+    @staticmethod
+    def _repeat(operator, result):
+        for old, new in zip(tree_leaves(result), tree_leaves(operator()), strict=True):
+            old.copy_(new)
+
+
 class FakeCuda:
     """Kernels run at once, but count as queued until the host has waited for them."""
 
-    def __init__(self, capability=(8, 9)):
-        self.capability = capability
+    def __init__(self, capability=(8, 9), record_operators=False):
+        self.capability, self._record_operators = capability, record_operators
         self.launched = self.finished = self.captures = self.replays = self.pinned = 0
         self.waits = []  # (waiting stream, awaited stream); the default stream is 0
         self.recording = None
@@ -107,6 +134,9 @@ class FakeCuda:
     def get_device_capability(self, device=None):
         return self.capability
 
+    def empty_cache(self):
+        assert self.recording is None, "freed memory during a capture"
+
     def mem_get_info(self, device=None):
         return 2**34 - sum(tensor.nbytes for tensor in self.allocations.values()), 2**34
 
@@ -136,7 +166,7 @@ class FakeCuda:
         self.captures += 1
         self.recording = cuda_graph.kernels
         try:
-            with self.stream(stream):
+            with self.stream(stream), OperatorRecorder(self.recording) if self._record_operators else nullcontext():
                 yield
         finally:
             self.recording = None
