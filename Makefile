@@ -9,7 +9,7 @@ else
 EXTRAS := dev,tensorrt-rtx
 endif
 
-.PHONY: help setup demo test lint stubs
+.PHONY: gpu-check help setup demo test lint stubs
 .NOTPARALLEL:
 
 help:
@@ -17,6 +17,7 @@ help:
 	@echo "make test    lint, then run every test"
 	@echo "make lint    ruff, mypy, import rules, buf, and whether the stubs are current"
 	@echo "make stubs   regenerate the Python stubs from proto/"
+	@echo "make gpu-check  test and time the GPU paths, and write gpu-check.json"
 	@echo "make setup   only install the pinned packages into .venv"
 
 setup: .venv/.installed
@@ -26,6 +27,10 @@ demo: setup
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Installs nothing, so that it works without a network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py $(ARGS)
 
 lint: setup .venv-stubs/.installed
 	$(BIN)/ruff check .

@@ -3,9 +3,13 @@
 import pytest
 
 from evenstep_engines.backends import get_backend
+from evenstep_engines.backends.torch.runners import EagerEngine
+from evenstep_engines.events import Observer
+from evenstep_engines.graphs import PlannedGraphs
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup import load_policy
-from tests.support.cases import case, relative_error
+from evenstep_policy.policy import Policy
+from evenstep_policy.prompts import PromptCache
 
 pytestmark = pytest.mark.gpu
 
@@ -14,10 +18,18 @@ pytestmark = pytest.mark.gpu
 def test_tensorrt_is_as_close_to_nvidias_answer_as_bfloat16_allows(name, engine_cache):
     if reason := get_backend("tensorrt").unavailable():
         pytest.skip(reason)
-    example, errors = case(name), {}
-    for backend in ("tensorrt", "torch"):
-        loaded = load_policy(example.checkpoint, example.settings, EngineOptions(backend, "bf16", engine_cache))
-        actions = loaded.policy.infer(example.typed_observation, example.seed).actions
-        errors[backend] = relative_error(actions, example.expected["actions"])
-        loaded.close()
-    assert errors["tensorrt"] <= 3 * errors["torch"]
+    pytest.importorskip("PIL")  # this folder must load where there is little more than torch
+    from tests.support.cases import case, relative_error
+
+    example = case(name)
+    options = EngineOptions("tensorrt", "bf16", engine_cache, max_rows=2, prompt_buckets=(256,))
+    loaded = load_policy(example.checkpoint, example.settings, options)
+    policy, specs = loaded.policy, list(loaded.graphs.specs.values())
+    on_cpu = PlannedGraphs(EagerEngine(specs), specs, Observer())
+    eager = Policy(policy.config, policy.settings, policy.tokenizer, on_cpu, PromptCache(0))
+    error, eager_error = (
+        relative_error(each.infer(example.typed_observation, example.seed).actions, example.expected["actions"])
+        for each in (policy, eager)
+    )
+    loaded.close()
+    assert error <= 3 * eager_error

@@ -1,0 +1,259 @@
+"""Runs the `gpu` tests, times the Edge shape with seeded random weights on each backend, and writes one JSON report.
+
+It needs no network and no installed evenstep. Each part has a process and a share of the time, so that one that hangs
+or crashes costs only its own results.
+"""
+
+import argparse
+import json
+import os
+import platform
+import resource
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT / "policy"), str(ROOT / "engines")]
+
+import numpy as np  # noqa: E402
+import torch  # noqa: E402
+
+from evenstep_engines import cuda  # noqa: E402
+from evenstep_engines.backends import get_backend  # noqa: E402
+from evenstep_engines.events import Observer  # noqa: E402
+from evenstep_engines.options import BACKENDS, EngineOptions  # noqa: E402
+from evenstep_engines.startup import load_policy  # noqa: E402
+from evenstep_policy.checkpoint import Checkpoint, synthetic  # noqa: E402
+from evenstep_policy.graphs import Shape  # noqa: E402
+from evenstep_policy.observation import Observation  # noqa: E402
+from evenstep_policy.policy import Policy  # noqa: E402
+from evenstep_policy.prompts import PromptCache  # noqa: E402
+
+Report = dict[str, Any]
+
+REPORT_VERSION = 1
+SHARES = {"torch": 4, "tests": 3, "tensorrt": 4, "onnxruntime": 4}  # of the time left; what a part leaves passes on
+GUIDANCE_INTERVALS = {5: (960.0, 1001.0), 8: None}  # by forward passes: guided at the first of 4 steps, or at all
+SMALL = {"resolution": "128x96", "image_height": 96, "image_width": 128}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("gpu-check.json"), help="where the report goes")
+    parser.add_argument("--parts", nargs="+", choices=SHARES, default=["torch", "tests", "tensorrt"])
+    parser.add_argument("--seconds", type=float, default=450, help="time for all parts together")
+    parser.add_argument("--precision", choices=("bf16", "fp16", "fp32"), default="bf16")
+    parser.add_argument("--cache-dir", type=Path, help="keep engines and verdicts here; by default it starts cold")
+    parser.add_argument("--rehearse", action="store_true", help="use a tiny model, and the CPU if there is no GPU")
+    parser.add_argument("--measure", choices=BACKENDS, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.measure:
+        Measurement(arguments).run()
+        return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running part is ended too
+    return check(arguments)
+
+
+def check(arguments: argparse.Namespace) -> int:
+    deadline, parts = time.monotonic() + arguments.seconds, dict[str, Report]()
+    report: Report = {
+        "version": REPORT_VERSION,
+        "passed": False,
+        "rehearsal": arguments.rehearse,
+        "gpu": cuda.gpu_name() if cuda.compute_capability() else None,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "parts": parts,
+    }
+    try:
+        write(arguments.output, report)
+    except OSError as error:
+        sys.exit(f"gpu-check: cannot write {arguments.output}: {error.strerror}")
+    if report["gpu"] is None and not arguments.rehearse:
+        sys.exit(f"gpu-check: torch {torch.__version__} sees no CUDA GPU; --rehearse tries this script on the CPU")
+    with tempfile.TemporaryDirectory() as folder:
+        for index, name in enumerate(arguments.parts):
+            share = SHARES[name] / sum(SHARES[each] for each in arguments.parts[index:] if each == name or usable(each))
+            parts[name] = run_part(name, arguments, Path(folder), (deadline - time.monotonic()) * share)
+            print(f"{name}: {parts[name]['status']} {parts[name].get('reason', '')}".rstrip(), flush=True)
+            write(arguments.output, report)
+    report["passed"] = {part["status"] for part in parts.values()} - {"skipped"} == {"passed"}
+    write(arguments.output, report)
+    print(f"report: {arguments.output}")
+    return 0 if report["passed"] else 1
+
+
+def usable(name: str) -> bool:
+    return reason_to_skip(name) is None
+
+
+def reason_to_skip(name: str) -> str | None:
+    """Torch is never skipped: where it cannot run, the check has failed."""
+    try:
+        return None if name in ("torch", "tests") else get_backend(name).unavailable()
+    except ImportError as error:
+        return str(error)
+
+
+def run_part(name: str, arguments: argparse.Namespace, folder: Path, seconds: float) -> Report:
+    if reason := reason_to_skip(name):
+        return {"status": "skipped", "reason": reason}
+    results, log = folder / f"{name}.results", folder / f"{name}.log"
+    if name == "tests":
+        command = ["-m", "pytest", "-v", "-m", "gpu", "-p", "no:cacheprovider", f"--junitxml={results}", "tests/gpu"]
+    else:
+        cache = (arguments.cache_dir or folder / "cache").absolute()
+        command = [str(ROOT / "scripts/gpu_check.py"), f"--measure={name}", f"--output={results}"]
+        command += [f"--cache-dir={cache}", f"--precision={arguments.precision}"] + ["--rehearse"] * arguments.rehearse
+    started = time.monotonic()
+    status = run_within([sys.executable, *command], log, seconds)
+    part: Report = {"status": status, "seconds": time.monotonic() - started}
+    with suppress(OSError, ElementTree.ParseError):  # it may have ended before writing anything
+        part |= count_tests(results) if name == "tests" else json.loads(results.read_bytes())
+    if status != "passed":
+        part["log"] = log.read_text(errors="replace").splitlines()[-80:]
+    elif name == "tests" and part["tests"] == part["skipped"]:
+        part |= {"status": "skipped", "reason": "no test could run"}
+    return part
+
+
+def run_within(command: list[str], log: Path, seconds: float) -> str:
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output, start_new_session=True)
+    try:
+        return "failed" if process.wait(max(seconds, 0)) else "passed"
+    except subprocess.TimeoutExpired:
+        return "timed out"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # its own group, which holds its compilers and builders
+        process.wait()
+
+
+def count_tests(junit: Path) -> Report:
+    suite = next(ElementTree.parse(junit).iter("testsuite"))
+    return {name: int(suite.attrib[name]) for name in ("tests", "failures", "errors", "skipped")}
+
+
+def write(path: Path, report: Report) -> None:
+    draft = path.with_name(f"{path.name}.draft")
+    draft.write_text(json.dumps(report, indent=1) + "\n")
+    draft.replace(path)
+
+
+class HeldWeights(synthetic.RandomWeights):
+    """Drawn once, in parallel. Loading and the gate's two references would otherwise each draw billions of numbers."""
+
+    tensors: dict[str, torch.Tensor]
+
+    def draw(self) -> "HeldWeights":
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+            self.tensors = dict(zip(self.shapes, pool.map(super().read, self.shapes), strict=True))
+        return self
+
+    def read(self, name: str) -> torch.Tensor:
+        return self.tensors[name]
+
+
+class Measurement(Observer):
+    """One backend. Results are saved as they come, so that running out of time keeps those so far."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments, self.backend = arguments, get_backend(arguments.measure)
+        self.results: Report = {"backend": self.backend.version(), "recompiles": 0, "build_seconds": {}}
+        self.repeats = 2 if arguments.rehearse else 10
+
+    def progress(self, phase: str, done: int, total: int) -> None:
+        self.save(reached=f"{phase}, {done} of {total}")
+
+    def built(self, graph: str, seconds: float) -> None:
+        self.results["build_seconds"][graph] = seconds
+
+    def recompiled(self, shape: Shape) -> None:
+        self.save(recompiles=self.results["recompiles"] + 1)
+
+    def save(self, **results: Any) -> None:
+        self.results |= results
+        write(self.arguments.output, self.results)
+
+    def run(self) -> None:
+        arguments, checkpoint = self.arguments, self.checkpoint()
+        precision = "fp32" if self.backend.name == "onnxruntime" else arguments.precision
+        self.save(model=checkpoint.name, device=self.backend.device_name(), precision=precision)
+        # Both routes, and every shape that the timed requests use; each further shape would cost a compile.
+        options = EngineOptions(self.backend.name, precision, arguments.cache_dir, max_rows=2, prompt_buckets=(256,))
+        loaded = load_policy(checkpoint, SMALL if arguments.rehearse else {}, options, self)
+        self.save(
+            startup_seconds=dict(loaded.startup_seconds),
+            shape_seconds={str(shape): seconds for shape, seconds in loaded.graphs.warmup_seconds.items()},
+            parity={graph: asdict(verdict.worst) for graph, verdict in loaded.verdicts.items()},
+        )
+        first, requests = loaded.policy, {}
+        for passes, interval in GUIDANCE_INTERVALS.items():
+            settings = replace(first.settings, guidance_interval=interval)
+            policy = Policy(first.config, settings, first.tokenizer, loaded.graphs, PromptCache(2**30))
+            requests[f"{passes} passes"] = self.time_requests(policy, loaded.graphs.engine.synchronize)
+            self.save(requests=requests)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        on_gpu = cuda.CudaDevice().memory_bytes() if loaded.graphs.device.type == "cuda" else None
+        self.save(memory_bytes={"gpu": on_gpu, "host_peak": peak}, reached="the end")
+        if self.results["recompiles"]:
+            sys.exit(f"{self.results['recompiles']} recompiles after warm-up")
+
+    def checkpoint(self) -> Checkpoint:
+        checkpoint = synthetic.tiny_checkpoint() if self.arguments.rehearse else synthetic.synthetic_checkpoint("edge")
+        weights = checkpoint.transformer
+        assert isinstance(weights, synthetic.RandomWeights)
+        if self.backend.builds:  # held weights would have to be sent to the builder's process
+            return checkpoint
+        return replace(checkpoint, transformer=HeldWeights(weights.shapes, weights.seed).draw())
+
+    def time_requests(self, policy: Policy, synchronize: Any) -> Report:
+        """Stages are timed in requests of their own, since waiting after each step stops the host running ahead."""
+        image = np.random.default_rng(0).integers(0, 256, (540, 640, 3), np.uint8)
+        usual = Observation("pick up the cup", image, joint_position=np.zeros((1, 7)), gripper_position=np.zeros(1))
+        new = [replace(usual, prompt=usual.prompt + " now" * words) for words in range(1, 2 * self.repeats + 1)]
+        job = timed_request(policy, usual)[0]
+        staged = [timed_request(policy, each, synchronize)[1] for each in new[self.repeats :]]
+        result = {"forward_passes": job.forward_passes, "prompt_tokens": job.prompt_tokens, "samples": self.repeats}
+        for name, observations in (("cached_prompt", [usual] * self.repeats), ("new_prompt", new[: self.repeats])):
+            totals = [sum(timed_request(policy, each)[1].values()) for each in observations]
+            result[f"{name}_seconds"] = {"median": statistics.median(totals), "max": max(totals)}
+        result["stage_seconds"] = {name: statistics.median(each[name] for each in staged) for name in staged[0]}
+        return result
+
+
+def timed_request(policy: Policy, observation: Observation, after_step: Any = None) -> tuple[Any, dict[str, float]]:
+    """The finished job, and the host's seconds by stage. `finish` waits for the device, so the sum is the latency."""
+    seconds, last = defaultdict[str, float](float), time.perf_counter()
+
+    def lap(stage: str) -> None:
+        nonlocal last
+        previous, last = last, time.perf_counter()
+        seconds[stage] += last - previous
+
+    job = policy.prepare(observation, seed=0)
+    lap("prepare")
+    while not job.done:
+        step = policy.step([job])
+        if after_step:
+            after_step()
+        lap(step.shape.graph)
+    policy.finish(job)
+    lap("finish")
+    return job, seconds
+
+
+if __name__ == "__main__":
+    sys.exit(main())

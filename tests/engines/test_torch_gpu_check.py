@@ -1,0 +1,72 @@
+"""`make gpu-check`, rehearsed on the CPU in an environment that holds only what a bare GPU machine has."""
+
+import json
+import os
+import subprocess
+import sysconfig
+import venv
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[2]
+PRESENT = ("torch", "numpy", "scipy", "safetensors", "transformers", "pytest")
+ABSENT = ("PIL", "grpc", "typer", "prometheus_client", "pytest_timeout", "xdist", "onnx", "evenstep_policy")
+
+
+@pytest.fixture(scope="module")
+def bare_python(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bare")
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    waiting, seen = list(PRESENT), {"typer"}  # only the command line of transformers uses it
+    while waiting:
+        if (name := waiting.pop()) in seen:
+            continue
+        seen.add(name)
+        found = distribution(name)
+        for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+            if not (packages / top).exists():
+                (packages / top).symlink_to(found.locate_file(top))
+        needs = map(Requirement, found.requires or [])
+        waiting += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+    python = folder / "bin/python"
+    probe = f"from importlib.util import find_spec; print([name for name in {ABSENT} if find_spec(name)])"
+    assert subprocess.check_output([python, "-I", "-c", probe], text=True).strip() == "[]"
+    return python
+
+
+def gpu_check(python, folder, flags=""):
+    report = folder / "report.json"
+    command = ["make", "gpu-check", f"BIN={folder}/absent", f"PYTHON={python}", f"ARGS=--output {report} {flags}"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ""}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert report.exists(), result.stderr
+    return result, json.loads(report.read_text())
+
+
+def test_the_rehearsal_needs_only_torch_and_its_like(bare_python, tmp_path):
+    result, report = gpu_check(bare_python, tmp_path, "--rehearse")
+    assert result.returncode == 0, json.dumps(report, indent=1)
+    parts = report["parts"]
+    assert [parts[name]["status"] for name in ("torch", "tests", "tensorrt")] == ["passed", "skipped", "skipped"]
+    assert parts["tests"]["tests"] > 0 == parts["tests"]["errors"]
+    measured = parts["torch"]
+    assert [each["forward_passes"] for each in measured["requests"].values()] == [5, 8]
+    assert set(measured["requests"]["5 passes"]["stage_seconds"]) == {"prepare", *measured["parity"], "finish"}
+    assert all(0 < check["error"] <= check["limit"] for check in measured["parity"].values())
+    assert measured["recompiles"] == 0 < measured["startup_seconds"]["warm"]
+
+
+def test_without_a_gpu_it_says_so_and_fails(bare_python, tmp_path):
+    result, report = gpu_check(bare_python, tmp_path)
+    assert result.returncode and "sees no CUDA GPU" in result.stderr
+    assert (report["passed"], report["gpu"]) == (False, None)
+
+
+def test_a_part_that_runs_out_of_time_is_reported(bare_python, tmp_path):
+    result, report = gpu_check(bare_python, tmp_path, "--rehearse --seconds 0")
+    assert result.returncode and not report["passed"]
+    assert [report["parts"][name]["status"] for name in ("torch", "tests")] == ["timed out"] * 2
