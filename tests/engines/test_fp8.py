@@ -107,7 +107,8 @@ def test_tensorrt_multiplies_in_fp8_and_still_fuses_attention(spec, tmp_path):
     passes = spec.checkpoint.config.num_hidden_layers * len(spec.plan.profiles("denoise"))
     assert (tmp_path / ENGINE_FILE).stat().st_size > 10_000
     assert len(re.findall(r"^Name: \w*mha\w*, LayerType", log, re.MULTILINE)) == passes
-    assert "FP8" in log
+    both_in_fp8 = r"^Name: .*LayerType: gemm, Inputs: [^}]*Datatype: FP8.*Constants: [^}]*Datatype: FP8"
+    assert len(re.findall(both_in_fp8, log, re.MULTILINE)) == passes * len(fp8.ROLES)
 
 
 def test_tensorrt_refuses_a_gpu_without_fp8(spec, tmp_path, monkeypatch):
