@@ -25,7 +25,12 @@ STOP_SECONDS = 30
 def running_server(checkpoint: Path) -> Iterator[str]:
     """Yields the gRPC address once the server is ready."""
     command = [sys.executable, "-m", "evenstep_service", "serve", "--checkpoint", str(checkpoint)]
-    free_ports = {"EVENSTEP_HOST": "127.0.0.1", "EVENSTEP_GRPC_PORT": "0", "EVENSTEP_METRICS_PORT": "0"}
+    free_ports = {
+        "EVENSTEP_HOST": "127.0.0.1",
+        "EVENSTEP_GRPC_PORT": "0",
+        "EVENSTEP_OPENPI_PORT": "0",
+        "EVENSTEP_METRICS_PORT": "0",
+    }
     server = subprocess.Popen(command, env=os.environ | free_ports, stderr=subprocess.PIPE, text=True, errors="replace")
     ready: Future[str | None] = Future()
     threading.Thread(target=relay_log, args=(server.stderr, ready), daemon=True).start()

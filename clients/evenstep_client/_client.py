@@ -63,18 +63,7 @@ class PolicyClient:
         except InputError as error:
             raise PolicyError(grpc.StatusCode.INVALID_ARGUMENT, str(error), "INVALID_INPUT") from None
         reply = _wire.reply_from_proto(_call(self._stub.Infer, _wire.request_to_proto(request), request.time_budget_s))
-        timing = {f"{stage}_ms": seconds * 1000 for stage, seconds in reply.timings_s.items()}
-        return {
-            "actions": reply.actions,
-            "action_space": reply.action_space,
-            "rate_hz": reply.rate_hz,
-            "seed": reply.seed,
-            "prompt_tokens": reply.prompt_tokens,
-            "forward_passes": reply.forward_passes,
-            "policy_fingerprint": reply.policy_fingerprint,
-            "request_id": reply.request_id,
-            "server_timing": timing | {"infer_ms": timing.get("total_ms", 0.0)},
-        }
+        return _wire.reply_to_dict(reply)
 
     def info(self, timeout: float | None = None) -> dict[str, Any]:
         """What is being served, keyed by the field names of `GetPolicyInfoResponse`."""

@@ -55,7 +55,8 @@ def numeric_array(key: str, value: Any, need: str) -> NDArray[Any]:
     except (TypeError, ValueError, RuntimeError):  # ragged lists, or tensors on a GPU
         raise InputError(key, f"got a {type(value).__name__} that numpy cannot make an array of, need {need}") from None
     if array.dtype.kind not in "iuf":
-        raise InputError(key, f"got {type(value).__name__} with {array.dtype.name} values, need {need}")
+        kind = "text" if array.dtype.kind in "SU" else array.dtype.name
+        raise InputError(key, f"got {type(value).__name__} with {kind} values, need {need}")
     return array
 
 

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from evenstep_client._errors import InputError
 from evenstep_client._images import numeric_array, read_picture
 from evenstep_client._wire import (
+    ACTION_SPACES,
+    COMMITTED,
     EEF_POS,
     EEF_QUAT,
     EXTERIOR_1,
@@ -19,6 +21,7 @@ from evenstep_client._wire import (
     JOINTS,
     MAX_STATE_ROWS,
     MAX_STATE_WIDTH,
+    ON_LIMIT,
     WRIST,
     Request,
 )
@@ -45,6 +48,9 @@ def request_from_dict(observation: Mapping[str, Any]) -> Request:
         eef_quat=_rows(EEF_QUAT, observation.get(EEF_QUAT), width=4),
         seed=whole_number("seed", observation.get("seed")),
         num_steps=whole_number("sampling_params.num_inference_steps", (sampling or {}).get("num_inference_steps"), 1),
+        committed_actions=_committed(observation.get(COMMITTED)),
+        committed_action_space=_choice(observation, "committed_action_space", ACTION_SPACES) or "joint_pos",
+        on_limit=_choice(observation, "on_limit", ON_LIMIT),
         **_pictures(observation),
     )
 
@@ -67,6 +73,20 @@ def whole_number(key: str, value: Any, lowest: int = 0) -> int | None:
     if not number.is_integer() or not lowest <= number <= _MAX_UINT32:
         raise InputError(key, f"got {number:.15g}, need a whole number, at least {lowest} and below 2**32")
     return int(number)
+
+
+def _choice(observation: Mapping[str, Any], key: str, choices: Mapping[str, Any]) -> str | None:
+    value = observation.get(key)
+    if value is not None and not (isinstance(value, str) and value in choices):
+        got = repr(value[:40]) if isinstance(value, str) else type(value).__name__
+        raise InputError(key, f"got {got}, need one of {', '.join(choices)}")
+    return value
+
+
+def _committed(value: Any) -> NDArray[Any] | None:
+    if value is None or not numeric_array(COMMITTED, value, "numbers shaped [rows, 8]").size:
+        return None
+    return _rows(COMMITTED, value, width=8)
 
 
 def _prompt(value: Any) -> str:

@@ -15,6 +15,7 @@ from evenstep_client._errors import InputError as InputError
 from evenstep_client.v1 import policy_pb2 as pb
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
+MAX_BATCH_SIZE = 64
 MAX_STATE_ROWS = 4096
 MAX_STATE_WIDTH = 256
 
@@ -26,6 +27,7 @@ JOINTS = "observation/joint_position"
 GRIPPER = "observation/gripper_position"
 EEF_POS = "observation/eef_pos"
 EEF_QUAT = "observation/eef_quat"
+COMMITTED = "committed_actions"
 
 # Request attribute: OpenPI key
 IMAGE_KEYS = {"image": IMAGE, "wrist_image": WRIST, "exterior_image_1": EXTERIOR_1, "exterior_image_2": EXTERIOR_2}
@@ -46,6 +48,10 @@ PROTO_FIELDS = {
 }
 ACTION_SPACES = {"joint_pos": pb.ACTION_SPACE_JOINT_POSITION, "midtrain": pb.ACTION_SPACE_END_EFFECTOR_POSE}
 ACTION_SPACE_NAMES = {value: name for name, value in ACTION_SPACES.items()}
+ON_LIMIT = {"report": pb.ON_LIMIT_REPORT, "clamp": pb.ON_LIMIT_CLAMP, "refuse": pb.ON_LIMIT_REFUSE}  # lenient first
+LIMIT_KINDS = {"range": pb.LIMIT_KIND_RANGE, "step": pb.LIMIT_KIND_STEP, "jump": pb.LIMIT_KIND_JUMP}
+_ON_LIMIT_NAMES = {value: name for name, value in ON_LIMIT.items()}
+_LIMIT_KIND_NAMES = {value: name for name, value in LIMIT_KINDS.items()}
 _SAMPLING = ("num_steps", "guidance", "shift")
 
 Picture = NDArray[Any] | bytes  # uint8 RGB [H, W, 3], possibly read-only; or a JPEG or PNG file
@@ -69,6 +75,21 @@ class Request:
     num_steps: int | None = None
     guidance: float | None = None
     shift: float | None = None
+    committed_actions: NDArray[Any] | None = None  # [rows, 8], as in `Reply.actions`
+    committed_action_space: str = "joint_pos"
+    on_limit: str | None = None  # a key of ON_LIMIT
+
+
+@dataclass(frozen=True)
+class Violation:
+    kind: str  # a key of LIMIT_KINDS
+    action_index: int
+    joint_index: int
+    excess_rad: float
+
+    def __str__(self) -> str:
+        where = f"action {self.action_index}, joint index {self.joint_index}"
+        return f"{self.kind} limit exceeded by {self.excess_rad:.3g} rad at {where}"
 
 
 @dataclass(frozen=True)
@@ -82,6 +103,26 @@ class Reply:
     forward_passes: int = 0
     policy_fingerprint: str = ""
     request_id: str = ""
+    violations: tuple[Violation, ...] = ()
+    clamped: bool = False
+
+
+def reply_to_dict(reply: Reply) -> dict[str, Any]:
+    """`actions` must stay the only array: OpenPI's ActionChunkBroker indexes every array that it finds."""
+    timing = {f"{stage}_ms": seconds * 1000 for stage, seconds in reply.timings_s.items()}
+    return {
+        "actions": reply.actions,
+        "action_space": reply.action_space,
+        "rate_hz": reply.rate_hz,
+        "seed": reply.seed,
+        "prompt_tokens": reply.prompt_tokens,
+        "forward_passes": reply.forward_passes,
+        "policy_fingerprint": reply.policy_fingerprint,
+        "request_id": reply.request_id,
+        "limit_violations": "; ".join(map(str, reply.violations)),
+        "clamped": reply.clamped,
+        "server_timing": timing | {"infer_ms": timing.get("total_ms", 0.0)},
+    }
 
 
 def proto_field(key: str) -> str:
@@ -105,6 +146,10 @@ def request_to_proto(request: Request) -> pb.InferRequest:
     for name in _SAMPLING:
         if getattr(request, name) is not None:
             setattr(message.sampling, name, getattr(request, name))
+    if request.committed_actions is not None:
+        _write_actions(message.committed_actions, request.committed_actions, request.committed_action_space)
+    if request.on_limit is not None:
+        message.on_limit = ON_LIMIT[request.on_limit]
     return message
 
 
@@ -119,6 +164,8 @@ def request_from_proto(message: pb.InferRequest) -> Request:
         raise InputError("time_budget", f"got {budget:g} s, need a positive duration, or leave it unset")
     sampling: Any = message.sampling
     options: dict[str, Any] = {name: getattr(sampling, name) for name in _SAMPLING if sampling.HasField(name)}
+    if message.on_limit and message.on_limit not in _ON_LIMIT_NAMES:
+        raise InputError("on_limit", f"got {message.on_limit}, need a value of OnLimit that this server knows")
     return Request(
         prompt=observation.prompt,
         image=_read_image(IMAGE, observation.composite_image),
@@ -127,6 +174,8 @@ def request_from_proto(message: pb.InferRequest) -> Request:
         exterior_image_2=_read_image(EXTERIOR_2, observation.views.exterior_2),
         seed=message.seed if message.HasField("seed") else None,
         time_budget_s=budget,
+        on_limit=_ON_LIMIT_NAMES.get(message.on_limit),
+        **_read_committed(message.committed_actions),
         **_read_states(observation),
         **options,
     )
@@ -141,14 +190,11 @@ def reply_to_proto(reply: Reply) -> pb.InferResponse:
         forward_pass_count=reply.forward_passes,
         policy_fingerprint=reply.policy_fingerprint,
         request_id=reply.request_id,
+        clamped=reply.clamped,
     )
-    for *target, gripper in reply.actions.tolist():
-        if reply.action_space == "joint_pos":
-            message.actions.add(joint_positions_rad=target, gripper_closed_fraction=gripper)
-        else:
-            pose = message.actions.add(gripper_closed_fraction=gripper).end_effector_pose
-            _write_position(pose, target[:3])
-            _write_orientation(pose, target[3:])
+    _write_actions(message.actions, reply.actions, reply.action_space)
+    for violation in reply.violations:
+        message.limit_violations.add(**vars(violation) | {"kind": LIMIT_KINDS[violation.kind]})
     for stage, seconds in reply.timings_s.items():
         getattr(message.timings, stage).FromNanoseconds(round(seconds * 1e9))
     return message
@@ -158,13 +204,8 @@ def reply_from_proto(message: pb.InferResponse) -> Reply:
     space = ACTION_SPACE_NAMES.get(message.action_space)
     if space is None:
         raise ValueError(f"the server's action space {message.action_space} is unknown to this client; upgrade it")
-    rows = []
-    for action in message.actions:
-        pose = action.end_effector_pose
-        target = action.joint_positions_rad if space == "joint_pos" else _position(pose) + _orientation(pose)
-        rows.append([*target, action.gripper_closed_fraction])
     return Reply(
-        actions=np.array(rows, np.float32),
+        actions=np.array([_action_row(action, space) for action in message.actions], np.float32),
         action_space=space,
         rate_hz=message.rate_hz,
         seed=message.seed,
@@ -173,7 +214,40 @@ def reply_from_proto(message: pb.InferResponse) -> Reply:
         forward_passes=message.forward_pass_count,
         policy_fingerprint=message.policy_fingerprint,
         request_id=message.request_id,
+        violations=tuple(
+            Violation(_LIMIT_KIND_NAMES.get(each.kind, "other"), each.action_index, each.joint_index, each.excess_rad)
+            for each in message.limit_violations
+        ),
+        clamped=message.clamped,
     )
+
+
+def _write_actions(actions: Any, rows: NDArray[Any], space: str) -> None:
+    for *target, gripper in rows.tolist():
+        if space == "joint_pos":
+            actions.add(joint_positions_rad=target, gripper_closed_fraction=gripper)
+        else:
+            pose = actions.add(gripper_closed_fraction=gripper).end_effector_pose
+            _write_position(pose, target[:3])
+            _write_orientation(pose, target[3:])
+
+
+def _action_row(action: pb.Action, space: str) -> list[float]:
+    if space == "joint_pos":
+        return [*action.joint_positions_rad[:], action.gripper_closed_fraction]  # a slice is quicker than iterating
+    pose = action.end_effector_pose
+    return [*_position(pose), *_orientation(pose), action.gripper_closed_fraction]
+
+
+def _read_committed(actions: Sequence[pb.Action]) -> dict[str, Any]:
+    if not actions:
+        return {}
+    space = "joint_pos" if actions[0].joint_positions_rad else "midtrain"
+    for index, action in enumerate(actions):
+        if len(action.joint_positions_rad) > MAX_STATE_WIDTH or len(_action_row(action, space)) != 8:
+            raise InputError(COMMITTED, f"action {index} is incomplete; need 7 joint angles in each, or a whole pose")
+    rows = np.array([_action_row(action, space) for action in actions])
+    return {"committed_actions": rows, "committed_action_space": space}
 
 
 def _seconds(duration: Any) -> float:

@@ -41,6 +41,22 @@ class Trajectory:
         self.step = 0
         self.timesteps_run: list[float] = []  # one for each forward pass
         self._velocities: dict[Branch, Tensor] = {}
+        self._pinned: tuple[slice, Tensor] | None = None
+
+    def pin(self, start: int, values: Tensor, sigma: float) -> None:
+        """Makes the state from `start` end at `values`, passing through their noised form at every step.
+
+        The state must still be noise, and `sigma` the first noise level. That path is a straight line, so it is enough
+        to start on it and to replace the model's velocity with the line's.
+        """
+        part = slice(start, start + len(values))
+        velocity = self.state[part] - values
+        self.state[part] = values + sigma * velocity
+        self._pinned = part, velocity
+
+    def upload(self, graphs: Graphs) -> None:
+        self.state = graphs.upload(self.state)
+        self._pinned = self._pinned and (self._pinned[0], graphs.upload(self._pinned[1]))
 
     @property
     def done(self) -> bool:
@@ -57,7 +73,10 @@ class Trajectory:
         if self.waiting(self.step):
             return
         first, *others = (result * each.weights[self.step] for each, result in self._velocities.items())
-        self.state = self.solver.advance(self.step, self.state, sum(others, first).mul_(free))
+        combined = sum(others, first).mul_(free)
+        if self._pinned is not None:
+            combined[self._pinned[0]] = self._pinned[1]
+        self.state = self.solver.advance(self.step, self.state, combined)
         self._velocities.clear()
         self.step += 1
 

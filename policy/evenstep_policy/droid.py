@@ -21,6 +21,7 @@ VIEW_DESCRIPTION = (
 )
 ROW_WIDTHS = {"joint_pos": 8, "midtrain": 10}
 
+_LARGEST_ACTION = 10  # radians or metres; more is a wrong unit
 _VIEWS = {
     "observation/wrist_image_left": "wrist_image",
     "observation/exterior_image_1_left": "exterior_image_1",
@@ -80,6 +81,25 @@ def starting_pose(observation: Observation, settings: PolicySettings) -> Array |
     return _poses(observation, 1)[0] if settings.action_space == "midtrain" else None
 
 
+def committed_rows(observation: Observation, settings: PolicySettings, start: Array | None) -> Array:
+    """The inverse of `to_actions`, for the actions that the robot has already decided on."""
+    actions, space, key = observation.committed_actions, observation.committed_action_space, "committed_actions"
+    if actions is None:
+        return np.zeros((0, ROW_WIDTHS[settings.action_space]))
+    if space != settings.action_space:
+        raise InvalidInput(key, f"got {space} actions, and this policy's action space is {settings.action_space}")
+    if len(actions) >= settings.action_chunk_size:
+        raise InvalidInput(key, f"got {len(actions)} actions, need fewer than a chunk of {settings.action_chunk_size}")
+    if not (abs(actions) <= _LARGEST_ACTION).all():
+        raise InvalidInput(key, "got NaN or a value beyond any robot's reach, need actions as a reply gave them")
+    targets = actions[:, :-1]
+    if start is not None:
+        _check_state("eef_quat", targets[:, 3:], key)
+        poses = np.concatenate([start[None], _matrices(Rotation.from_quat(targets[:, 3:]).as_matrix(), targets[:, :3])])
+        targets = _pose_rows(np.linalg.inv(poses[:-1]) @ poses[1:])
+    return np.concatenate([targets, flip_gripper(actions[:, -1:])], 1)
+
+
 def to_actions(rows: Array, start: Array | None) -> Array:
     """The model's rows -> float32 [chunk, 8] in the robot's units."""
     targets = rows[:, :-1]
@@ -103,10 +123,10 @@ def _picture(key: str, picture: Array) -> Array:
     return picture
 
 
-def _check_state(name: str, values: Array | None) -> None:
+def _check_state(name: str, values: Array | None, key: str | None = None) -> None:
     if values is None:
         return
-    key, (shape, lowest, highest, need) = f"observation/{name}", _STATE[name]
+    key, (shape, lowest, highest, need) = key or f"observation/{name}", _STATE[name]
     if values.ndim == 0 or values.shape[1:] != shape:
         raise InvalidInput(key, f"got shape {values.shape[1:]} for each time step, need {need}")
     if not np.isfinite(values).all():

@@ -19,6 +19,8 @@ class Observation:
     gripper_position: NDArray[Any] | None = None  # [T], 0 open to 1 closed
     eef_pos: NDArray[Any] | None = None  # [T, 3], metres
     eef_quat: NDArray[Any] | None = None  # [T, 4], x y z w
+    committed_actions: NDArray[Any] | None = None  # [rows, 8] as in `ActionChunk`, which will begin with them
+    committed_action_space: str = "joint_pos"
 
 
 @dataclass(frozen=True)

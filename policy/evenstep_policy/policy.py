@@ -96,6 +96,7 @@ class Policy:
         self.layout = policy_layout(config, settings)
         self._denoiser = Denoiser(config, self.layout, graphs, cache)
         self._unconditional = tokenizer.encode("")
+        self.job_bytes = self.layout.free.nbytes + 3 * self.canvas.height * self.canvas.width  # held while it waits
 
     def infer(self, observation: Observation, seed: int, sampling: Sampling = _AS_SET) -> ActionChunk:
         job = self.prepare(observation, seed, sampling)
@@ -117,6 +118,7 @@ class Policy:
         scales = [guidance if low < timestep < high else 1.0 for timestep in solver.timesteps]
         branches = guided_branches(tokens, self._unconditional, scales)
         trajectory = Trajectory(self._noise(int(seed), rows), branches, solver, DOMAIN_IDS[settings.domain_name])
+        self._commit(trajectory, droid.committed_rows(observation, settings, start_pose), solver.first_sigma)
         canvas = self.canvas.paint(resize(picture, settings.image_height, settings.image_width))
         return Job(int(seed), caption, tokens, canvas, trajectory, start_pose)
 
@@ -143,6 +145,12 @@ class Policy:
             self._denoiser.denoise(step.rows)
         return step
 
+    def shared_shape(self, jobs: Sequence[Job]) -> Shape | None:
+        """The one call that would hold the next denoise pass of all `jobs`, if the plan has one."""
+        trajectories = [job.trajectory for job in jobs]
+        rows = [(each, branch) for each in trajectories for branch in each.waiting(each.step)]
+        return self._denoiser.denoise_shape(rows) if len(self._denoiser.choose_rows(rows)) == len(rows) else None
+
     def remaining_shapes(self, job: Job) -> list[Shape]:
         """The calls that `job` still needs if it shares none."""
         return [Shape("encode")] * (job.canvas is not None) + self._denoiser.remaining_shapes(job.trajectory)
@@ -165,12 +173,18 @@ class Policy:
         actions[:count, :width], actions[:, width:] = clean_rows, 0
         return torch.cat([patchify(torch.from_numpy(video)).flatten(), torch.from_numpy(actions).flatten()])
 
+    def _commit(self, trajectory: Trajectory, rows: NDArray[Any], sigma: float) -> None:
+        if len(rows):
+            width = self.config.action_dim
+            values = torch.from_numpy(np.pad(rows, ((0, 0), (0, width - rows.shape[1])))).float().flatten()
+            trajectory.pin(len(trajectory.state) - self.settings.action_chunk_size * width, values, sigma)
+
     def _encode(self, job: Job) -> None:
         assert job.canvas is not None
         feed = {"canvas": self.graphs.upload(torch.from_numpy(job.canvas)[None])}
         height, width = self.canvas.latent_size
         first_frame = patchify(self.graphs.run(Shape("encode"), feed)["latent"][0, :, None, :height, :width])
-        job.trajectory.state = self.graphs.upload(job.trajectory.state)
+        job.trajectory.upload(self.graphs)
         self.layout.split(job.trajectory.state)["video"][: len(first_frame)] = first_frame
         job.canvas = None
 

@@ -27,7 +27,8 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def _setting(default: Any, description: str) -> Any:
+def setting(default: Any, description: str) -> Any:
+    """A dataclass field from which the command line derives a flag."""
     return field(default=default, metadata={"help": description})
 
 
@@ -35,22 +36,22 @@ def _setting(default: Any, description: str) -> Any:
 class PolicySettings:
     """Everything besides the weights and the tokenizer that decides an answer."""
 
-    num_steps: int = _setting(4, "Denoising steps.")
-    shift: float = _setting(5.0, "Shift of the noise schedule.")
-    guidance: float = _setting(3.0, "Classifier-free guidance scale; 1 turns guidance off.")
-    guidance_interval: tuple[float, float] | None = _setting(
+    num_steps: int = setting(4, "Denoising steps.")
+    shift: float = setting(5.0, "Shift of the noise schedule.")
+    guidance: float = setting(3.0, "Classifier-free guidance scale; 1 turns guidance off.")
+    guidance_interval: tuple[float, float] | None = setting(
         None, "Guide only at timesteps strictly between LOW and HIGH; 'none' guides at every step."
     )
-    prompt_format: str = _setting("plain", "The caption format that the model was trained on: json or plain.")
-    action_chunk_size: int = _setting(32, "Actions in one reply; a multiple of 4.")
-    conditioning_fps: float = _setting(15.0, "Actions a second; a whole number.")
-    image_height: int = _setting(540, "Height in pixels to which the picture is resized.")
-    image_width: int = _setting(640, "Width in pixels to which the picture is resized.")
-    resolution: str = _setting("480", "Canvas tier (256, 480, 704 or 720), or a canvas as WIDTHxHEIGHT.")
-    domain_name: str = _setting("droid_lerobot", "The robot whose action weights are used.")
-    action_space: str = _setting("joint_pos", "joint_pos (joint angles) or midtrain (end-effector poses).")
-    use_state: bool = _setting(True, "Show the model the robot's current state.")
-    history_length: int = _setting(1, "Rows of state that the model sees, the current one included.")
+    prompt_format: str = setting("plain", "The caption format that the model was trained on: json or plain.")
+    action_chunk_size: int = setting(32, "Actions in one reply; a multiple of 4.")
+    conditioning_fps: float = setting(15.0, "Actions a second; a whole number.")
+    image_height: int = setting(540, "Height in pixels to which the picture is resized.")
+    image_width: int = setting(640, "Width in pixels to which the picture is resized.")
+    resolution: str = setting("480", "Canvas tier (256, 480, 704 or 720), or a canvas as WIDTHxHEIGHT.")
+    domain_name: str = setting("droid_lerobot", "The robot whose action weights are used.")
+    action_space: str = setting("joint_pos", "joint_pos (joint angles) or midtrain (end-effector poses).")
+    use_state: bool = setting(True, "Show the model the robot's current state.")
+    history_length: int = setting(1, "Rows of state that the model sees, the current one included.")
 
     @property
     def chunk_seconds(self) -> float:
@@ -92,7 +93,7 @@ def check_number(name: str, value: Any, low: float, high: float, whole: bool = F
 
 def resolve_settings(family: str, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> PolicySettings:
     """`overrides` beat the checkpoint's `stored` settings, which beat the family's defaults."""
-    values = {setting.name: setting.default for setting in fields(PolicySettings)}
+    values = {each.name: each.default for each in fields(PolicySettings)}
     if unknown := sorted(set(overrides) - set(values)):
         raise SettingsError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(values)}")
     values |= _FAMILY_DEFAULTS[family]

@@ -5,19 +5,26 @@ import logging
 import math
 import secrets
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from evenstep_client._images import decode_image
 from evenstep_client._wire import IMAGE_KEYS, Reply, Request
-from evenstep_policy.observation import Observation
+from evenstep_policy.observation import ActionChunk, Observation
 from evenstep_policy.settings import Sampling
-from evenstep_service.failures import BudgetExpired, Failure, NotReady, describe
+from evenstep_service.admission import Admission
+from evenstep_service.estimates import Estimates
+from evenstep_service.failures import Failure, describe, out_of_time, shutting_down
+from evenstep_service.limits import check_actions
 from evenstep_service.metrics import STAGES, Metrics
-from evenstep_service.scheduler import Scheduler, Work
+from evenstep_service.options import ServingOptions
+from evenstep_service.ordering import Work
+from evenstep_service.scheduler import Scheduler
 from evenstep_service.terminal import one_line
 
 if TYPE_CHECKING:
@@ -27,146 +34,226 @@ logger = logging.getLogger(__name__)
 
 _PREPARE_THREADS = 2
 _DEADLINE_SKEW_SECONDS = 0.05  # a client's clock started before ours, so it hangs up a little before our deadline
+_DEFAULT_OPTIONS = ServingOptions()
+
+Read = Callable[[], Request]  # decodes a request; called off the event loop
+
+
+@dataclass
+class Lane:
+    """One robot's stream. Let each request settle before giving the next."""
+
+    settled: asyncio.Event = field(default_factory=asyncio.Event)  # the latest is queued, or has failed
+    last: Work | None = None
+
+
+@dataclass(eq=False)
+class _Installed:
+    loaded: "LoadedPolicy"
+    estimates: Estimates
+    in_flight: int = 0
 
 
 @dataclass
 class _Call:
+    read: Read
     arrived: float  # this and `deadline` are on the time.monotonic() clock
     deadline: float
+    lane: Lane | None = None
     request_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
 class Core:
     """Use it from one event loop. It refuses requests until a policy is installed."""
 
-    def __init__(self, metrics: Metrics) -> None:
-        self.scheduler = Scheduler()
-        self._metrics = metrics
+    def __init__(self, metrics: Metrics, options: ServingOptions = _DEFAULT_OPTIONS) -> None:
+        self.metrics, self.scheduler = metrics, Scheduler(metrics)
+        self.stopping = asyncio.Event()
+        self._options, self._limits = options, options.robot_limits()
+        self._admission = Admission(options.max_queued_requests, options.max_queued_bytes)
+        self._seeds = np.random.default_rng(options.seed)
         self._pool = ThreadPoolExecutor(_PREPARE_THREADS, thread_name_prefix="prepare")
-        self._loaded: LoadedPolicy | None = None
-        self._in_flight: Counter[int] = Counter()  # requests, by the id of the policy that took them
-        self._stopping = False
+        self._installed: _Installed | None = None
+        self._started = asyncio.Event()
         metrics.ready.set_function(lambda: self.ready)
+        metrics.queued_requests.set_function(lambda: self._admission.requests)
+        metrics.queued_bytes.set_function(lambda: self._admission.bytes)
 
     @property
     def ready(self) -> bool:
-        return self._loaded is not None and not self._stopping and not self.scheduler.device_lost.done()
+        return self._installed is not None and not self.stopping.is_set() and not self.scheduler.device_lost.done()
+
+    async def wait_until_started(self) -> None:
+        """Until the first policy is installed, or the server gives up on that."""
+        await self._started.wait()
 
     def install(self, loaded: "LoadedPolicy") -> None:
         """Later requests go to `loaded`, which must be warm. The core closes it."""
-        old, self._loaded = self._loaded, loaded
-        self._metrics.describe_policy(loaded)
+        # A GPU runs behind the host, so the time that a step takes there says little about that step.
+        estimates = Estimates(loaded.graphs.warmup_seconds, learns=loaded.graphs.device.type == "cpu")
+        old, self._installed = self._installed, _Installed(loaded, estimates)
+        self.metrics.describe_policy(loaded)
+        self._started.set()
         if old is not None:
             self._close_if_retired(old)
 
     def current(self) -> "LoadedPolicy":
-        if self._stopping:
-            raise NotReady("the server is shutting down")
-        if self._loaded is None:
-            raise NotReady("the server is still loading and warming the policy; wait for health to report SERVING")
-        return self._loaded
+        """Raises `Failure` unless the server is ready."""
+        if self.stopping.is_set():
+            raise shutting_down()
+        if self._installed is None:
+            raise Failure("NOT_READY", "the server is still loading the policy; wait for health to report SERVING")
+        return self._installed.loaded
 
-    async def infer(self, read: Callable[[], Request], timeout: float | None = None) -> Reply:
-        """Answers the request that `read` decodes, off the event loop. Raises only `Failure`, or is cancelled.
+    async def infer(
+        self, read: Read, size: int = 0, timeout: float | None = None, wait: bool = False, lane: Lane | None = None
+    ) -> Reply:
+        """Raises only `Failure`, or is cancelled, which drops its work.
 
-        `timeout` is the transport's own deadline, in seconds from now. Cancelling the call drops its work.
+        `size` is the message's bytes, `timeout` the transport's own deadline in seconds from now, and `wait` says to
+        wait for room in a full queue rather than fail.
         """
-        now = time.monotonic()
-        call = _Call(now, math.inf if timeout is None else now + timeout)
         try:
-            reply = await self._answer(call, read)
-        except asyncio.CancelledError:
-            expired = time.monotonic() >= call.deadline - _DEADLINE_SKEW_SECONDS
-            self._metrics.count_request("BUDGET_EXPIRED" if expired else "CANCELLED")
+            return await self._counted(_call(read, timeout, lane), lambda: self._admit(1, size, wait))
+        finally:
+            if lane is not None:
+                lane.settled.set()
+
+    async def infer_batch(self, reads: Sequence[Read], size: int, timeout: float | None) -> list[Reply | Failure]:
+        """The batch is admitted whole or refused whole; after that each request ends alone."""
+
+        async def outcome(read: Read) -> Reply | Failure:
+            try:
+                return await self._counted(_call(read, timeout), nullcontext)
+            except Failure as failure:
+                return failure
+
+        try:
+            async with self._admit(len(reads), size, wait=False):
+                return await asyncio.gather(*map(outcome, reads))
+        except Failure as failure:
+            self.metrics.count_request(failure.reason, len(reads))
             raise
-        except Exception as error:
-            raise self._record_failure(call, error) from None
-        self._metrics.count_request("OK")
-        self._metrics.time_request(reply.timings_s)
-        return reply
+
+    def refusal(self, error: Exception, request_id: str = "") -> Failure:
+        """Counts and logs a request that failed. Doors call it for those that never reach `infer`."""
+        request_id = request_id or secrets.token_hex(8)
+        failure = describe(error, request_id)
+        self.metrics.count_request(failure.reason)
+        if failure.code == "INTERNAL":
+            logger.error("request %s failed", request_id, exc_info=error)
+        elif failure.code in ("INVALID_ARGUMENT", "FAILED_PRECONDITION"):
+            logger.info("request %s refused: %s", request_id, one_line(str(failure)))
+        return failure
 
     def stop_admitting(self) -> None:
-        """Requests that were already admitted go on."""
-        self._stopping = True
+        """Requests that have already arrived go on."""
+        self.stopping.set()
+        self._started.set()
 
     def close(self, timeout: float | None = None) -> bool:
         """False if the device is still busy after `timeout` seconds, in which case the policy stays open."""
         self.stop_admitting()
         self._pool.shutdown(wait=False, cancel_futures=True)
         idle = self.scheduler.close(timeout)
-        if idle and self._loaded is not None:
-            self._loaded.close()
+        if idle and self._installed is not None:
+            self._installed.loaded.close()
         return idle
 
-    async def _answer(self, call: _Call, read: Callable[[], Request]) -> Reply:
-        loaded = self.current()
-        self._in_flight[id(loaded)] += 1
-        try:
-            return await self._answer_with(loaded, call, read)
-        finally:
-            self._in_flight[id(loaded)] -= 1
-            self._close_if_retired(loaded)
+    def _admit(self, requests: int, size: int, wait: bool) -> AbstractAsyncContextManager[None]:
+        # A small JPEG becomes a canvas and a block of noise of several megabytes.
+        return self._admission.hold(requests, size + requests * self.current().policy.job_bytes, wait)
 
-    def _close_if_retired(self, loaded: "LoadedPolicy") -> None:
-        if loaded is not self._loaded and not self._in_flight[id(loaded)] and self.ready:
-            del self._in_flight[id(loaded)]
-            self.scheduler.call_when_idle(loaded.close)
-
-    async def _answer_with(self, loaded: "LoadedPolicy", call: _Call, read: Callable[[], Request]) -> Reply:
-        work = await asyncio.wrap_future(self._pool.submit(_prepare, loaded, call, read))
-        result = asyncio.wrap_future(self.scheduler.submit(work))
+    async def _counted(self, call: _Call, admit: Callable[[], AbstractAsyncContextManager[None]]) -> Reply:
         try:
-            # The scheduler looks at deadlines only between steps; the client should not wait for that.
-            await asyncio.wait(
-                [result], timeout=None if work.deadline == math.inf else work.deadline - time.monotonic()
-            )
+            async with admit():
+                return await self._answer(call)
+        except asyncio.CancelledError:
+            expired = time.monotonic() >= call.deadline - _DEADLINE_SKEW_SECONDS
+            self.metrics.count_request("BUDGET_EXPIRED" if expired else "CANCELLED")
+            raise
+        except Exception as error:
+            raise self.refusal(error, call.request_id) from None
+
+    async def _answer(self, call: _Call) -> Reply:
+        installed = self._installed
+        assert installed is not None
+        installed.in_flight += 1
+        try:
+            request, work = await asyncio.wrap_future(self._pool.submit(self._prepare, installed, call))
+            self.scheduler.submit(work, call.lane.last if call.lane else None)
+            if call.lane is not None:
+                call.lane.last = work
+                call.lane.settled.set()
+            return self._reply(call, request, work, await _result(work), installed.loaded)
         finally:
-            result.cancel()
-        if result.cancelled():
-            raise BudgetExpired
-        chunk = result.result()
+            installed.in_flight -= 1
+            self._close_if_retired(installed)
+
+    def _prepare(self, installed: _Installed, call: _Call) -> tuple[Request, Work]:
+        started, request, policy = time.monotonic(), call.read(), installed.loaded.policy
+        if request.time_budget_s is not None:
+            call.deadline = min(call.deadline, call.arrived + request.time_budget_s)
+        if started >= call.deadline:
+            raise out_of_time()
+        sampling = Sampling(request.num_steps, request.guidance, request.shift)
+        job = policy.prepare(observation_of(request), self._seed(request), sampling)
+        due = call.arrived + policy.settings.chunk_seconds if call.deadline == math.inf else call.deadline
+        work = Work(policy, installed.loaded.graphs.engine, installed.estimates, job, due, call.deadline)
+        work.seconds["prepare"] = time.monotonic() - started
+        return request, work
+
+    def _seed(self, request: Request) -> int:
+        """As NVIDIA's server chooses it."""
+        if request.seed is not None:
+            return request.seed
+        return (self._options.seed or 0) if self._options.deterministic_seed else int(self._seeds.integers(0, 2**31))
+
+    def _reply(self, call: _Call, request: Request, work: Work, chunk: ActionChunk, loaded: "LoadedPolicy") -> Reply:
+        actions, violations, clamped = check_actions(
+            chunk, request, self._limits, self._options.on_limit, self.metrics.count_violation
+        )
         total = time.monotonic() - call.arrived
         timings = dict.fromkeys(STAGES, 0.0) | work.seconds
+        timings |= {"queue": max(0.0, total - sum(timings.values())), "total": total}
+        self.metrics.count_request("OK")
+        self.metrics.time_request(timings)
         return Reply(
-            actions=chunk.actions,
+            actions=actions,
             action_space=chunk.action_space,
             rate_hz=chunk.rate_hz,
             seed=chunk.seed,
-            timings_s=timings | {"queue": max(0.0, total - sum(timings.values())), "total": total},
+            timings_s=timings,
             prompt_tokens=work.job.prompt_tokens,
             forward_passes=work.job.forward_passes,
             policy_fingerprint=loaded.fingerprint,
             request_id=call.request_id,
+            violations=violations,
+            clamped=clamped,
         )
 
-    def _record_failure(self, call: _Call, error: Exception) -> Failure:
-        failure = describe(error, call.request_id)
-        self._metrics.count_request(failure.reason)
-        if failure.code == "INTERNAL":
-            logger.error("request %s failed", call.request_id, exc_info=error)
-        elif failure.code == "INVALID_ARGUMENT":
-            logger.info("request %s refused: %s", call.request_id, one_line(str(failure)))
-        return failure
+    def _close_if_retired(self, installed: _Installed) -> None:
+        if installed is not self._installed and not installed.in_flight and self.ready:
+            self.scheduler.call_when_idle(installed.loaded.close)
 
 
-def _prepare(loaded: "LoadedPolicy", call: _Call, read: Callable[[], Request]) -> Work:
-    started = time.monotonic()
-    request = read()
-    if request.time_budget_s is not None:
-        call.deadline = min(call.deadline, call.arrived + request.time_budget_s)
-    if started >= call.deadline:
-        raise BudgetExpired
-    sampling = Sampling(request.num_steps, request.guidance, request.shift)
-    seed = secrets.randbits(31) if request.seed is None else request.seed
-    job = loaded.policy.prepare(_observation(request), seed, sampling)
-    work = Work(loaded.policy, loaded.graphs.engine, job, call.deadline)
-    work.seconds["prepare"] = time.monotonic() - started
-    return work
-
-
-def _observation(request: Request) -> Observation:
+def observation_of(request: Request) -> Observation:
     values = {part.name: getattr(request, part.name) for part in fields(Observation)}
     for name, key in IMAGE_KEYS.items():
         if isinstance(values[name], bytes):
             values[name] = decode_image(key, values[name])
     return Observation(**values)
+
+
+def _call(read: Read, timeout: float | None, lane: Lane | None = None) -> _Call:
+    now = time.monotonic()
+    return _Call(read, now, math.inf if timeout is None else now + timeout, lane)
+
+
+async def _result(work: Work) -> ActionChunk:
+    """The scheduler looks at deadlines only between steps; the client should not wait for that."""
+    try:
+        async with asyncio.timeout(None if work.deadline == math.inf else work.deadline - time.monotonic()):
+            return await asyncio.wrap_future(work.result)
+    except TimeoutError:
+        raise out_of_time() from None

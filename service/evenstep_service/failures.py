@@ -7,6 +7,10 @@ from evenstep_policy.errors import EvenstepError, InvalidInput, NonFiniteOutput
 CODES = {
     "OK": "OK",
     "INVALID_INPUT": "INVALID_ARGUMENT",
+    "UNAUTHENTICATED": "UNAUTHENTICATED",
+    "QUEUE_FULL": "RESOURCE_EXHAUSTED",
+    "SUPERSEDED": "ABORTED",
+    "LIMIT_EXCEEDED": "FAILED_PRECONDITION",
     "NOT_READY": "UNAVAILABLE",
     "DEVICE_LOST": "UNAVAILABLE",
     "BUDGET_EXPIRED": "DEADLINE_EXCEEDED",
@@ -14,24 +18,6 @@ CODES = {
     "NON_FINITE_OUTPUT": "INTERNAL",
     "INTERNAL_ERROR": "INTERNAL",
 }
-
-
-class NotReady(EvenstepError):
-    """The server is starting or stopping. A retry, or another server, may answer."""
-
-
-class DeviceLost(EvenstepError):
-    """An error has left the device unusable until the process restarts."""
-
-    def __str__(self) -> str:
-        return "the device failed and this server is exiting; try again or use another server"
-
-
-class BudgetExpired(EvenstepError):
-    """The reply would come too late to be of use."""
-
-    def __str__(self) -> str:
-        return "the time budget ran out before the actions were ready"
 
 
 class Failure(EvenstepError):
@@ -48,16 +34,20 @@ class Failure(EvenstepError):
         return self.problem if self.field is None else f"{self.field}: {self.problem}"
 
 
+def shutting_down() -> Failure:
+    return Failure("NOT_READY", "the server is shutting down")
+
+
+def out_of_time() -> Failure:
+    return Failure("BUDGET_EXPIRED", "the actions could not be ready within the time budget")
+
+
 def describe(error: Exception, request_id: str = "") -> Failure:
     match error:
+        case Failure():
+            return Failure(error.reason, error.problem, error.field)  # several requests may share one error
         case InvalidInput() | InputError():
             return Failure("INVALID_INPUT", error.problem, error.field)
-        case NotReady():
-            return Failure("NOT_READY", str(error))
-        case DeviceLost():
-            return Failure("DEVICE_LOST", str(error))
-        case BudgetExpired():
-            return Failure("BUDGET_EXPIRED", str(error))
         case NonFiniteOutput():
             return Failure("NON_FINITE_OUTPUT", f"the model produced NaN or infinity for request {request_id}")
     return Failure("INTERNAL_ERROR", f"the server failed; its log has the cause under request {request_id}")

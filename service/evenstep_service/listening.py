@@ -1,9 +1,27 @@
 """Addresses, and why one cannot be listened on."""
 
 import socket
+from dataclasses import dataclass
 from typing import Any
 
 from evenstep_policy.errors import SettingsError
+from evenstep_policy.settings import setting
+
+MAX_CONNECTIONS = 256  # on each door
+
+
+@dataclass(frozen=True)
+class Listening:
+    host: str = setting("127.0.0.1", "The address to listen on; 0.0.0.0 for every interface.")
+    grpc_port: int = setting(50051, "For gRPC; 0 picks a free port.")
+    openpi_port: int = setting(8000, "For OpenPI's websocket and /healthz; 0 picks a free port.")
+    metrics_port: int = setting(9464, "For /metrics, /livez and /readyz; 0 picks a free port.")
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "host", self.host.strip("[]"))
+        for name in ("grpc", "openpi", "metrics"):
+            if not 0 <= (port := getattr(self, f"{name}_port")) <= 65535:
+                raise SettingsError(f"--{name}-port: got {port}, need 0 to 65535")
 
 
 def join_address(host: str, port: int) -> str:

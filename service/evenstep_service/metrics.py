@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from evenstep_client._wire import LIMIT_KINDS
 from evenstep_engines.events import FALLBACK_REASONS, REBUILD_REASONS, Observer
 from evenstep_engines.options import BACKENDS
 from evenstep_service.failures import CODES
@@ -56,6 +57,17 @@ class Metrics:
         self._parity_limit = Gauge(
             "evenstep_parity_limit_ratio", "The error that this check allowed.", ["graph"], registry=registry
         )
+        self.queued_requests = Gauge("evenstep_queued_requests", "Requests waiting or running.", registry=registry)
+        self.queued_bytes = Gauge("evenstep_queued_bytes", "Memory that those requests hold.", registry=registry)
+        self._batch_rows = Histogram(
+            "evenstep_batch_rows", "Rows in each denoise call.", buckets=(1, 2, 3, 4, 6, 8, 16), registry=registry
+        )
+        self._busy_seconds = Counter("evenstep_device_busy_seconds_total", "Time spent in steps.", registry=registry)
+        self._violations = Counter(
+            "evenstep_action_limit_violations_total", "Chunks beyond a limit.", ["kind"], registry=registry
+        )
+        for kind in LIMIT_KINDS:
+            self._violations.labels(kind)
         for labels in product(BACKENDS, FALLBACK_REASONS):
             self.fallbacks.labels(*labels)
         for result in ("ok", "failed"):
@@ -75,8 +87,16 @@ class Metrics:
             self._parity_error.labels(graph).set(verdict.worst.error if verdict else 0)
             self._parity_limit.labels(graph).set(verdict.worst.limit if verdict else 0)
 
-    def count_request(self, reason: str) -> None:
-        self._requests.labels(CODES[reason], reason).inc()
+    def count_request(self, reason: str, count: int = 1) -> None:
+        self._requests.labels(CODES[reason], reason).inc(count)
+
+    def count_violation(self, kind: str) -> None:
+        self._violations.labels(kind).inc()
+
+    def count_call(self, shape: "Shape", seconds: float) -> None:
+        self._busy_seconds.inc(seconds)
+        if shape.graph == "denoise":
+            self._batch_rows.observe(shape.rows)
 
     def time_request(self, seconds: Mapping[str, float]) -> None:
         self._request_seconds.observe(seconds["total"])

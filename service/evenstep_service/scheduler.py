@@ -1,22 +1,20 @@
-"""The one thread that owns the device, and the order in which it works."""
+"""The one thread that owns the device. It chooses again after every step, which is when work can be dropped."""
 
 import logging
-import math
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from evenstep_policy.observation import ActionChunk
-from evenstep_service.failures import BudgetExpired, DeviceLost, NotReady
+from evenstep_service.failures import Failure, out_of_time, shutting_down
+from evenstep_service.metrics import Metrics
+from evenstep_service.ordering import Work, choose, is_hopeless
 
 if TYPE_CHECKING:
     from evenstep_engines.backends.base import Engine
-    from evenstep_policy.policy import Job, Policy
 
 logger = logging.getLogger(__name__)
 
@@ -25,38 +23,31 @@ T = TypeVar("T")
 _CHORE_SHARE = 0.1  # of the time of a device that is never idle; with none, a swap under full load would never end
 
 
-@dataclass(eq=False)
-class Work:
-    """One prepared request. Cancelling `result` drops it before its next step."""
-
-    policy: "Policy"  # the one that prepared the job, so that a request never straddles two policies
-    engine: "Engine"
-    job: "Job"
-    deadline: float = math.inf  # on the time.monotonic() clock
-    result: Future[ActionChunk] = field(default_factory=Future)
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by stage
-
-
 class Scheduler:
-    """First come, first served. It chooses again after every step, which is when work can be dropped."""
-
-    def __init__(self) -> None:
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
         self._changed = threading.Condition()
         self._queue: list[Work] = []
         self._chores: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._next_chore_due = 0.0
-        self._closed: Exception | None = None
+        self._closed: Failure | None = None
         self.device_lost: Future[None] = Future()
         self.device_lost.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self._thread = threading.Thread(target=self._run, name="device", daemon=True)
         self._thread.start()
 
-    def submit(self, work: Work) -> Future[ActionChunk]:
+    def submit(self, work: Work, previous: Work | None = None) -> None:
+        """`previous` is the same stream's last request: `work` takes its place if it has not started."""
         with self._changed:
             self._refuse_if_closed()
+            if previous is not None and not previous.started and not previous.result.done():
+                # With the place in the queue, or a robot that sends often would never reach the front.
+                work.due, work.after = min(work.due, previous.due), previous.after
+                _fail(previous.result, Failure("SUPERSEDED", "a newer observation took its place"))
+            else:
+                work.after = previous
             self._queue.append(work)
             self._changed.notify()
-        return work.result
 
     def call_when_idle(self, chore: Callable[[], T]) -> Future[T]:
         """Runs `chore` on the device's thread. Warm-up belongs there: math libraries keep their state per thread."""
@@ -73,15 +64,15 @@ class Scheduler:
 
     def close(self, timeout: float | None = None) -> bool:
         """Fails whatever is unfinished. False if a step or a chore is still running after `timeout` seconds."""
-        self._fail_everything(NotReady("the server is shutting down"))
+        self._fail_everything(shutting_down())
         self._thread.join(timeout)
         return not self._thread.is_alive()
 
-    def _fail_everything(self, error: Exception) -> None:
+    def _fail_everything(self, failure: Failure) -> None:
         with self._changed:
-            self._closed = error
+            self._closed = failure
             for result in [work.result for work in self._queue] + [result for _, result in self._chores]:
-                _fail(result, error)
+                _fail(result, failure)
             self._changed.notify()
 
     def _refuse_if_closed(self) -> None:
@@ -89,57 +80,85 @@ class Scheduler:
             raise self._closed.with_traceback(None)
 
     def _run(self) -> None:
-        while self._take_turn():
-            pass
+        try:
+            while self._take_turn():
+                pass
+        except BaseException:  # without this thread every request would hang, behind a healthy-looking server
+            self._give_up("the scheduler has failed")
 
     def _take_turn(self) -> bool:
         with self._changed:
-            self._drop_unwanted()
             if self._closed is not None:
                 return False
-            work = self._queue[0] if self._queue else None
-            if work is None and not self._chores:
+            now = time.monotonic()
+            self._drop_unwanted(now)
+            if not self._queue and not self._chores:
                 self._changed.wait()
                 return True
-        started = time.monotonic()
-        if self._chores and (work is None or started >= self._next_chore_due):
+            is_chores_turn = self._chores and (not self._queue or now >= self._next_chore_due)
+            group = [] if is_chores_turn else choose(self._queue, now)
+            for work in group:
+                work.started = True
+        if group:
+            self._advance(group)
+        else:
             _run_chore(*self._chores.popleft())
-            self._next_chore_due = started + (time.monotonic() - started) / _CHORE_SHARE
-        elif work is not None:
-            try:
-                _advance(work)
-            except Exception as error:
-                self._check_device(work.engine)
-                _fail(work.result, error)
+            self._next_chore_due = now + (time.monotonic() - now) / _CHORE_SHARE
         return True
+
+    def _drop_unwanted(self, now: float) -> None:
+        wanted = [work for work in self._queue if not work.result.done()]
+        for work in wanted:
+            if is_hopeless(work, now, alone=len(wanted) == 1):
+                _fail(work.result, out_of_time())
+        self._queue = [work for work in wanted if not work.result.done()]
+        for work in self._queue:
+            if work.after is not None and work.after not in self._queue:
+                work.after = None
+
+    def _advance(self, group: list[Work]) -> None:
+        first, started = group[0], time.monotonic()
+        try:
+            shape = first.policy.step([work.job for work in group]).shape
+            if any(work.job.done for work in group):
+                first.engine.synchronize()  # so that a GPU's time counts for the passes, not for `finish`
+        except Exception as error:
+            self._check_device(first.engine)
+            for work in group:
+                _fail(work.result, error)
+            return
+        seconds = time.monotonic() - started
+        first.estimates.record(shape, seconds)
+        self._metrics.count_call(shape, seconds)
+        for work in group:
+            work.seconds[shape.graph] += seconds
+            work.remaining = None
+            if work.job.done:
+                _finish(work)
 
     def _check_device(self, engine: "Engine") -> None:
         """An error that poisons a CUDA context comes back from every later call; others, such as no memory, do not."""
         try:
             engine.synchronize()
         except Exception:
-            logger.critical("the device has failed; exiting", exc_info=True)
-            self.device_lost.set_result(None)
-            self._fail_everything(DeviceLost())
+            self._give_up("the device has failed")
 
-    def _drop_unwanted(self) -> None:
-        now = time.monotonic()
-        for work in self._queue:
-            if work.deadline <= now:
-                _fail(work.result, BudgetExpired())
-        self._queue = [work for work in self._queue if not work.result.done()]
+    def _give_up(self, cause: str) -> None:
+        logger.critical("%s; exiting", cause, exc_info=True)
+        self._fail_everything(Failure("DEVICE_LOST", f"{cause} and this server is exiting; use another, or try again"))
+        self.device_lost.set_result(None)
 
 
-def _advance(work: Work) -> None:
+def _finish(work: Work) -> None:
     started = time.monotonic()
-    step = work.policy.step([work.job])
-    stepped = time.monotonic()
-    work.seconds[step.shape.graph] += stepped - started
-    if work.job.done:
+    try:
         chunk = work.policy.finish(work.job)
-        work.seconds["finish"] = time.monotonic() - stepped
-        with suppress(InvalidStateError):  # cancelled during the step
-            work.result.set_result(chunk)
+    except Exception as error:
+        _fail(work.result, error)
+        return
+    work.seconds["finish"] = time.monotonic() - started
+    with suppress(InvalidStateError):  # cancelled during the step
+        work.result.set_result(chunk)
 
 
 def _run_chore(chore: Callable[[], T], result: Future[T]) -> None:

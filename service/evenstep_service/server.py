@@ -5,15 +5,17 @@ import logging
 import os
 import signal
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from typing import Any
 
+from evenstep_service.access import Access
 from evenstep_service.core import Core
 from evenstep_service.grpc_door import GrpcDoor
-from evenstep_service.listening import join_address
+from evenstep_service.listening import Listening, join_address, resolve
 from evenstep_service.loading import Loader
 from evenstep_service.metrics import Metrics
 from evenstep_service.monitoring import MonitoringServer
+from evenstep_service.openpi_door import OpenPiDoor
+from evenstep_service.options import ServingOptions
 from evenstep_service.source import PolicySource
 
 logger = logging.getLogger(__name__)
@@ -21,32 +23,28 @@ logger = logging.getLogger(__name__)
 DRAIN_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Listening:
-    host: str
-    grpc_port: int
-    metrics_port: int
-
-
-async def run_server(source: PolicySource, listening: Listening) -> None:
+async def run_server(source: PolicySource, listening: Listening, access: Access, options: ServingOptions) -> None:
     """Returns after SIGTERM or SIGINT. The ports open first, so that probes can tell starting from dead."""
     stop, reload = asyncio.Event(), asyncio.Event()
     for number, event in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, reload)):
         asyncio.get_running_loop().add_signal_handler(number, event.set)
     metrics = Metrics()
-    core = Core(metrics)
+    core = Core(metrics, options)
     loader = Loader(core, source, metrics)
     async with AsyncExitStack() as stack:
         monitoring = MonitoringServer(listening.host, listening.metrics_port, metrics.registry, lambda: core.ready)
         stack.callback(monitoring.stop)
-        door = GrpcDoor(core)
-        grpc_port = await door.start(listening.host, listening.grpc_port)
-        stack.push_async_callback(door.stop, DRAIN_SECONDS)
-        logger.info("gRPC on %s", join_address(listening.host, grpc_port))
-        logger.info("metrics on http://%s/metrics", join_address(listening.host, monitoring.port))
+        host, door, openpi = listening.host, GrpcDoor(core, access), OpenPiDoor(core, access)
+        grpc_port = await door.start(host, listening.grpc_port)
+        stack.push_async_callback(_drain, core, door, openpi)
+        openpi_port = await openpi.start(host, listening.openpi_port)
+        logger.info("gRPC on %s", join_address(host, grpc_port))
+        logger.info("OpenPI on %s://%s", "wss" if access.tls_cert else "ws", join_address(host, openpi_port))
+        logger.info("metrics on http://%s/metrics", join_address(host, monitoring.port))
+        if warning := access.exposure(resolve(host, 0)[1][0]):
+            logger.warning(warning)
         await _first_of(_serve(loader, door, reload), stop.wait(), asyncio.wrap_future(core.scheduler.device_lost))
         logger.info("stopping")
-        core.stop_admitting()
     if core.scheduler.device_lost.done():
         os._exit(1)  # freeing anything on a lost device can hang or abort
     if not core.close(timeout=1) or loader.busy:
@@ -61,6 +59,11 @@ async def _serve(loader: Loader, door: GrpcDoor, reload: asyncio.Event) -> None:
     while await reload.wait():
         reload.clear()  # signals during a swap ask for one more
         await loader.swap()
+
+
+async def _drain(core: Core, *doors: GrpcDoor | OpenPiDoor) -> None:
+    core.stop_admitting()
+    await asyncio.gather(*(door.stop(DRAIN_SECONDS) for door in doors))
 
 
 async def _first_of(*waits: Any) -> None:

@@ -40,7 +40,7 @@ class Case:
         values |= {
             name: np.atleast_2d(values[name]) for name in ("joint_position", "eef_pos", "eef_quat") if name in values
         }
-        return Observation(**{field.name: values.get(field.name) for field in fields(Observation)})
+        return Observation(**{field.name: values[field.name] for field in fields(Observation) if field.name in values})
 
     @property
     def flags(self):

@@ -14,7 +14,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 EVENSTEP = [sys.executable, "-m", "evenstep_service"]
-FREE_PORTS = {"EVENSTEP_GRPC_PORT": "0", "EVENSTEP_METRICS_PORT": "0"}
+FREE_PORTS = {"EVENSTEP_GRPC_PORT": "0", "EVENSTEP_OPENPI_PORT": "0", "EVENSTEP_METRICS_PORT": "0"}
 QUICK_TORCH = ["--backend", "torch", "--max-rows", "2", "--prompt-buckets", "256"]  # no export, and few shapes to warm
 
 
@@ -61,6 +61,7 @@ class Server:
             )
         try:
             self.grpc_address = self.wait_for_log(r"gRPC on (\S+:\d+)")[1]
+            self.openpi_address = self.wait_for_log(r"OpenPI on wss?://(\S+:\d+)")[1]
             self.metrics_address = self.wait_for_log(r"metrics on http://(\S+:\d+)/metrics")[1]
             if self._wait_ready:
                 self.wait_until_ready()

@@ -7,29 +7,55 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class OnLimit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ON_LIMIT_UNSPECIFIED: _ClassVar[OnLimit]
+    ON_LIMIT_REPORT: _ClassVar[OnLimit]
+    ON_LIMIT_CLAMP: _ClassVar[OnLimit]
+    ON_LIMIT_REFUSE: _ClassVar[OnLimit]
+
+class LimitKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    LIMIT_KIND_UNSPECIFIED: _ClassVar[LimitKind]
+    LIMIT_KIND_RANGE: _ClassVar[LimitKind]
+    LIMIT_KIND_STEP: _ClassVar[LimitKind]
+    LIMIT_KIND_JUMP: _ClassVar[LimitKind]
+
 class ActionSpace(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     ACTION_SPACE_UNSPECIFIED: _ClassVar[ActionSpace]
     ACTION_SPACE_JOINT_POSITION: _ClassVar[ActionSpace]
     ACTION_SPACE_END_EFFECTOR_POSE: _ClassVar[ActionSpace]
+ON_LIMIT_UNSPECIFIED: OnLimit
+ON_LIMIT_REPORT: OnLimit
+ON_LIMIT_CLAMP: OnLimit
+ON_LIMIT_REFUSE: OnLimit
+LIMIT_KIND_UNSPECIFIED: LimitKind
+LIMIT_KIND_RANGE: LimitKind
+LIMIT_KIND_STEP: LimitKind
+LIMIT_KIND_JUMP: LimitKind
 ACTION_SPACE_UNSPECIFIED: ActionSpace
 ACTION_SPACE_JOINT_POSITION: ActionSpace
 ACTION_SPACE_END_EFFECTOR_POSE: ActionSpace
 
 class InferRequest(_message.Message):
-    __slots__ = ("observation", "seed", "time_budget", "sampling")
+    __slots__ = ("observation", "seed", "time_budget", "sampling", "committed_actions", "on_limit")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     TIME_BUDGET_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    ON_LIMIT_FIELD_NUMBER: _ClassVar[int]
     observation: Observation
     seed: int
     time_budget: _duration_pb2.Duration
     sampling: SamplingOptions
-    def __init__(self, observation: _Optional[_Union[Observation, _Mapping]] = ..., seed: _Optional[int] = ..., time_budget: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ...) -> None: ...
+    committed_actions: _containers.RepeatedCompositeFieldContainer[Action]
+    on_limit: OnLimit
+    def __init__(self, observation: _Optional[_Union[Observation, _Mapping]] = ..., seed: _Optional[int] = ..., time_budget: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., committed_actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ...) -> None: ...
 
 class InferResponse(_message.Message):
-    __slots__ = ("actions", "action_space", "rate_hz", "seed", "timings", "prompt_token_count", "forward_pass_count", "policy_fingerprint", "request_id")
+    __slots__ = ("actions", "action_space", "rate_hz", "seed", "timings", "prompt_token_count", "forward_pass_count", "policy_fingerprint", "request_id", "limit_violations", "clamped")
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
     ACTION_SPACE_FIELD_NUMBER: _ClassVar[int]
     RATE_HZ_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +65,8 @@ class InferResponse(_message.Message):
     FORWARD_PASS_COUNT_FIELD_NUMBER: _ClassVar[int]
     POLICY_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_VIOLATIONS_FIELD_NUMBER: _ClassVar[int]
+    CLAMPED_FIELD_NUMBER: _ClassVar[int]
     actions: _containers.RepeatedCompositeFieldContainer[Action]
     action_space: ActionSpace
     rate_hz: float
@@ -48,7 +76,69 @@ class InferResponse(_message.Message):
     forward_pass_count: int
     policy_fingerprint: str
     request_id: str
-    def __init__(self, actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., action_space: _Optional[_Union[ActionSpace, str]] = ..., rate_hz: _Optional[float] = ..., seed: _Optional[int] = ..., timings: _Optional[_Union[StageTimings, _Mapping]] = ..., prompt_token_count: _Optional[int] = ..., forward_pass_count: _Optional[int] = ..., policy_fingerprint: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    limit_violations: _containers.RepeatedCompositeFieldContainer[LimitViolation]
+    clamped: bool
+    def __init__(self, actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., action_space: _Optional[_Union[ActionSpace, str]] = ..., rate_hz: _Optional[float] = ..., seed: _Optional[int] = ..., timings: _Optional[_Union[StageTimings, _Mapping]] = ..., prompt_token_count: _Optional[int] = ..., forward_pass_count: _Optional[int] = ..., policy_fingerprint: _Optional[str] = ..., request_id: _Optional[str] = ..., limit_violations: _Optional[_Iterable[_Union[LimitViolation, _Mapping]]] = ..., clamped: bool = ...) -> None: ...
+
+class InferBatchRequest(_message.Message):
+    __slots__ = ("requests",)
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    requests: _containers.RepeatedCompositeFieldContainer[InferRequest]
+    def __init__(self, requests: _Optional[_Iterable[_Union[InferRequest, _Mapping]]] = ...) -> None: ...
+
+class InferBatchResponse(_message.Message):
+    __slots__ = ("results",)
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    results: _containers.RepeatedCompositeFieldContainer[InferResult]
+    def __init__(self, results: _Optional[_Iterable[_Union[InferResult, _Mapping]]] = ...) -> None: ...
+
+class InferResult(_message.Message):
+    __slots__ = ("response", "error")
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    response: InferResponse
+    error: RequestError
+    def __init__(self, response: _Optional[_Union[InferResponse, _Mapping]] = ..., error: _Optional[_Union[RequestError, _Mapping]] = ...) -> None: ...
+
+class StreamRequest(_message.Message):
+    __slots__ = ("step", "request")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    request: InferRequest
+    def __init__(self, step: _Optional[int] = ..., request: _Optional[_Union[InferRequest, _Mapping]] = ...) -> None: ...
+
+class StreamResponse(_message.Message):
+    __slots__ = ("step", "response", "error")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    response: InferResponse
+    error: RequestError
+    def __init__(self, step: _Optional[int] = ..., response: _Optional[_Union[InferResponse, _Mapping]] = ..., error: _Optional[_Union[RequestError, _Mapping]] = ...) -> None: ...
+
+class RequestError(_message.Message):
+    __slots__ = ("code", "reason", "message")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    reason: str
+    message: str
+    def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
+class LimitViolation(_message.Message):
+    __slots__ = ("kind", "action_index", "joint_index", "excess_rad")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    ACTION_INDEX_FIELD_NUMBER: _ClassVar[int]
+    JOINT_INDEX_FIELD_NUMBER: _ClassVar[int]
+    EXCESS_RAD_FIELD_NUMBER: _ClassVar[int]
+    kind: LimitKind
+    action_index: int
+    joint_index: int
+    excess_rad: float
+    def __init__(self, kind: _Optional[_Union[LimitKind, str]] = ..., action_index: _Optional[int] = ..., joint_index: _Optional[int] = ..., excess_rad: _Optional[float] = ...) -> None: ...
 
 class Observation(_message.Message):
     __slots__ = ("prompt", "composite_image", "views", "state", "history")
@@ -235,15 +325,17 @@ class GuidanceInterval(_message.Message):
     def __init__(self, low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_prompt_tokens", "max_prompt_bytes", "max_image_pixels", "max_message_bytes", "max_num_steps")
+    __slots__ = ("max_prompt_tokens", "max_prompt_bytes", "max_image_pixels", "max_message_bytes", "max_num_steps", "max_batch_size")
     MAX_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_PROMPT_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_IMAGE_PIXELS_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     max_prompt_tokens: int
     max_prompt_bytes: int
     max_image_pixels: int
     max_message_bytes: int
     max_num_steps: int
-    def __init__(self, max_prompt_tokens: _Optional[int] = ..., max_prompt_bytes: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_num_steps: _Optional[int] = ...) -> None: ...
+    max_batch_size: int
+    def __init__(self, max_prompt_tokens: _Optional[int] = ..., max_prompt_bytes: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_num_steps: _Optional[int] = ..., max_batch_size: _Optional[int] = ...) -> None: ...

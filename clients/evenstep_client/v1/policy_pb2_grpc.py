@@ -43,6 +43,16 @@ class PolicyServiceStub(object):
                 request_serializer=evenstep_dot_v1_dot_policy__pb2.InferRequest.SerializeToString,
                 response_deserializer=evenstep_dot_v1_dot_policy__pb2.InferResponse.FromString,
                 _registered_method=True)
+        self.InferBatch = channel.unary_unary(
+                '/evenstep.v1.PolicyService/InferBatch',
+                request_serializer=evenstep_dot_v1_dot_policy__pb2.InferBatchRequest.SerializeToString,
+                response_deserializer=evenstep_dot_v1_dot_policy__pb2.InferBatchResponse.FromString,
+                _registered_method=True)
+        self.Stream = channel.stream_stream(
+                '/evenstep.v1.PolicyService/Stream',
+                request_serializer=evenstep_dot_v1_dot_policy__pb2.StreamRequest.SerializeToString,
+                response_deserializer=evenstep_dot_v1_dot_policy__pb2.StreamResponse.FromString,
+                _registered_method=True)
         self.GetPolicyInfo = channel.unary_unary(
                 '/evenstep.v1.PolicyService/GetPolicyInfo',
                 request_serializer=evenstep_dot_v1_dot_policy__pb2.GetPolicyInfoRequest.SerializeToString,
@@ -64,6 +74,21 @@ class PolicyServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def InferBatch(self, request, context):
+        """Computes chunks for up to 64 observations, such as parallel simulations. Each succeeds or fails alone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Stream(self, request_iterator, context):
+        """Serves one robot that pushes observations as it gets them. One is computed at a time, and a newer one replaces one
+        that is still waiting. Every observation gets exactly one response, though not always in the order sent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetPolicyInfo(self, request, context):
         """Describes the policy being served, with the settings in effect.
         """
@@ -78,6 +103,16 @@ def add_PolicyServiceServicer_to_server(servicer, server):
                     servicer.Infer,
                     request_deserializer=evenstep_dot_v1_dot_policy__pb2.InferRequest.FromString,
                     response_serializer=evenstep_dot_v1_dot_policy__pb2.InferResponse.SerializeToString,
+            ),
+            'InferBatch': grpc.unary_unary_rpc_method_handler(
+                    servicer.InferBatch,
+                    request_deserializer=evenstep_dot_v1_dot_policy__pb2.InferBatchRequest.FromString,
+                    response_serializer=evenstep_dot_v1_dot_policy__pb2.InferBatchResponse.SerializeToString,
+            ),
+            'Stream': grpc.stream_stream_rpc_method_handler(
+                    servicer.Stream,
+                    request_deserializer=evenstep_dot_v1_dot_policy__pb2.StreamRequest.FromString,
+                    response_serializer=evenstep_dot_v1_dot_policy__pb2.StreamResponse.SerializeToString,
             ),
             'GetPolicyInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetPolicyInfo,
@@ -116,6 +151,60 @@ class PolicyService(object):
             '/evenstep.v1.PolicyService/Infer',
             evenstep_dot_v1_dot_policy__pb2.InferRequest.SerializeToString,
             evenstep_dot_v1_dot_policy__pb2.InferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InferBatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenstep.v1.PolicyService/InferBatch',
+            evenstep_dot_v1_dot_policy__pb2.InferBatchRequest.SerializeToString,
+            evenstep_dot_v1_dot_policy__pb2.InferBatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/evenstep.v1.PolicyService/Stream',
+            evenstep_dot_v1_dot_policy__pb2.StreamRequest.SerializeToString,
+            evenstep_dot_v1_dot_policy__pb2.StreamResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, Field, dataclass, fields
+from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -88,24 +88,25 @@ class Command(TyperCommand):
 
 
 def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces the command's `policy: PolicyFlags` parameter with one flag for each setting and engine option."""
+    """Replaces the command's `policy: PolicyFlags`, and any other dataclass parameter, with a flag for each field."""
+    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "policy"]
+    groups: dict[str, Any] = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
 
     def run(context: Any, checkpoint: str | None, revision: str | None, **values: Any) -> None:
         settings, options = _take(PolicySettings, values), _take(EngineOptions, values)
         names = ("checkpoint", "revision", *options, *settings)
         typed = tuple(name for name in names if context.get_parameter_source(name).name == "COMMANDLINE")
-        command(policy=PolicyFlags(checkpoint, revision, settings, EngineOptions(**options), typed), **values)
+        grouped = {name: owner(**_take(owner, values)) for name, owner in groups.items()}
+        policy = PolicyFlags(checkpoint, revision, settings, EngineOptions(**options), typed)
+        command(policy=policy, **grouped, **values)
 
+    owners = (*groups.values(), EngineOptions, PolicySettings)
     parameters = [
         inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
         _parameter("checkpoint", str, "A checkpoint folder or a Hugging Face Hub id."),
         _parameter("revision", str, "The Hub branch, tag or commit."),
-        *(
-            parameter.replace(kind=parameter.KEYWORD_ONLY)
-            for parameter in inspect.signature(command).parameters.values()
-            if parameter.name != "policy"
-        ),
-        *(_field_parameter(owner, field) for owner in (EngineOptions, PolicySettings) for field in fields(owner)),
+        *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own if parameter.name not in groups),
+        *(_field_parameter(owner, field) for owner in owners for field in fields(owner)),
     ]
     run.__name__, run.__doc__ = command.__name__, command.__doc__
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -122,7 +123,7 @@ def _field_parameter(owner: type, field: Field[Any]) -> inspect.Parameter:
     kind, _ = _field_type(owner, field.name)
     description = field.metadata["help"]
     # A policy setting's default depends on the checkpoint, so showing the dataclass's would mislead.
-    if owner is EngineOptions and field.default not in (MISSING, None):
+    if owner is not PolicySettings and field.default not in (MISSING, None):
         description += f" Default: {field.default}."
     if get_origin(kind) is tuple:
         return _parameter(field.name, str, description, metavar=NUMBER_LIST)

@@ -77,6 +77,7 @@ def _ask(server: str, policy: PolicyFlags, observation: dict[str, Any]) -> dict[
 def _infer_here(source: PolicySource, observation: dict[str, Any]) -> dict[str, Any]:
     """Takes the same path as a server's request, and returns what `PolicyClient.infer` would."""
     from evenstep_client._observation import request_from_dict
+    from evenstep_client._wire import reply_to_dict
     from evenstep_service.core import Core
     from evenstep_service.metrics import Metrics
 
@@ -88,11 +89,9 @@ def _infer_here(source: PolicySource, observation: dict[str, Any]) -> dict[str, 
     try:
         with StartupProgress() as progress:
             core.install(source.load(progress, warm=False))
-        result = dict(vars(asyncio.run(core.infer(lambda: request))))
+        return reply_to_dict(asyncio.run(core.infer(lambda: request)))
     finally:
         core.close()
-    timing = {f"{stage}_ms": seconds * 1000 for stage, seconds in result.pop("timings_s").items()}
-    return result | {"server_timing": timing | {"infer_ms": timing["total_ms"]}}
 
 
 def _print_table(result: dict[str, Any]) -> None:

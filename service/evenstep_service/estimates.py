@@ -1,0 +1,30 @@
+"""How long the device takes for each shape, as far as the scheduler knows."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from statistics import median
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from evenstep_policy.graphs import Shape
+
+_RECENT_CALLS = 5
+
+
+class Estimates:
+    """Starts from `seconds`, and with `learns` follows the latest calls. Only the device's thread may use it."""
+
+    def __init__(self, seconds: Mapping["Shape", float], learns: bool) -> None:
+        self._initial, self._current, self._learns = seconds, dict(seconds), learns
+        self._recent: dict[Shape, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT_CALLS))
+
+    def record(self, shape: "Shape", seconds: float) -> None:
+        if self._learns:
+            self._recent[shape].append(seconds)
+            self._current[shape] = median([self._initial.get(shape, seconds), *self._recent[shape]])
+
+    def expected(self, shapes: Iterable["Shape"]) -> float:
+        return sum(self._current.get(shape, 0.0) for shape in shapes)
+
+    def at_best(self, shapes: Iterable["Shape"]) -> float:
+        return sum(min(self._current.get(shape, 0.0), self._initial.get(shape, 0.0)) for shape in shapes)

@@ -1,0 +1,81 @@
+"""Which requests to drop, and which to advance next. No threads and no clock: the scheduler supplies both."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from evenstep_policy.observation import ActionChunk
+from evenstep_service.estimates import Estimates
+
+if TYPE_CHECKING:
+    from evenstep_engines.backends.base import Engine
+    from evenstep_policy.graphs import Shape
+    from evenstep_policy.policy import Job, Policy
+
+# Under overload the next request is always one that barely fits, so without slack most would finish just too late.
+_SLACK_RATIO, _SLACK_SECONDS = 1.1, 0.005
+
+
+@dataclass(eq=False)
+class Work:
+    """One prepared request. Cancelling `result` drops it before its next step. Times are time.monotonic()'s."""
+
+    policy: "Policy"  # the one that prepared the job, so that a request never straddles two policies
+    engine: "Engine"
+    estimates: Estimates
+    job: "Job"
+    due: float  # orders the queue
+    deadline: float = math.inf  # only ever a client's own
+    after: "Work | None" = None  # the same stream's request before it, which must end first
+    started: bool = False
+    remaining: list["Shape"] | None = None  # None once a step has outdated it
+    result: Future[ActionChunk] = field(default_factory=Future)
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by stage
+
+    def remaining_shapes(self) -> list["Shape"]:
+        if self.remaining is None:
+            self.remaining = self.policy.remaining_shapes(self.job)
+        return self.remaining
+
+    def remaining_seconds(self) -> float:
+        return self.estimates.expected(self.remaining_shapes())
+
+
+def is_hopeless(work: Work, now: float, alone: bool) -> bool:
+    if work.deadline == math.inf:
+        return False
+    if alone:  # nobody loses by trying, and estimates that have grown too high could otherwise never come down
+        return now + work.estimates.at_best(work.remaining_shapes()) > work.deadline
+    needed = work.remaining_seconds()
+    return now + (needed if work.started else _with_slack(needed)) > work.deadline
+
+
+def choose(queue: Sequence[Work], now: float) -> list[Work]:
+    """The requests for the next `Policy.step`: the one due first, and those next in line that may share its calls."""
+    first, *others = sorted((work for work in queue if work.after is None), key=lambda work: work.due)
+    group = [first]
+    for work in others:
+        if not _may_share([*group, work], now):
+            break
+        group.append(work)
+    # A request joins the shared calls once its picture and its prompt have been through their own.
+    for work in group if len(group) > 1 else ():
+        if first.policy.next_step([work.job]).shape.graph != "denoise":
+            return [work]
+    return group
+
+
+def _may_share(group: Sequence[Work], now: float) -> bool:
+    policy = group[0].policy
+    if group[-1].policy is not policy or policy.shared_shape([work.job for work in group]) is None:
+        return False
+    # They end together, at the latest when they would have one after the other.
+    deadline = min(work.deadline for work in group)
+    return deadline == math.inf or now + _with_slack(sum(work.remaining_seconds() for work in group)) <= deadline
+
+
+def _with_slack(seconds: float) -> float:
+    return seconds * _SLACK_RATIO + _SLACK_SECONDS

@@ -1,0 +1,58 @@
+"""What `GetPolicyInfo` says."""
+
+from importlib.metadata import PackageNotFoundError, version
+from typing import TYPE_CHECKING
+
+from evenstep_client import _wire
+from evenstep_client._images import MAX_IMAGE_PIXELS
+from evenstep_client.v1 import policy_pb2 as pb
+from evenstep_policy.settings import MAX_PROMPT_BYTES, MAX_PROMPT_TOKENS, MAX_STEPS, PolicySettings
+
+if TYPE_CHECKING:
+    from evenstep_engines.startup import LoadedPolicy
+
+
+def policy_info(loaded: "LoadedPolicy") -> pb.GetPolicyInfoResponse:
+    return pb.GetPolicyInfoResponse(
+        family=loaded.checkpoint.config.family,
+        backend=loaded.backend,
+        precision=loaded.precision,
+        device=loaded.device_name,
+        policy_fingerprint=loaded.fingerprint,
+        settings=_settings_to_proto(loaded.policy.settings),
+        limits=pb.Limits(
+            max_prompt_tokens=MAX_PROMPT_TOKENS,
+            max_prompt_bytes=MAX_PROMPT_BYTES,
+            max_image_pixels=MAX_IMAGE_PIXELS,
+            max_message_bytes=_wire.MAX_MESSAGE_BYTES,
+            max_num_steps=MAX_STEPS,
+            max_batch_size=_wire.MAX_BATCH_SIZE,
+        ),
+        server_version=_SERVER_VERSION,
+    )
+
+
+def _settings_to_proto(settings: PolicySettings) -> pb.PolicySettings:
+    interval = settings.guidance_interval
+    return pb.PolicySettings(
+        num_steps=settings.num_steps,
+        shift=settings.shift,
+        guidance=settings.guidance,
+        guidance_interval=None if interval is None else pb.GuidanceInterval(low=interval[0], high=interval[1]),
+        prompt_format=settings.prompt_format,
+        action_chunk_size=settings.action_chunk_size,
+        rate_hz=settings.conditioning_fps,
+        image_height_px=settings.image_height,
+        image_width_px=settings.image_width,
+        resolution=settings.resolution,
+        domain_name=settings.domain_name,
+        action_space=_wire.ACTION_SPACES[settings.action_space],
+        use_state=settings.use_state,
+        history_length=settings.history_length,
+    )
+
+
+try:
+    _SERVER_VERSION = version("evenstep")
+except PackageNotFoundError:  # run from a checkout that was never installed
+    _SERVER_VERSION = "unknown"

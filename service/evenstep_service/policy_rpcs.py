@@ -1,0 +1,111 @@
+"""`evenstep.v1.PolicyService`, whatever carries it. Requests come as bytes, and failures leave as `Failure`."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator
+from functools import partial
+from typing import Any
+
+import grpc
+
+from evenstep_client import _wire
+from evenstep_client.v1 import policy_pb2 as pb
+from evenstep_service.core import Core, Lane
+from evenstep_service.failures import Failure, shutting_down
+from evenstep_service.policy_info import policy_info
+from evenstep_service.protobuf_guard import M, parse
+
+_MAX_DETAILS_CHARACTERS = 600  # escaped for a header, that still fits the 8 KiB of metadata that clients accept
+_MAX_UNREAD_RESPONSES = 64  # after these, a stream's observations are left unread until its client reads
+
+
+class PolicyRpcs:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    async def infer(self, message: bytes, timeout: float | None) -> pb.InferResponse:
+        def read() -> _wire.Request:
+            return _wire.request_from_proto(parse(pb.InferRequest, message))
+
+        return _wire.reply_to_proto(await self._core.infer(read, len(message), timeout))
+
+    async def infer_batch(self, message: bytes, timeout: float | None) -> pb.InferBatchResponse:
+        requests = (await self._parse(pb.InferBatchRequest, message)).requests
+        if not 1 <= len(requests) <= _wire.MAX_BATCH_SIZE:
+            problem = f"got {len(requests)}, need from 1 to {_wire.MAX_BATCH_SIZE}"
+            raise self._core.refusal(_wire.InputError("requests", problem))
+        reads = [partial(_wire.request_from_proto, request) for request in requests]
+        outcomes = await self._core.infer_batch(reads, len(message), timeout)
+        return pb.InferBatchResponse(results=[pb.InferResult(**_outcome(outcome)) for outcome in outcomes])
+
+    async def stream(self, messages: AsyncIterable[bytes]) -> AsyncIterator[pb.StreamResponse]:
+        self._core.current()
+        room = asyncio.Semaphore(_MAX_UNREAD_RESPONSES)
+        responses: asyncio.Queue[pb.StreamResponse | None] = asyncio.Queue()
+        serving = asyncio.create_task(self._serve_stream(messages, responses, room))
+        serving.add_done_callback(lambda _: responses.put_nowait(None))
+        try:
+            while (response := await responses.get()) is not None:
+                yield response
+                room.release()
+            if failure := serving.result():
+                raise failure
+        finally:
+            serving.cancel()
+
+    async def get_policy_info(self, message: bytes, timeout: float | None) -> pb.GetPolicyInfoResponse:
+        return policy_info(self._core.current())
+
+    async def _serve_stream(
+        self, messages: AsyncIterable[bytes], responses: asyncio.Queue[Any], room: asyncio.Semaphore
+    ) -> Failure | None:
+        """Answers everything that it has read, and then returns what ended the stream, unless the client did."""
+        lane = Lane()
+
+        async def answer(message: pb.StreamRequest, size: int) -> None:
+            try:
+                reply = await self._core.infer(partial(_wire.request_from_proto, message.request), size, lane=lane)
+                responses.put_nowait(pb.StreamResponse(step=message.step, **_outcome(reply)))
+            except Failure as failure:
+                responses.put_nowait(pb.StreamResponse(step=message.step, **_outcome(failure)))
+
+        async def read() -> Failure | None:
+            async for data in messages:
+                await room.acquire()
+                try:
+                    message = await self._parse(pb.StreamRequest, data)
+                except Failure as failure:
+                    return failure  # it has no step to answer to
+                lane.settled.clear()
+                tasks.create_task(answer(message, len(data)))
+                await lane.settled.wait()
+            return None
+
+        async with asyncio.TaskGroup() as tasks:
+            reading, stopping = tasks.create_task(read()), tasks.create_task(self._core.stopping.wait())
+            either: list[asyncio.Task[Any]] = [reading, stopping]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            for task in either:
+                task.cancel()
+        return shutting_down() if reading.cancelled() else reading.result()
+
+    async def _parse(self, kind: type[M], message: bytes) -> M:
+        try:
+            return await asyncio.to_thread(parse, kind, message)
+        except _wire.InputError as error:
+            raise self._core.refusal(error) from None
+
+
+def status_details(failure: Failure) -> str:
+    """Names the field both ways, because some callers wrote a dict and others a message."""
+    if failure.field is None:
+        return failure.problem
+    path = _wire.proto_field(failure.field)
+    name = path if path.endswith(failure.field) else f"{failure.field} ({path})"
+    return f"{name}: {failure.problem}"[:_MAX_DETAILS_CHARACTERS]
+
+
+def _outcome(outcome: _wire.Reply | Failure) -> dict[str, Any]:
+    if isinstance(outcome, _wire.Reply):
+        return {"response": _wire.reply_to_proto(outcome)}
+    code = grpc.StatusCode[outcome.code].value[0]
+    return {"error": pb.RequestError(code=code, reason=outcome.reason, message=status_details(outcome))}
