@@ -89,6 +89,7 @@ class Core:
 
     def install(self, loaded: "LoadedPolicy") -> None:
         """Later requests go to `loaded`, which must be warm. The core closes it."""
+        self._options.check_action_space(loaded.policy.settings.action_space)
         # A GPU runs behind the host, so the time that a step takes there says little about that step.
         estimates = Estimates(loaded.graphs.warmup_seconds, learns=loaded.graphs.device.type == "cpu")
         old, self._installed = self._installed, _Installed(loaded, estimates)

@@ -17,7 +17,7 @@ _MAX_FILE_BYTES = 64 * 1024 * 1024
 
 def read_observation(path: Path) -> dict[str, Any]:
     """The dict that `PolicyClient.infer` takes, with the pictures decoded."""
-    observation = _read_json(path)
+    observation = read_json_object(path, "observation", "prompt")
     if (version := observation.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InvalidInput(str(path), f"got version {version!r:.40}, need {FORMAT_VERSION} or a newer evenstep")
     for key, value in observation.items():
@@ -39,7 +39,9 @@ def _is_picture(key: str) -> bool:
     return key.startswith(("observation/image", "observation/wrist_image", "observation/exterior_image"))
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json_object(path: Path, name: str, example_key: str) -> dict[str, Any]:
+    """`name` and `example_key` tell the user which file is meant, if it is not one."""
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, count in Counter(key for key, _ in pairs).items():
             if count > 1:
@@ -48,11 +50,12 @@ def _read_json(path: Path) -> dict[str, Any]:
 
     try:
         # Given bytes, json detects UTF-8, UTF-16 and UTF-32, with or without a byte order mark.
-        content = json.loads(_read_bytes("observation", path), object_pairs_hook=without_repeats)
+        content = json.loads(_read_bytes(name, path), object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(str(path), f"need a JSON object in UTF-8 ({error})") from None
     if not isinstance(content, dict):
-        raise InvalidInput(str(path), f"got a JSON {type(content).__name__}, need an object with keys such as 'prompt'")
+        need = f"an object with keys such as {example_key!r}"
+        raise InvalidInput(str(path), f"got a JSON {type(content).__name__}, need {need}")
     return content
 
 

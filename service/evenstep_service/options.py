@@ -26,6 +26,12 @@ class ServingOptions:
             raise SettingsError("--max-queued-requests and --max-queued-bytes must be at least 1")
         if self.on_limit not in ("report", "clamp", "refuse"):
             raise SettingsError(f"--on-limit: got {self.on_limit!r}, need report, clamp or refuse")
+        if self.on_limit != "report" and self.limits.lower() == "none":
+            raise SettingsError(f"--on-limit {self.on_limit} needs limits to check, and --limits is none")
+
+    def check_action_space(self, action_space: str) -> None:
+        if self.on_limit != "report" and action_space != "joint_pos":
+            raise SettingsError(f"--on-limit {self.on_limit} checks joint angles, and this policy gives poses")
 
     def robot_limits(self) -> "RobotLimits | None":
         from evenstep_service.limits import load_limits

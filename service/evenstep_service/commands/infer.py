@@ -101,3 +101,6 @@ def _print_table(result: dict[str, Any]) -> None:
     print_table(("step", *columns, "gripper"), rows)
     units = "End-effector poses" if is_pose else "Joint angles in radians"
     typer.echo(f"{units} at {result['rate_hz']:g} Hz; gripper 0 open, 1 closed. Seed {result['seed']}.")
+    if result["limit_violations"]:
+        outcome = "Clamped to the robot's limits" if result["clamped"] else "Beyond the robot's limits"
+        typer.echo(f"{outcome}: {result['limit_violations']}.")

@@ -1,0 +1,178 @@
+"""Checks each chunk against the robot's joint limits before it is sent. This is not a safety-rated function."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenstep_client._wire import JOINTS, ON_LIMIT, Request, Violation
+from evenstep_policy.errors import InvalidInput, NonFiniteOutput, SettingsError
+from evenstep_policy.observation import ActionChunk
+from evenstep_policy.settings import check_number
+from evenstep_service.failures import Failure
+from evenstep_service.observation_file import read_json_object
+
+Array = NDArray[Any]
+
+FORMAT_VERSION = 1
+_JOINT_COUNT = 7
+_MARGIN_RAD = 1e-6  # clamping aims this far inside a limit, so that rounding to float32 cannot cross it
+_NARROWEST_RAD = 0.001
+# field: (lowest, highest). The bounds catch degrees.
+_FIELDS = {
+    "min_position_rad": (-10, 10),
+    "max_position_rad": (-10, 10),
+    "max_velocity_rad_s": (0.01, 20),
+    "max_jump_rad": (_NARROWEST_RAD, 10),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class RobotLimits:
+    """One value for each joint, from the base."""
+
+    min_position_rad: Array
+    max_position_rad: Array
+    max_velocity_rad_s: Array
+    max_jump_rad: Array | None = None  # None allows one tick's travel
+
+
+# Franka's published figures; docs/limits.md names the sources.
+_BUILT_IN = {
+    "panda": RobotLimits(
+        np.array([-2.8973, -1.7628, -2.8973, -3.0718, -2.8973, -0.0175, -2.8973]),
+        np.array([2.8973, 1.7628, 2.8973, -0.0698, 2.8973, 3.7525, 2.8973]),
+        np.array([2.175, 2.175, 2.175, 2.175, 2.61, 2.61, 2.61]),
+    ),
+    "fr3": RobotLimits(
+        np.array([-2.7437, -1.7837, -2.9007, -3.0421, -2.8065, 0.5445, -3.0159]),
+        np.array([2.7437, 1.7837, 2.9007, -0.1518, 2.8065, 4.5169, 3.0159]),
+        np.array([2.62, 2.62, 2.62, 2.62, 5.26, 4.18, 5.26]),
+    ),
+    "none": None,
+}
+
+
+def load_limits(name: str) -> RobotLimits | None:
+    """`name` is a built-in robot, "none", or the path of a JSON file."""
+    if name.lower() in _BUILT_IN:
+        return _BUILT_IN[name.lower()]
+    path = Path(name).expanduser()
+    try:
+        content = read_json_object(path, "--limits", "max_position_rad")
+    except InvalidInput as error:
+        raise SettingsError(f"{error}; --limits takes {', '.join(_BUILT_IN)} or a JSON file") from None
+    try:
+        return _from_json(content)
+    except InvalidInput as error:
+        raise SettingsError(f"--limits {path}: {error}") from None
+
+
+def _from_json(content: dict[str, Any]) -> RobotLimits:
+    version = content.pop("version", None)
+    if version != FORMAT_VERSION or isinstance(version, bool):
+        got = "missing;" if version is None else f"got {version!r:.40},"
+        raise InvalidInput("version", f"{got} need {FORMAT_VERSION}")
+    if unknown := sorted(set(content) - set(_FIELDS)):
+        raise InvalidInput(f"{unknown[0]!r:.80}", f"unknown field; the fields are version, {', '.join(_FIELDS)}")
+    given = [name for name in _FIELDS if name != "max_jump_rad" or content.get(name) is not None]
+    limits = RobotLimits(**{name: _per_joint(name, content.get(name)) for name in given})
+    for joint, (low, high) in enumerate(zip(limits.min_position_rad, limits.max_position_rad, strict=True)):
+        if high - low < _NARROWEST_RAD:
+            need = f"at least {_NARROWEST_RAD} above min_position_rad[{joint}], which is {low:g}"
+            raise InvalidInput(f"max_position_rad[{joint}]", f"got {high:g}, need {need}")
+    return limits
+
+
+def _per_joint(name: str, values: Any) -> Array:
+    if not isinstance(values, list) or len(values) != _JOINT_COUNT:
+        got = "missing;" if values is None else f"got {values!r:.80},"
+        raise InvalidInput(name, f"{got} need a list of {_JOINT_COUNT} numbers, one for each joint")
+    for joint, value in enumerate(values):
+        check_number(f"{name}[{joint}]", value, *_FIELDS[name])
+    return np.array(values, np.float64)
+
+
+def check_actions(
+    chunk: ActionChunk, request: Request, limits: RobotLimits | None, on_limit: str, count: Callable[[str], None]
+) -> tuple[Array, tuple[Violation, ...], bool]:
+    """The actions to send, the worst breach of each kind in the model's chunk, and whether the actions were changed.
+
+    Committed rows are left alone: the robot executes them whatever the reply says, so the rest must continue from them.
+    """
+    if not np.isfinite(chunk.actions).all():
+        raise NonFiniteOutput("the model produced NaN or infinity")
+    mode = max(on_limit, request.on_limit or on_limit, key=ON_LIMIT.__getitem__)
+    if limits is None or chunk.action_space != "joint_pos":
+        if mode != "report":
+            cause = "the server has no limits" if limits is None else "end-effector poses have no joint limits"
+            raise Failure("INVALID_INPUT", f"got {mode}, but {cause} to check; need report", "on_limit")
+        return chunk.actions, (), False
+    path = _Path.of(chunk, request, limits)
+    if path.start is None and mode != "report":
+        raise Failure("INVALID_INPUT", f"missing; need it to check the first action, as on_limit is {mode}", JOINTS)
+    violations = path.violations()
+    for violation in violations:
+        count(violation.kind)
+    if not violations or mode == "report":
+        return chunk.actions, violations, False
+    if mode == "refuse":
+        raise Failure("LIMIT_EXCEEDED", "the actions were refused: " + "; ".join(map(str, violations)))
+    actions = chunk.actions.copy()
+    actions[path.first :, :-1] = path.clamped()
+    return actions, violations, True
+
+
+@dataclass(frozen=True)
+class _Path:
+    """The joint targets that the model chose, and where the arm is before them."""
+
+    limits: RobotLimits
+    first: int  # the chunk's index of rows[0]
+    rows: Array  # float64 [rows, 7]
+    start: Array | None
+    first_step: Array  # how far rows[0] may be from `start`
+    step: Array
+
+    @classmethod
+    def of(cls, chunk: ActionChunk, request: Request, limits: RobotLimits) -> "_Path":
+        joints, step = chunk.actions[:, :-1].astype(np.float64), limits.max_velocity_rad_s / chunk.rate_hz
+        if request.committed_actions is not None and (first := len(request.committed_actions)):
+            return cls(limits, first, joints[first:], joints[first - 1], step, step)
+        pose = None if request.joint_position is None else request.joint_position[-1].astype(np.float64)
+        return cls(limits, 0, joints, pose, step if limits.max_jump_rad is None else limits.max_jump_rad, step)
+
+    def violations(self) -> tuple[Violation, ...]:
+        rows, limits = self.rows, self.limits
+        moves = np.empty_like(rows)
+        moves[0] = 0 if self.start is None else abs(rows[0] - self.start) - self.first_step
+        moves[1:] = abs(rows[1:] - rows[:-1]) - self.step
+        jumps = 0 if self.first else 1  # after committed rows, the first move is a step like any other
+        excesses = (
+            ("range", self.first, np.maximum(limits.min_position_rad - rows, rows - limits.max_position_rad)),
+            ("step", self.first + jumps, moves[jumps:]),
+            ("jump", 0, moves[:jumps]),
+        )
+        found = []
+        for kind, offset, excess in excesses:
+            if excess.size and (worst := excess.item(index := int(excess.argmax()))) > 0:
+                found.append(Violation(kind, offset + index // _JOINT_COUNT, index % _JOINT_COUNT, worst))
+        return tuple(found)
+
+    def clamped(self) -> Array:
+        """Each joint follows its targets as closely as its range and speed allow."""
+        assert self.start is not None
+        result, previous, reach = np.empty(self.rows.shape, np.float32), self.start, self.first_step
+        for index, row in enumerate(self.rows):
+            low = np.maximum(self.limits.min_position_rad, previous - reach) + _MARGIN_RAD
+            high = np.minimum(self.limits.max_position_rad, previous + reach) - _MARGIN_RAD
+            if index == 0 and (low > high).any():
+                joint = int((low - high).argmax())
+                where = f"joint index {joint} starts at {previous[joint]:.4g} rad"
+                raise Failure("LIMIT_EXCEEDED", f"cannot clamp: {where}, too far outside its range to return in a tick")
+            result[index] = np.minimum(np.maximum(row, low), high)
+            previous, reach = result[index], self.step
+        return result
