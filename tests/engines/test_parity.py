@@ -15,6 +15,7 @@ from evenstep_engines.parity.verdict import Check, Verdict, read_verdict, write_
 from evenstep_engines.recipe import chosen_settings, make_recipe
 from evenstep_engines.startup import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.model import fp8
 from evenstep_policy.model.tower import Tower
 from tests.support import sabotage
 from tests.support.cases import TINY_EDGE, TINY_NANO
@@ -81,6 +82,13 @@ def test_a_fault_that_needs_mixed_lengths_is_caught_there(spec_of):
     spec = spec_of("denoise", "bf16")
     verdict = judge(sabotage.Sabotaged(eager(spec), sabotage.first_rows_length_for_all), spec)
     assert [check.shape for check in verdict.checks if not check.passed] == ["denoise 2x32", "denoise 2x256"]
+
+
+@pytest.mark.parametrize("fault", [None, sabotage.mask_ignored, sabotage.length_one_short, sabotage.length_one_long])
+def test_the_wider_fp8_limits_still_tell_sound_from_broken(spec_of, fault):
+    spec = spec_of("denoise", "bf16")
+    spec = replace(spec, scales=dict.fromkeys(fp8.layer_paths(spec.checkpoint.config.num_hidden_layers), 2.0**-4))
+    assert judge(sabotage.Sabotaged(eager(spec), fault or dict), spec).passed == (fault is None)
 
 
 class Drifted:

@@ -6,6 +6,7 @@ backends round the same values to the same codes.
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -80,7 +81,7 @@ class Fp8Linear(Module):
     def _as_onnx(self, x: Tensor) -> Tensor:
         """The pattern that TensorRT turns into one FP8 product."""
         input_scale, weight_scale = self.input_scale.to(self.dtype), self.weight_scale.to(self.dtype)
-        attributes = {"output_dtype": _ONNX_E4M3}
+        attributes: dict[str, Any] = {"output_dtype": _ONNX_E4M3}
         codes = torch.onnx.ops.symbolic("QuantizeLinear", (x, input_scale), attributes, dtype=E4M3, shape=x.shape)
         return F.linear(_dequantise(codes, input_scale), _dequantise(self.weight, weight_scale))
 

@@ -1,0 +1,236 @@
+"""The order of work, through a real gRPC socket, with a policy whose every step waits for the test."""
+
+import asyncio
+import threading
+from contextlib import asynccontextmanager
+from functools import wraps
+
+import grpc
+import numpy as np
+import pytest
+
+from evenstep_client import _wire
+from evenstep_client.v1 import policy_pb2 as pb
+from evenstep_client.v1 import policy_pb2_grpc
+from evenstep_service.access import Access
+from evenstep_service.core import Core
+from evenstep_service.grpc_door import GrpcDoor
+from evenstep_service.metrics import Metrics
+from evenstep_service.options import ServingOptions
+from tests.support.sleeping import POSE, SleepingPolicy, until
+
+Code = grpc.StatusCode
+
+
+def in_loop(test):
+    return wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
+
+
+def plain(name, budget=None, side=8):
+    return _wire.Request(
+        name, np.zeros((side, side, 3), np.uint8), joint_position=np.array([POSE]), time_budget_s=budget
+    )
+
+
+def request(*arguments, **options):
+    return _wire.request_to_proto(plain(*arguments, **options))
+
+
+class Rig:
+    def __init__(self, steps, step_seconds, max_rows, options):
+        self._permits, self.submitted = threading.Semaphore(0), 0
+        self.policy = SleepingPolicy(steps, step_seconds, max_rows, lambda _: self._permits.acquire())
+        self.core = Core(Metrics(), ServingOptions(**options))
+        self.core.install(self.policy.loaded("cuda"))  # so that estimates ignore how long the test holds a step
+        submit = self.core.scheduler.submit
+
+        def count(*arguments):
+            submit(*arguments)
+            self.submitted += 1
+
+        self.core.scheduler.submit = count
+
+    async def send(self, name, budget=None):
+        """Returns the call once it is in the queue and the device is held in some step."""
+        before, call = self.submitted, self.stub.Infer(request(name, budget))
+        await until(lambda: self.submitted > before and self.policy.calls)
+        return call
+
+    async def push(self, stream, step, name):
+        before = self.submitted
+        await stream.write(pb.StreamRequest(step=step, request=request(name)))
+        await until(lambda: self.submitted > before and self.policy.calls)
+
+    def release(self):
+        self._permits.release(10_000)
+
+    def count(self, reason):
+        samples = next(
+            each for each in self.core.metrics.registry.collect() if each.name == "evenstep_requests"
+        ).samples
+        return sum(each.value for each in samples if each.name.endswith("_total") and each.labels["reason"] == reason)
+
+    @property
+    def order(self):
+        return " ".join("+".join(call) for call in self.policy.calls)
+
+
+@asynccontextmanager
+async def running(steps=1, step_seconds=0.001, max_rows=1, **options):
+    rig = Rig(steps, step_seconds, max_rows, options)
+    door = GrpcDoor(rig.core, Access())
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{await door.start('127.0.0.1', 0)}") as channel:
+        rig.stub = policy_pb2_grpc.PolicyServiceStub(channel)
+        try:
+            yield rig
+        finally:
+            rig.release()
+    await door.stop(0)
+    rig.core.close()
+
+
+async def reason(call):
+    return await call.code(), (await call.trailing_metadata()).get(_wire.REASON_METADATA_KEY)
+
+
+@in_loop
+async def test_the_earliest_deadline_goes_first_and_none_means_a_chunks_duration():
+    async with running() as rig:
+        calls = [await rig.send(*each) for each in (("held",), ("late", 500), ("soon", 100), ("none",))]
+        rig.release()
+        await asyncio.gather(*calls)
+        assert rig.order == "held none soon late"
+
+
+@in_loop
+async def test_a_more_urgent_request_overtakes_between_steps():
+    async with running(steps=2) as rig:
+        calls = [await rig.send("slow", 500), await rig.send("urgent", 100)]
+        rig.release()
+        await asyncio.gather(*calls)
+        assert rig.order == "slow urgent urgent slow"
+
+
+@in_loop
+async def test_abandoned_work_is_dropped_before_the_device_and_between_steps():
+    async with running(steps=3) as rig:
+        *abandoned, live = [await rig.send(name) for name in ("running", "waiting", "live")]
+        for call in abandoned:
+            call.cancel()
+        await until(lambda: rig.count("CANCELLED") == 2)
+        rig.release()
+        await live
+        assert rig.order == "running live live live"
+
+
+@in_loop
+async def test_work_that_cannot_meet_its_deadline_never_reaches_the_device():
+    async with running(steps=2, step_seconds=100) as rig:
+        rig.release()
+        assert await reason(rig.stub.Infer(request("hopeless", 150))) == (Code.DEADLINE_EXCEEDED, "BUDGET_EXPIRED")
+        assert await rig.stub.Infer(request("hopeless too"), timeout=150).code() == Code.DEADLINE_EXCEEDED
+        await rig.stub.Infer(request("feasible", 250))
+        await rig.stub.Infer(request("undated"))  # long past due by these timings, but its client set no deadline
+        assert rig.order == "feasible feasible undated undated"
+
+
+@in_loop
+async def test_waiting_requests_share_calls_and_none_waits_for_company():
+    async with running(steps=2, max_rows=3) as rig:
+        calls = [await rig.send(name) for name in "abcd"]
+        rig.release()
+        await asyncio.gather(*calls)
+        assert rig.order == "a a+b+c b+c+d d"
+
+
+@in_loop
+async def test_sharing_never_breaks_a_deadline():
+    async with running(step_seconds=100, max_rows=3) as rig:
+        calls = [await rig.send(*each) for each in (("held",), ("tight", 150), ("x", 900), ("y", 901))]
+        rig.release()
+        await asyncio.gather(*calls)
+        assert rig.order == "held tight x+y"
+
+
+@pytest.mark.parametrize("bound", [{"max_queued_requests": 2}, {"max_queued_bytes": 3000}], ids=["count", "bytes"])
+@in_loop
+async def test_a_full_queue_refuses_grpc_at_once_and_lets_others_wait_their_turn(bound):
+    async with running(**bound) as rig:
+        calls = [await rig.send("a"), await rig.send("b")]
+        assert await reason(rig.stub.Infer(request("c"))) == (Code.RESOURCE_EXHAUSTED, "QUEUE_FULL")
+        batch = rig.stub.InferBatch(pb.InferBatchRequest(requests=[request("d")] * 2))
+        assert await reason(batch) == (Code.RESOURCE_EXHAUSTED, "QUEUE_FULL")
+        leaving, staying = (asyncio.create_task(rig.core.infer(lambda: plain("e"), 500, wait=True)) for _ in range(2))
+        await asyncio.sleep(0)
+        leaving.cancel()
+        rig.release()
+        await asyncio.gather(*calls, staying)
+        assert rig.order == "a b e" and rig.count("QUEUE_FULL") == 3
+        sample = rig.core.metrics.registry.get_sample_value
+        assert sample("evenstep_queued_requests") == sample("evenstep_queued_bytes") == 0
+
+
+@in_loop
+async def test_a_newer_observation_takes_the_place_of_a_waiting_one_and_the_robot_is_told():
+    async with running(steps=2) as rig:
+        stream = rig.stub.Stream()
+        await rig.push(stream, 0, "first")
+        await rig.push(stream, 5, "stale")
+        other = await rig.send("other")
+        await rig.push(stream, 9, "newest")
+        await stream.write(pb.StreamRequest(step=11))  # a bad one displaces nothing
+        told = [await stream.read() for _ in range(2)]
+        assert [(each.step, each.error.reason) for each in told] == [(5, "SUPERSEDED"), (11, "INVALID_INPUT")]
+        await stream.done_writing()
+        rig.release()
+        answers = [await stream.read() for _ in range(2)]
+        assert [(each.step, len(each.response.actions)) for each in answers] == [(0, 32), (9, 32)]
+        assert await stream.code() == Code.OK
+        await other
+        assert rig.order == "first first newest newest other other"
+
+
+@in_loop
+async def test_one_stream_has_one_observation_on_the_device_at_a_time():
+    async with running(steps=2, max_rows=4) as rig:
+        stream = rig.stub.Stream()
+        await rig.push(stream, 0, "a")
+        await rig.push(stream, 1, "b")
+        rig.release()
+        assert [(await stream.read()).step for _ in range(2)] == [0, 1]
+        assert rig.order == "a a b b"
+
+
+@in_loop
+async def test_a_dropped_stream_drops_its_work():
+    async with running(steps=2) as rig:
+        stream = rig.stub.Stream()
+        await rig.push(stream, 0, "a")
+        await rig.push(stream, 1, "b")
+        stream.cancel()
+        await until(lambda: rig.count("CANCELLED") == 2)
+        rig.release()
+        await rig.stub.Infer(request("live"))
+        assert rig.order == "a live live"
+
+
+@in_loop
+async def test_stopping_answers_what_has_arrived_and_refuses_the_rest():
+    async with running() as rig:
+        stream = rig.stub.Stream()
+        await rig.push(stream, 3, "streamed")
+        queued = await rig.send("queued")
+        rig.core.stop_admitting()
+        assert await reason(rig.stub.Infer(request("new"))) == (Code.UNAVAILABLE, "NOT_READY")
+        rig.release()
+        assert len((await queued).actions) == len((await stream.read()).response.actions) == 32
+        assert await reason(stream) == (Code.UNAVAILABLE, "NOT_READY")
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@in_loop
+async def test_requests_without_a_seed_get_those_of_nvidias_server(deterministic):
+    async with running(seed=7, deterministic_seed=deterministic) as rig:
+        rig.release()
+        seeds, sequence = [(await rig.stub.Infer(request("a"))).seed for _ in range(3)], np.random.default_rng(7)
+        assert seeds == [7 if deterministic else sequence.integers(0, 2**31) for _ in range(3)]
