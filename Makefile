@@ -51,6 +51,8 @@ $(BIN)/pip $(STUBS_BIN)/pip:
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --constraint constraints.txt torch
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	@# The tests drive OpenPI's own client, which pins numpy below 2 but works beside it.
+	$(BIN)/python -m pip install --constraint constraints.txt --no-deps openpi-client
 	touch $@
 
 # The generator needs an older protobuf than onnx allows, so it has an environment of its own.

@@ -1,6 +1,7 @@
 """Turns the forms in which pictures arrive into uint8 RGB [H, W, 3], or says why that would be a guess."""
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from evenstep_client._errors import InputError
 MAX_IMAGE_PIXELS = 32_000_000
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 _CHANNEL_COUNTS = (3, 4)
+_MAX_LIST_DEPTH = 6
+_MAX_MIXED_VALUES = 10_000_000
 
 
 def decode_image(key: str, value: Any) -> NDArray[Any]:
@@ -50,6 +53,8 @@ def read_picture(key: str, value: Any) -> NDArray[Any] | bytes:
 def numeric_array(key: str, value: Any, need: str) -> NDArray[Any]:
     if isinstance(value, str | bytes):
         raise InputError(key, f"got text, need {need}")
+    if isinstance(value, list | tuple):
+        _check_list(key, value, need)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError):  # ragged lists, or tensors on a GPU
@@ -58,6 +63,24 @@ def numeric_array(key: str, value: Any, need: str) -> NDArray[Any]:
         kind = "text" if array.dtype.kind in "SU" else array.dtype.name
         raise InputError(key, f"got {type(value).__name__} with {kind} values, need {need}")
     return array
+
+
+def _check_list(key: str, value: Sequence[Any], need: str) -> None:
+    """numpy widens every element to the widest, so one long string among many numbers could take gigabytes."""
+    level, sizes, dtypes = list(value), 0, set()
+    for _ in range(_MAX_LIST_DEPTH):
+        kinds = set(map(type, level))
+        arrays = [item for item in level if isinstance(item, np.ndarray)] if np.ndarray in kinds else []
+        if any(issubclass(kind, str | bytes) for kind in kinds) or any(array.dtype.kind in "SU" for array in arrays):
+            raise InputError(key, f"got {type(value).__name__} with text values, need {need}")
+        sizes += sum(array.size for array in arrays)
+        dtypes |= {array.dtype.name for array in arrays} | {kind.__name__ for kind in kinds & {int, float}}
+        if len(dtypes) > 1 and sizes > _MAX_MIXED_VALUES:
+            raise InputError(key, f"got large arrays of mixed types ({', '.join(sorted(dtypes))}), need {need}")
+        if not kinds & {list, tuple}:
+            return
+        level = [item for inner in level if isinstance(inner, list | tuple) for item in inner]
+    raise InputError(key, f"got lists nested more than {_MAX_LIST_DEPTH} deep, need {need}")
 
 
 def _limit() -> str:

@@ -26,7 +26,7 @@ from evenstep_client._wire import (
     Request,
 )
 
-_EXTERIOR_0 = "observation/exterior_image_0_left"
+EXTERIOR_0 = "observation/exterior_image_0_left"
 _MAX_UINT32 = 2**32 - 1
 
 
@@ -105,13 +105,13 @@ def _prompt(value: Any) -> str:
 
 
 def _pictures(observation: Mapping[str, Any]) -> dict[str, Any]:
-    present = {key for key in (IMAGE, WRIST, _EXTERIOR_0, EXTERIOR_1, EXTERIOR_2) if observation.get(key) is not None}
+    present = {key for key in (IMAGE, WRIST, EXTERIOR_0, EXTERIOR_1, EXTERIOR_2) if observation.get(key) is not None}
     if IMAGE in present:
         keys = {"image": IMAGE}
-    elif {_EXTERIOR_0, EXTERIOR_2} <= present:
-        raise InputError(_EXTERIOR_0, f"got it and {EXTERIOR_2}, need two exterior views, numbered 1 and 2 or 0 and 1")
+    elif {EXTERIOR_0, EXTERIOR_2} <= present:
+        raise InputError(EXTERIOR_0, f"got it and {EXTERIOR_2}, need two exterior views, numbered 1 and 2 or 0 and 1")
     else:
-        first, second = (_EXTERIOR_0, EXTERIOR_1) if _EXTERIOR_0 in present else (EXTERIOR_1, EXTERIOR_2)
+        first, second = (EXTERIOR_0, EXTERIOR_1) if EXTERIOR_0 in present else (EXTERIOR_1, EXTERIOR_2)
         keys = {"wrist_image": WRIST, "exterior_image_1": first, "exterior_image_2": second}
     return {name: read_picture(key, observation[key]) for name, key in keys.items() if key in present}
 

@@ -1,0 +1,138 @@
+"""One OpenPI connection, whatever carries it: a frame of metadata, then exactly one reply to each request."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from evenstep_client import _wire
+from evenstep_client._images import decode_image
+from evenstep_client._observation import EXTERIOR_0, request_from_dict
+from evenstep_policy.settings import MAX_PROMPT_BYTES
+from evenstep_service.core import Core
+from evenstep_service.failures import Failure
+from evenstep_service.openpi_msgpack import Budget, OverBudget, pack, unpack
+
+VLLM_OMNI_PATH = "/v1/realtime/robot/openpi"
+# RoboArena builds a dataclass from this, so one more key would break it.
+METADATA = {
+    "image_resolution": [360, 640],
+    "needs_wrist_camera": True,
+    "n_external_cameras": 2,
+    "needs_stereo_camera": False,
+    "needs_session_id": False,
+    "action_space": "joint_position",
+}
+_RESET_REPLY = pack({"status": "reset successful"})  # binary, because clients take text for an error
+# An ordinary request fits this, and reading it costs less than handing it to a thread.
+_ON_THE_LOOP = Budget(values=500, listed_numbers=2000, copied_bytes=2**20)
+_SLOW_DECODER = ThreadPoolExecutor(1, thread_name_prefix="msgpack")  # one, so that their memory does not add up
+
+Frame = bytes | str
+Receive = Callable[[], Awaitable[Frame | None]]  # None once the client has gone
+Send = Callable[[Frame], Awaitable[None]]  # a str is a text frame
+
+
+async def serve_connection(core: Core, path: str, receive: Receive, send: Send) -> None:
+    """Returns when the client has gone, or when the core is stopping and the request in flight has its reply.
+
+    The caller checks access first, and closes the connection afterwards.
+    """
+    bare = path.partition("?")[0].rstrip("/") == VLLM_OMNI_PATH
+    stopping = asyncio.ensure_future(core.stopping.wait())
+    incoming = asyncio.ensure_future(receive())  # always reading is what notices a disconnect at once
+    try:
+        outgoing = await _unless_gone(_greeting(core), incoming)
+        while outgoing is not None:
+            await send(outgoing)
+            either: list[asyncio.Future[Any]] = [incoming, stopping]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not incoming.done() or (frame := incoming.result()) is None:
+                return
+            incoming = asyncio.ensure_future(receive())
+            outgoing = await _unless_gone(_answer(core, frame, bare), incoming)
+            del frame  # an idle connection should not hold its last picture
+    finally:
+        stopping.cancel()
+        incoming.cancel()
+
+
+async def _unless_gone(work: Awaitable[Frame | None], incoming: "asyncio.Future[Frame | None]") -> Frame | None:
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task, incoming], return_when=asyncio.FIRST_COMPLETED)
+        return None if incoming.done() and incoming.result() is None else await task
+    finally:
+        task.cancel()
+
+
+async def _greeting(core: Core) -> bytes | None:
+    await core.wait_until_started()
+    if not core.ready:
+        return None
+    if core.current().policy.settings.action_space == "joint_pos":
+        return pack(METADATA)
+    return pack(METADATA | {"action_space": "cartesian_position"})
+
+
+async def _answer(core: Core, frame: Frame, bare: bool) -> Frame:
+    try:
+        message = await _decode(frame)
+        if _endpoint(message) == "reset":  # the policy keeps nothing between requests
+            return _RESET_REPLY
+    except Exception as error:
+        return _error_frame(str(core.refusal(error)), bare)
+    try:
+        reply = await core.infer(partial(_read_request, message), len(frame), wait=True)
+    except Failure as failure:
+        return _error_frame(_in_the_clients_terms(failure), bare)
+    return pack(reply.actions if bare else _wire.reply_to_dict(reply) | {"action": reply.actions})
+
+
+async def _decode(frame: Frame) -> dict[Any, Any]:
+    if isinstance(frame, str):
+        raise _wire.InputError("request", "got a text frame, need a binary frame with a msgpack map")
+    if len(frame) > _wire.MAX_MESSAGE_BYTES:
+        raise _wire.InputError("request", f"got {len(frame)} bytes, need at most {_wire.MAX_MESSAGE_BYTES}")
+    try:
+        return unpack(frame, _ON_THE_LOOP)
+    except OverBudget:
+        pass
+    return await asyncio.wrap_future(_SLOW_DECODER.submit(unpack, frame, Budget()))
+
+
+def _endpoint(message: dict[Any, Any]) -> str:
+    endpoint = message.get("endpoint")
+    if endpoint is None:
+        return "infer"
+    if isinstance(endpoint, str | bytes):
+        endpoint = endpoint[:40] if isinstance(endpoint, str) else endpoint[:40].decode(errors="replace")
+        if endpoint in ("infer", "reset"):
+            return endpoint
+    got = repr(endpoint) if isinstance(endpoint, str) else type(endpoint).__name__
+    raise _wire.InputError("endpoint", f"got {got}, need infer or reset")
+
+
+def _read_request(message: dict[Any, Any]) -> _wire.Request:
+    prompt = message.get("prompt")
+    if isinstance(prompt, bytes) and len(prompt) > MAX_PROMPT_BYTES:  # decoding could make it four times as large
+        raise _wire.InputError("prompt", f"got {len(prompt)} bytes, need at most {MAX_PROMPT_BYTES}")
+    request = request_from_dict(message)
+    if request.image is None and message.get(EXTERIOR_0) is not None:
+        # Decoded later, a damaged file would be reported under the key of the other numbering.
+        views = {"exterior_image_1": EXTERIOR_0, "exterior_image_2": _wire.EXTERIOR_1}
+        files = {name: key for name, key in views.items() if isinstance(getattr(request, name), bytes)}
+        pixels: dict[str, Any] = {name: decode_image(key, getattr(request, name)) for name, key in files.items()}
+        return replace(request, **pixels)
+    return request
+
+
+def _in_the_clients_terms(failure: Failure) -> str:
+    field = "sampling_params.num_inference_steps" if failure.field == "num_steps" else failure.field
+    return str(Failure(failure.reason, failure.problem, field))
+
+
+def _error_frame(text: str, bare: bool) -> Frame:
+    return pack({"type": "error", "message": text}) if bare else text
