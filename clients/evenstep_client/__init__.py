@@ -1,6 +1,16 @@
 """Asks an evenstep server for a robot's next actions."""
 
-from evenstep_client._client import PolicyClient
+from evenstep_client._client import AsyncPolicyClient, PolicyClient
 from evenstep_client._errors import PolicyError
+from evenstep_client._runner import ChunkRunner, Tick
+from evenstep_client._stream import AsyncPolicyStream, PolicyStream
 
-__all__ = ["PolicyClient", "PolicyError"]
+__all__ = [
+    "AsyncPolicyClient",
+    "AsyncPolicyStream",
+    "ChunkRunner",
+    "PolicyClient",
+    "PolicyError",
+    "PolicyStream",
+    "Tick",
+]

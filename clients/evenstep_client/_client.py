@@ -1,117 +1,161 @@
-"""The blocking gRPC client."""
+"""The gRPC clients. They differ only in how they wait."""
 
+from __future__ import annotations
+
+import asyncio
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import grpc
-from google.protobuf.json_format import MessageToDict
 
-from evenstep_client import _wire
-from evenstep_client._errors import REASON_METADATA_KEY, InputError, PolicyError
-from evenstep_client._observation import real_number, request_from_dict, whole_number
-from evenstep_client.v1 import policy_pb2, policy_pb2_grpc
+from evenstep_client import _calls
+from evenstep_client._calls import Outcome, Result
+from evenstep_client._channel import SERVICE, File, open_channel, tls_credentials, token_metadata
+from evenstep_client._encoding import Encoder, InferOptions
+from evenstep_client._stream import AsyncPolicyStream, PolicyStream
 
-_CHANNEL_OPTIONS = (
-    ("grpc.max_send_message_length", _wire.MAX_MESSAGE_BYTES),
-    ("grpc.max_receive_message_length", _wire.MAX_MESSAGE_BYTES),
-    # By default gRPC waits up to two minutes before it tries a restarted server again.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-)
-# HealthCheckResponse{status: SERVING}. Comparing bytes spares robots the grpcio-health-checking package.
-_SERVING = b"\x08\x01"
-_POLL_INTERVAL_S = 0.1
-_MAX_TIMEOUT_S = 10**7
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
-class PolicyClient:
-    """A connection to the server at `address` ("host:port"). Threads may share one. Failures raise `PolicyError`."""
-
-    def __init__(self, address: str = "127.0.0.1:50051") -> None:
-        self._address = address
-        self._channel = grpc.insecure_channel(address, options=_CHANNEL_OPTIONS)
-        self._stub = policy_pb2_grpc.PolicyServiceStub(self._channel)
-
-    def infer(
+class _Client:
+    def __init__(
         self,
-        observation: Mapping[str, Any],
+        address: str | Sequence[str] = "127.0.0.1:50051",
         *,
-        seed: int | None = None,
         timeout: float | None = None,
-        num_steps: int | None = None,
-        guidance: float | None = None,
-        shift: float | None = None,
-    ) -> dict[str, Any]:
+        jpeg_quality: int | None = None,
+        token: str | None = None,
+        tls: bool = False,
+        tls_ca: File | None = None,
+        tls_cert: File | None = None,
+        tls_key: File | None = None,
+        tls_server_name: str | None = None,
+    ) -> None:
+        """`address` is "host:port", or a list of servers that share the calls and stand in for each other.
+
+        `timeout` is the default for each call, in seconds. `jpeg_quality` (1 to 100) compresses raw pictures.
+        `tls` trusts the public authorities, and `tls_ca` the one in a PEM file; `tls_cert` and `tls_key` identify this
+        client. Servers' certificates must name `tls_server_name`, by default the first address's host. Any `tls_`
+        option turns TLS on.
+        """
+        self._addresses = [address] if isinstance(address, str) else list(address)
+        if not self._addresses or not all(isinstance(each, str) and each for each in self._addresses):
+            raise ValueError(f"address: got {address!r}, need 'host:port' or a list of them")
+        self._encoder = Encoder(timeout, jpeg_quality)
+        self._metadata = token_metadata(token)
+        credentials = tls_credentials(tls or tls_server_name is not None, tls_ca, tls_cert, tls_key)
+        self._channel = open_channel(self._grpc_api(), self._addresses, credentials, tls_server_name)
+
+    def _grpc_api(self) -> Any:
+        return grpc
+
+    def _attempt(self, call: _calls.Call) -> Any:
+        method = self._channel.unary_unary(call.path)
+        return method(call.message, timeout=call.attempt_timeout(), metadata=self._metadata)
+
+    def _start_stream(self, messages: Any) -> Any:
+        return self._channel.stream_stream(f"/{SERVICE}/Stream")(messages, metadata=self._metadata)
+
+
+class PolicyClient(_Client):
+    """A connection to one server or several. Threads may share it. A failed call raises `PolicyError`."""
+
+    def infer(self, observation: Mapping[str, Any], **options: Unpack[InferOptions]) -> Result:
         """The next actions for an OpenPI-style observation.
 
         `actions` is float32 [chunk, 8]: absolute targets in `action_space`, one row per tick of `rate_hz`, with the
-        gripper last (0 open, 1 closed). It is the only array in the result. `timeout` is in seconds, and tells the
-        server too when to give up. An option left at None keeps the server's choice.
+        gripper last (0 open, 1 closed). It is the only array in the result. The options are `seed`, `num_steps`,
+        `guidance`, `shift`, `on_limit`, and `timeout`, which is in seconds and tells the server too when to give up.
         """
-        try:
-            options: dict[str, Any] = {
-                "seed": whole_number("seed", seed),
-                "time_budget_s": _checked_timeout(timeout),
-                "num_steps": whole_number("num_steps", num_steps, lowest=1),
-                "guidance": real_number("guidance", guidance),
-                "shift": real_number("shift", shift),
-            }
-            given = {name: value for name, value in options.items() if value is not None}
-            request = replace(request_from_dict(observation), **given)
-        except InputError as error:
-            raise PolicyError(grpc.StatusCode.INVALID_ARGUMENT, str(error), "INVALID_INPUT") from None
-        reply = _wire.reply_from_proto(_call(self._stub.Infer, _wire.request_to_proto(request), request.time_budget_s))
-        return _wire.reply_to_dict(reply)
+        return self._run(_calls.Infer(self._encoder, observation, options))
+
+    def infer_batch(self, observations: Sequence[Mapping[str, Any]], **options: Unpack[InferOptions]) -> list[Outcome]:
+        """A result or a `PolicyError` for each of up to 64 observations, in order. The options apply to all."""
+        return self._run(_calls.InferBatch(self._encoder, observations, options))
+
+    def stream(self) -> PolicyStream:
+        """Opens a stream for one robot."""
+        return PolicyStream(self._encoder, self._start_stream)
 
     def info(self, timeout: float | None = None) -> dict[str, Any]:
         """What is being served, keyed by the field names of `GetPolicyInfoResponse`."""
-        message = _call(self._stub.GetPolicyInfo, policy_pb2.GetPolicyInfoRequest(), timeout)
-        info = MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
-        settings = info.setdefault("settings", {})
-        settings.setdefault("guidance_interval", None)
-        settings["action_space"] = _wire.ACTION_SPACE_NAMES.get(message.settings.action_space)
-        return info
+        return self._run(_calls.GetPolicyInfo(self._encoder.timeout(timeout)))
 
     def wait_until_ready(self, timeout: float | None = None) -> None:
-        """Blocks until the server is up and warm, for at most `timeout` seconds."""
-        check = self._channel.unary_unary("/grpc.health.v1.Health/Check")
-        started = time.monotonic()
-        while True:
-            try:
-                if _call(check, b"", 1.0) == _SERVING:
-                    return
-                state = "it reports that it is not serving"
-            except PolicyError as error:
-                if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-                    raise
-                state = "it does not answer"
-            if timeout is not None and time.monotonic() - started >= timeout:
-                details = f"the server at {self._address} was not ready within {timeout:g} s: {state}"
-                raise PolicyError(grpc.StatusCode.DEADLINE_EXCEEDED, details, "NOT_READY")
-            time.sleep(_POLL_INTERVAL_S)
+        """Waits until a server is up and warm, for at most `timeout` seconds. The client's default does not apply."""
+        self._run(_calls.WaitUntilReady(self._addresses, timeout))
+
+    def get_server_metadata(self) -> dict[str, Any]:
+        """OpenPI's name for `info`."""
+        return self.info()
+
+    def reset(self) -> None:
+        """Part of OpenPI's policy interface. There is nothing to do: the server keeps no state between calls."""
 
     def close(self) -> None:
         self._channel.close()
 
-    def __enter__(self) -> "PolicyClient":
+    def __enter__(self) -> PolicyClient:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _run(self, call: _calls.Call) -> Any:
+        while True:
+            try:
+                return call.read(b"" if call.message is None else self._attempt(call))
+            except grpc.RpcError as error:
+                time.sleep(call.pause_after(error))
 
-def _checked_timeout(timeout: Any) -> float | None:
-    seconds = real_number("timeout", timeout)
-    if seconds is not None and not 0 < seconds <= _MAX_TIMEOUT_S:
-        raise InputError("timeout", f"got {seconds:g}, need seconds above 0 and up to {_MAX_TIMEOUT_S}, or None")
-    return seconds
 
+class AsyncPolicyClient(_Client):
+    """`PolicyClient` for asyncio. Create it in the event loop that will use it."""
 
-def _call(method: Callable[..., Any], message: Any, timeout: float | None) -> Any:
-    try:
-        return method(message, timeout=timeout)
-    except grpc.RpcError as error:
-        reason = dict(error.trailing_metadata() or ()).get(REASON_METADATA_KEY, error.code().name)
-        raise PolicyError(error.code(), error.details() or "", reason) from None
+    async def infer(self, observation: Mapping[str, Any], **options: Unpack[InferOptions]) -> Result:
+        return await self._run(_calls.Infer(self._encoder, observation, options))
+
+    async def infer_batch(
+        self, observations: Sequence[Mapping[str, Any]], **options: Unpack[InferOptions]
+    ) -> list[Outcome]:
+        return await self._run(_calls.InferBatch(self._encoder, observations, options))
+
+    def stream(self) -> AsyncPolicyStream:
+        return AsyncPolicyStream(self._encoder, self._start_stream)
+
+    async def info(self, timeout: float | None = None) -> dict[str, Any]:
+        return await self._run(_calls.GetPolicyInfo(self._encoder.timeout(timeout)))
+
+    async def wait_until_ready(self, timeout: float | None = None) -> None:
+        await self._run(_calls.WaitUntilReady(self._addresses, timeout))
+
+    async def get_server_metadata(self) -> dict[str, Any]:
+        return await self.info()
+
+    async def reset(self) -> None:
+        """See `PolicyClient.reset`."""
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> AsyncPolicyClient:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def _grpc_api(self) -> Any:
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError("create an AsyncPolicyClient inside the event loop that will use it") from None
+        return grpc.aio
+
+    async def _run(self, call: _calls.Call) -> Any:
+        while True:
+            try:
+                return call.read(b"" if call.message is None else await self._attempt(call))
+            except grpc.RpcError as error:
+                await asyncio.sleep(call.pause_after(error))

@@ -1,0 +1,146 @@
+"""Each unary call without its I/O: what to send, how to read the answer, and whether to try again."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import grpc
+from google.protobuf.json_format import MessageToDict
+
+from evenstep_client import _wire
+from evenstep_client._channel import SERVICE
+from evenstep_client._encoding import Encoder, InferOptions, Pieces, nest, refusal
+from evenstep_client._errors import REASON_METADATA_KEY, InputError, PolicyError
+from evenstep_client.v1 import policy_pb2 as pb
+
+Result = dict[str, Any]
+Outcome = Result | PolicyError
+
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+_RETRY_PAUSES_S = (0.02, 0.06, 0.18, 0.5, 1.0)
+# HealthCheckResponse{status: SERVING}. Comparing bytes spares robots the grpcio-health-checking package.
+_SERVING = b"\x08\x01"
+_POLL_INTERVAL_S = 0.1
+
+
+def policy_error(error: Any) -> PolicyError:
+    if isinstance(error, PolicyError):
+        return error
+    reasons = (value for key, value in error.trailing_metadata() or () if key == REASON_METADATA_KEY)
+    return PolicyError(error.code(), error.details() or "", next(reasons, error.code().name))
+
+
+def read_outcome(message: pb.InferResult | pb.StreamResponse) -> Outcome:
+    if message.HasField("response"):
+        return _read_result(message.response)
+    error = message.error
+    return PolicyError(_CODES.get(error.code, grpc.StatusCode.UNKNOWN), error.message, error.reason)
+
+
+def _read_result(message: pb.InferResponse) -> Result:
+    return _wire.reply_to_dict(_wire.reply_from_proto(message))
+
+
+class Call:
+    path: str
+
+    def __init__(self, message: bytes | None, timeout: float | None) -> None:
+        self.message = message  # None where there is nothing to ask
+        self._timeout, self._started = timeout, time.monotonic()
+        self._pauses = iter(_RETRY_PAUSES_S)
+
+    def read(self, answer: bytes) -> Any:
+        raise NotImplementedError
+
+    def attempt_timeout(self) -> float | None:
+        return None if self._timeout is None else self._timeout - (time.monotonic() - self._started)
+
+    def pause_after(self, failure: grpc.RpcError) -> float:
+        """Seconds to wait before trying again; or raises `PolicyError`.
+
+        gRPC has already retried what a status code alone can decide. It cannot tell the INTERNAL with which Ray Serve
+        reports a dead replica from the server's own, which has a reason and would only happen again.
+        """
+        error, pause, left = policy_error(failure), next(self._pauses, None), self.attempt_timeout()
+        if error.reason != grpc.StatusCode.INTERNAL.name or pause is None or (left is not None and left <= pause):
+            raise error from None
+        return pause
+
+
+class Infer(Call):
+    path = f"/{SERVICE}/Infer"
+
+    def __init__(self, encoder: Encoder, observation: Mapping[str, Any], options: InferOptions) -> None:
+        overrides = encoder.overrides(options)
+        super().__init__(None, overrides.get("time_budget_s"))
+        self.message = b"".join(encoder.request(observation, overrides))
+
+    def read(self, answer: bytes) -> Result:
+        return _read_result(pb.InferResponse.FromString(answer))
+
+
+class InferBatch(Call):
+    path = f"/{SERVICE}/InferBatch"
+
+    def __init__(self, encoder: Encoder, observations: Sequence[Mapping[str, Any]], options: InferOptions) -> None:
+        if not isinstance(observations, Sequence):  # a generator could reuse one buffer for every picture
+            raise refusal(InputError("observations", f"got {type(observations).__name__}, need a list of dicts"))
+        overrides = encoder.overrides(options)
+        super().__init__(None, overrides.get("time_budget_s"))
+        self._refusals: list[PolicyError | None] = []
+        pieces: Pieces = []
+        for observation in observations:
+            try:
+                pieces += nest(pb.InferBatchRequest, "requests", encoder.request(observation, overrides))
+                self._refusals.append(None)
+            except PolicyError as error:
+                self._refusals.append(error)
+        self.message = b"".join(pieces) or None
+
+    def read(self, answer: bytes) -> list[Outcome]:
+        results, sent = pb.InferBatchResponse.FromString(answer).results, self._refusals.count(None)
+        if len(results) != sent:
+            raise PolicyError(grpc.StatusCode.UNKNOWN, f"got {len(results)} results for {sent} requests", "UNKNOWN")
+        outcomes = map(read_outcome, results)
+        return [next(outcomes) if refused is None else refused for refused in self._refusals]
+
+
+class GetPolicyInfo(Call):
+    path = f"/{SERVICE}/GetPolicyInfo"
+
+    def __init__(self, timeout: float | None) -> None:
+        super().__init__(b"", timeout)
+
+    def read(self, answer: bytes) -> dict[str, Any]:
+        message = pb.GetPolicyInfoResponse.FromString(answer)
+        info = MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+        settings = info.setdefault("settings", {})
+        settings.setdefault("guidance_interval", None)
+        settings["action_space"] = _wire.ACTION_SPACE_NAMES.get(message.settings.action_space)
+        return info
+
+
+class WaitUntilReady(Call):
+    path = "/grpc.health.v1.Health/Check"
+
+    def __init__(self, addresses: Sequence[str], timeout: float | None) -> None:
+        super().__init__(b"", timeout)
+        self._where = " or ".join(addresses)
+
+    def read(self, answer: bytes) -> None:
+        if answer != _SERVING:
+            raise PolicyError(grpc.StatusCode.UNAVAILABLE, "it reports that it is not serving", "NOT_READY")
+
+    def attempt_timeout(self) -> float:
+        left = super().attempt_timeout()
+        return 1.0 if left is None else min(max(left, _POLL_INTERVAL_S), 1.0)
+
+    def pause_after(self, failure: grpc.RpcError) -> float:
+        error, left = policy_error(failure), super().attempt_timeout()
+        if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+            raise error from None
+        if left is None or left > 0:
+            return _POLL_INTERVAL_S
+        state = error.details() if error.reason == "NOT_READY" else f"it does not answer ({error.details()})"
+        details = f"the server at {self._where} was not ready within {self._timeout:g} s: {state}"
+        raise PolicyError(grpc.StatusCode.DEADLINE_EXCEEDED, details, "NOT_READY") from None

@@ -1,0 +1,127 @@
+"""Turns an observation and its options into the bytes of a request, copying each picture once.
+
+A protobuf object would copy the pixels three times: to bytes, into the message, and out again. Protobuf merges the
+occurrences of a message field, so the pictures can follow the rest of the request as a second `observation`.
+"""
+
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
+
+import grpc
+from PIL import Image
+
+from evenstep_client import _wire
+from evenstep_client._errors import InputError, PolicyError
+from evenstep_client._observation import real_number, request_from_dict, whole_number
+from evenstep_client.v1 import policy_pb2 as pb
+
+Pieces = list[bytes | memoryview]  # a serialized message, once joined
+
+_MAX_TIMEOUT_S = 10**7
+_MAX_JPEG_SIDE = 65_500
+_VIEWS = {"wrist_image": "wrist", "exterior_image_1": "exterior_1", "exterior_image_2": "exterior_2"}
+
+
+class InferOptions(TypedDict, total=False):
+    """An option that is left out or None keeps the observation's value, or else the server's choice."""
+
+    seed: int | None
+    timeout: float | None  # seconds; left out, it is the client's
+    num_steps: int | None
+    guidance: float | None
+    shift: float | None
+    on_limit: str | None  # report, clamp or refuse
+
+
+@dataclass(frozen=True)
+class Encoder:
+    default_timeout: float | None
+    jpeg_quality: int | None
+
+    def __post_init__(self) -> None:
+        _seconds(self.default_timeout)
+        if self.jpeg_quality is not None and not (type(self.jpeg_quality) is int and 1 <= self.jpeg_quality <= 100):
+            raise InputError("jpeg_quality", f"got {self.jpeg_quality!r}, need a whole number from 1 to 100, or None")
+
+    def timeout(self, given: float | None) -> float | None:
+        try:
+            return _seconds(self.default_timeout if given is None else given)
+        except InputError as error:
+            raise refusal(error) from None
+
+    def overrides(self, options: InferOptions) -> dict[str, Any]:
+        """The attributes of `Request` that the options set."""
+        if unknown := options.keys() - InferOptions.__annotations__.keys():
+            raise TypeError(
+                f"unknown option {min(unknown)!r}; the options are {', '.join(InferOptions.__annotations__)}"
+            )
+        try:
+            on_limit = options.get("on_limit")
+            if on_limit not in (None, *_wire.ON_LIMIT):
+                raise InputError("on_limit", f"got {on_limit!r}, need one of {', '.join(_wire.ON_LIMIT)}")
+            values = {
+                "seed": whole_number("seed", options.get("seed")),
+                "time_budget_s": self.timeout(options.get("timeout")),
+                "num_steps": whole_number("num_steps", options.get("num_steps"), lowest=1),
+                "guidance": real_number("guidance", options.get("guidance")),
+                "shift": real_number("shift", options.get("shift")),
+                "on_limit": on_limit,
+            }
+        except InputError as error:
+            raise refusal(error) from None
+        return {name: value for name, value in values.items() if value is not None}
+
+    def request(self, observation: Mapping[str, Any], overrides: dict[str, Any]) -> Pieces:
+        """An InferRequest. It points into the caller's pictures until it is joined."""
+        try:
+            request = request_from_dict(observation)
+        except InputError as error:
+            raise refusal(error) from None
+        rest = replace(request, **overrides, **dict.fromkeys(_wire.IMAGE_KEYS))
+        pictures = nest(pb.InferRequest, "observation", self._cameras(request))
+        return [_wire.request_to_proto(rest).SerializeToString(), *pictures]
+
+    def _cameras(self, request: _wire.Request) -> Pieces:
+        if request.image is not None:
+            return nest(pb.Observation, "composite_image", self._image(request.image))
+        views: Pieces = []
+        for attribute, field in _VIEWS.items():
+            if (picture := getattr(request, attribute)) is not None:
+                views += nest(pb.CameraViews, field, self._image(picture))
+        return nest(pb.Observation, "views", views) if views else []
+
+    def _image(self, picture: _wire.Picture) -> Pieces:
+        if isinstance(picture, bytes):
+            return nest(pb.Image, "encoded", [picture])
+        height, width, _ = picture.shape
+        if self.jpeg_quality is not None and max(height, width) <= _MAX_JPEG_SIDE:
+            file = io.BytesIO()
+            Image.fromarray(picture).save(file, "JPEG", quality=self.jpeg_quality)
+            return nest(pb.Image, "encoded", [file.getvalue()])
+        size = pb.RawImage(width_px=width, height_px=height).SerializeToString()
+        return nest(pb.Image, "raw", [size, *nest(pb.RawImage, "rgb", [picture.reshape(-1).data])])
+
+
+def nest(message_type: Any, field: str, content: Pieces) -> Pieces:
+    """A `message_type` that holds only `field`, which is a message or bytes."""
+    length_delimited = 2
+    tag = message_type.DESCRIPTOR.fields_by_name[field].number << 3 | length_delimited
+    return [_varint(tag) + _varint(sum(map(len, content))), *content]
+
+
+def refusal(error: InputError) -> PolicyError:
+    """What the server would have said."""
+    return PolicyError(grpc.StatusCode.INVALID_ARGUMENT, str(error), "INVALID_INPUT")
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+
+
+def _seconds(timeout: Any) -> float | None:
+    seconds = real_number("timeout", timeout)
+    if seconds is not None and not 0 < seconds <= _MAX_TIMEOUT_S:
+        raise InputError("timeout", f"got {seconds:g}, need seconds above 0 and up to {_MAX_TIMEOUT_S}, or None")
+    return seconds
