@@ -7,6 +7,7 @@ import typer
 from evenstep_policy.errors import EvenstepError
 from evenstep_service.commands import build, cache, infer, serve, verify
 from evenstep_service.commands._flags import Command
+from evenstep_service.commands._nvidia_flags import ServeCommand
 from evenstep_service.terminal import one_line
 
 app = typer.Typer(
@@ -16,7 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # the help panels cut long flag names short on an 80-column terminal
 )
-for command in (serve.serve, build.build, infer.infer, verify.verify):
+app.command(cls=ServeCommand)(serve.serve)
+for command in (build.build, infer.infer, verify.verify):
     app.command(cls=Command)(command)
 app.add_typer(cache.app, name="cache")
 

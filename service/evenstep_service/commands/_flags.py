@@ -17,7 +17,7 @@ from evenstep_policy.settings import PolicySettings
 from evenstep_service.source import PolicySource
 
 NUMBER_LIST = "N ..."  # the metavar of a flag that takes several numbers
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -64,27 +64,34 @@ def _is_numbers(text: str) -> bool:
 
 
 class Command(TyperCommand):
-    """Also reads `--use-state True` and `--guidance-interval 960 1001`, as launch scripts for NVIDIA's server do."""
+    """Also reads `--use_state True` and `--guidance-interval 960 1001`, as launch scripts for NVIDIA's server do."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, self.rewrite(args))
+
+    def rewrite(self, args: list[str]) -> list[str]:
+        """Makes each of the command's own flags one word, with its value."""
         flags: dict[str, Any] = {name: parameter for parameter in self.params for name in parameter.opts}
         rest, rewritten = list(args), []
         while rest:
             word = rest.pop(0)
             name, equals, value = word.partition("=")
+            if name.startswith("--"):
+                name = name.replace("_", "-")
+                word = name + equals + value
             flag = flags.get(name)
             if flag is not None and flag.secondary_opts:
-                if not equals and rest and rest[0].lower() in _BOOLEANS:
+                if not equals and rest and rest[0].lower() in BOOLEANS:
                     value = rest.pop(0)
-                if value.lower() in _BOOLEANS:
-                    word = name if _BOOLEANS[value.lower()] else flag.secondary_opts[0]
+                if value.lower() in BOOLEANS:
+                    word = name if BOOLEANS[value.lower()] else flag.secondary_opts[0]
             elif flag is not None and not flag.is_flag and (equals or rest):
                 value = value if equals else rest.pop(0)
                 while flag.metavar == NUMBER_LIST and rest and _is_numbers(rest[0]):
                     value += " " + rest.pop(0)
                 word = f"{name}={value}"
             rewritten.append(word)
-        return super().parse_args(ctx, rewritten)
+        return rewritten
 
 
 def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
