@@ -2,8 +2,9 @@
 
 import hmac
 import ipaddress
+import os
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,10 @@ class Access:
     tls_client_ca: Path | None = setting(None, "Clients must show a certificate signed by this authority, in PEM.")
 
     def __post_init__(self) -> None:
+        for field in fields(self):
+            # The flag parser takes an empty variable for an unset one, so a missing secret would open the server.
+            if getattr(self, field.name) is None and os.environ.get(variable := f"EVENSTEP_{field.name.upper()}") == "":
+                raise SettingsError(f"{variable} is set but empty; give it a value, or unset it to do without")
         if self.token is not None:
             object.__setattr__(self, "token", self.token.strip())  # secrets read from files end in a newline
             if not (self.token and self.token.isascii() and self.token.isprintable()):
