@@ -79,7 +79,8 @@ class Encoder:
             request = request_from_dict(observation)
         except InputError as error:
             raise refusal(error) from None
-        rest = replace(request, **overrides, **dict.fromkeys(_wire.IMAGE_KEYS))
+        without_pictures: dict[str, Any] = dict.fromkeys(_wire.IMAGE_KEYS)
+        rest = replace(request, **overrides, **without_pictures)
         pictures = nest(pb.InferRequest, "observation", self._cameras(request))
         return [_wire.request_to_proto(rest).SerializeToString(), *pictures]
 

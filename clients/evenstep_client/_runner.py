@@ -86,6 +86,19 @@ class ChunkRunner:
         self._abandoned: Future[Any] | None = None
         self.reset()
 
+    def reset(self) -> None:
+        """Starts an episode: forgets the plan and any answer still to come. Also call it after moving the robot."""
+        if self._request is not None and not self._request.future.cancel():
+            self._abandoned = self._request.future
+        self._request = None
+        self._plan: NDArray[Any] = np.empty((0, 0), np.float32)  # rows not handed out yet
+        self._last: NDArray[Any] | None = None
+        self._chunk_size = 0
+        self._new_chunk = False
+        self._error: Exception | None = None
+        self._tick = self._executed = self._retry_tick = 0
+        self._retry_pause = 1
+
     def step(self, observation: _Observation) -> Tick:
         """This tick's action. Never waits for the server.
 
@@ -102,19 +115,6 @@ class ChunkRunner:
             self._last, self._plan = self._plan[0], self._plan[1:]
             self._executed += 1
         return Tick(None if self._last is None else self._last.copy(), holding, new_chunk, self._error)
-
-    def reset(self) -> None:
-        """Starts an episode: forgets the plan and any answer still to come. Also call it after moving the robot."""
-        if self._request is not None and not self._request.future.cancel():
-            self._abandoned = self._request.future
-        self._request = None
-        self._plan: NDArray[Any] = np.empty((0, 0), np.float32)  # rows not handed out yet
-        self._last: NDArray[Any] | None = None
-        self._chunk_size = 0
-        self._new_chunk = False
-        self._error: Exception | None = None
-        self._tick = self._executed = self._retry_tick = 0
-        self._retry_pause = 1
 
     def _should_ask(self) -> bool:
         # One call at a time, even across a reset: OpenPI's client would hand an answer to the wrong caller.
@@ -158,7 +158,8 @@ class ChunkRunner:
             raise ValueError(f"actions: got rows of {chunk.shape[1]} {space} values after {was}; call reset() first")
         plan = chunk[skip:]
         if self._last is not None:
-            plan = blend(self._plan if len(self._plan) else self._last[None], plan, self._blend_ticks, space)
+            old = self._plan if len(self._plan) else np.tile(self._last, (self._blend_ticks, 1))  # or where it holds
+            plan = blend(old, plan, self._blend_ticks, space)
         self._plan, self._space, self._chunk_size, self._new_chunk = plan, space, len(chunk), len(plan) > 0
 
 

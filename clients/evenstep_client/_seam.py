@@ -9,12 +9,12 @@ _QUATERNION = slice(3, 7)
 
 
 def blend(old: NDArray[Any], new: NDArray[Any], ticks: int, action_space: str) -> NDArray[Any]:
-    """`new`, with its first `ticks` rows faded in from `old`. Both start at the same tick; `old` has a row or more.
+    """`new`, with its first `ticks` rows faded in from `old`. Both start at the same tick.
 
     The last column is the gripper, which is not faded: half closed is what neither plan wanted.
     """
-    count = min(ticks, len(new))
-    old = old[np.minimum(np.arange(count), len(old) - 1)]  # a plan that has run out holds its last row
+    count = min(ticks, len(old), len(new))  # padding `old` would brake a robot whose two plans agree
+    old = old[:count]
     weights = (np.arange(1, count + 1) / (count + 1))[:, None]
     blended = new.copy()
     blended[:count, :-1] = (old + weights * (new[:count] - old))[:, :-1]

@@ -1,55 +1,32 @@
 """PolicyClient through a real socket, against a servicer that has no model."""
 
+import io
 import pickle
 import socket
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
 
 import grpc
 import numpy as np
 import pytest
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health_pb2
+from PIL import Image
 
 from evenstep_client import PolicyClient, PolicyError, _wire
+from evenstep_client._observation import request_from_dict
 from evenstep_client.v1 import policy_pb2 as pb
-from evenstep_client.v1 import policy_pb2_grpc
-
-ACTIONS = np.arange(16, dtype=np.float32).reshape(2, 8)
-OBSERVATION = {"prompt": "wave", _wire.IMAGE: np.zeros((5, 6, 3), np.uint8), _wire.JOINTS: [0] * 7, _wire.GRIPPER: 0}
-
-
-class Recorder(policy_pb2_grpc.PolicyServiceServicer):
-    def __init__(self):
-        self.health = health.HealthServicer()
-        self.requests, self.deadlines, self.failure = [], [], None
-
-    def Infer(self, request, context):
-        self.requests.append(request)
-        self.deadlines.append(context.time_remaining())
-        if self.failure:
-            code, details, metadata = self.failure
-            context.set_trailing_metadata(metadata)
-            context.abort(code, details)
-        return _wire.reply_to_proto(_wire.Reply(ACTIONS, "joint_pos", 15.0, 7, {"total": 0.5}, 40, 8, "print", "id"))
-
-    def GetPolicyInfo(self, request, context):
-        return pb.GetPolicyInfoResponse(family="edge", settings={"action_space": pb.ACTION_SPACE_END_EFFECTOR_POSE})
+from tests.support.recorder import ACTIONS, OBSERVATION, recording
 
 
 @pytest.fixture
 def servicer():
-    return Recorder()
+    with recording() as started:
+        yield started
 
 
 @pytest.fixture
 def client(servicer):
-    server = grpc.server(ThreadPoolExecutor(2), options=[("grpc.max_receive_message_length", _wire.MAX_MESSAGE_BYTES)])
-    policy_pb2_grpc.add_PolicyServiceServicer_to_server(servicer, server)
-    health_pb2_grpc.add_HealthServicer_to_server(servicer.health, server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    with PolicyClient(f"127.0.0.1:{port}") as connected:
+    with PolicyClient(servicer.address) as connected:
         yield connected
-    server.stop(None).wait()
 
 
 def test_the_result_has_the_documented_keys(client):
@@ -63,6 +40,8 @@ def test_the_result_has_the_documented_keys(client):
         "forward_passes": 8,
         "policy_fingerprint": "print",
         "request_id": "id",
+        "limit_violations": "",
+        "clamped": False,
         "server_timing": {"total_ms": 500.0, "infer_ms": 500.0},
     }
 
@@ -133,3 +112,108 @@ def test_an_absent_server_is_an_error_and_not_a_hang():
                 client.infer(OBSERVATION)
             with pytest.raises(PolicyError, match="it does not answer"):
                 client.wait_until_ready(0.2)
+
+
+NOISE = np.random.default_rng(0).integers(0, 256, (90, 120, 3), np.uint8)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {_wire.IMAGE: NOISE[::-1, ::2, ::-1]},
+        {_wire.IMAGE: NOISE.transpose(2, 0, 1) / 255},
+        {_wire.IMAGE: b"\x89PNG and so on"},
+        {_wire.IMAGE: None, _wire.WRIST: NOISE, _wire.EXTERIOR_1: NOISE[:9], _wire.EXTERIOR_2: b"file"},
+        {_wire.IMAGE: None},
+        {"committed_actions": ACTIONS, "on_limit": "clamp", _wire.JOINTS: np.ones((3, 7))},
+    ],
+)
+def test_the_server_reads_the_message_that_protobuf_would_have_built(client, servicer, changes):
+    client.infer(OBSERVATION | changes)
+    assert servicer.requests == [_wire.request_to_proto(request_from_dict(OBSERVATION | changes))]
+
+
+def test_the_clients_options_apply_to_every_call(servicer):
+    red = np.full((64, 48, 3), (200, 30, 10), np.uint8)
+    with PolicyClient(servicer.address, timeout=50, jpeg_quality=90, token="secret\n") as client:
+        client.infer(OBSERVATION | {_wire.IMAGE: red}, on_limit="refuse")
+        client.infer(OBSERVATION, timeout=70)
+    first = servicer.requests[0]
+    assert [request.time_budget.seconds for request in servicer.requests] == [50, 70]
+    assert (first.on_limit, servicer.metadata["authorization"]) == (pb.ON_LIMIT_REFUSE, "Bearer secret")
+    np.testing.assert_allclose(Image.open(io.BytesIO(first.observation.composite_image.encoded)), red, atol=3)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"address": []}, {"address": ["a", "b"]}, {"timeout": 0}, {"jpeg_quality": 0.9}, {"token": ""}, {"tls_cert": "c"}],
+)
+def test_a_bad_client_option_is_named(option):
+    with pytest.raises(ValueError, match=f"^{next(iter(option))}"):
+        PolicyClient(**option)
+
+
+def test_a_misspelt_option_is_not_ignored(client):
+    with pytest.raises(TypeError, match="unknown option 'sead'"):
+        client.infer(OBSERVATION, sead=1)
+
+
+def test_each_item_of_a_batch_succeeds_or_fails_alone(client):
+    batch = [OBSERVATION | {"seed": 1}, {}, OBSERVATION | {"prompt": "full"}, OBSERVATION | {"seed": 4}]
+    first, invalid, full, last = client.infer_batch(batch)
+    assert (first["seed"], invalid.reason, last["seed"]) == (1, "INVALID_INPUT", 4)
+    assert (full.code(), full.reason, full.details()) == (grpc.StatusCode.RESOURCE_EXHAUSTED, "QUEUE_FULL", "no room")
+    assert client.infer_batch([]) == []
+
+
+def test_a_stream_outlives_a_refusal_but_not_its_call(client, servicer):
+    with client.stream() as stream:
+        assert stream.read(0) is None
+        stream.push(0, OBSERVATION | {"prompt": "full"})
+        assert stream.read(60)[1].reason == "QUEUE_FULL"
+        stream.push(np.int64(5), OBSERVATION, seed=3)
+        step, result = stream.read(60)
+        assert (step, result["seed"]) == (5, 3)
+        servicer.fail("UNAVAILABLE", "NOT_READY")
+        stream.push(6, OBSERVATION)
+        for use in (stream.read, stream.read, lambda: stream.push(7, OBSERVATION)):
+            with pytest.raises(PolicyError, match="^UNAVAILABLE: refused"):
+                use()
+
+
+def test_pushing_to_a_stalled_server_does_not_block_and_every_step_is_answered(client, servicer):
+    servicer.reading.clear()
+    with client.stream() as stream:
+        for step in range(60):
+            stream.push(step, OBSERVATION | {_wire.IMAGE: np.zeros((540, 640, 3), np.uint8)})
+        servicer.reading.set()
+        outcomes = dict(stream.read(60) for _ in range(60))
+    assert sorted(outcomes) == list(range(60))
+    assert outcomes[59]["seed"] == 7
+    assert {each.reason for each in outcomes.values() if isinstance(each, PolicyError)} == {"SUPERSEDED"}
+
+
+def test_openpis_broker_takes_it_for_a_policy(client, servicer):
+    broker = pytest.importorskip("openpi_client.action_chunk_broker").ActionChunkBroker(client, action_horizon=2)
+    rows = [broker.infer(OBSERVATION)["actions"] for _ in range(3)]
+    broker.reset()
+    np.testing.assert_array_equal([*rows, broker.infer(OBSERVATION)["actions"]], ACTIONS[[0, 1, 0, 0]])
+    assert (len(servicer.requests), client.get_server_metadata()["family"]) == (3, "edge")
+
+
+def test_mutual_tls_checks_both_ends(tmp_path):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
+    names = "subjectAltName=DNS:localhost,DNS:policy.test"
+    subprocess.run([*command.split(), names, "-out", cert, "-keyout", key], check=True, capture_output=True)
+    pair = key.read_bytes(), cert.read_bytes()
+    cert.write_bytes(cert.read_text().replace("\n", "\r\n").encode("utf-16"))  # as PowerShell saves it
+    mutual = {"tls_ca": cert, "tls_cert": cert, "tls_key": key}
+    with recording(grpc.ssl_server_credentials([pair], pair[1], require_client_auth=True)) as servicer:
+        numeric, named = servicer.address, servicer.address.replace("127.0.0.1", "localhost")
+        for address, name in [(named, None), ([named, numeric], None), (numeric, "policy.test")]:
+            with PolicyClient(address, tls_server_name=name, **mutual) as client:
+                assert client.infer(OBSERVATION)["seed"] == 7
+        for address, options in [(numeric, mutual), (named, {"tls_ca": cert})]:
+            with PolicyClient(address, **options) as client, pytest.raises(PolicyError, match="^UNAVAILABLE"):
+                client.infer(OBSERVATION)

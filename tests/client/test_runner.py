@@ -1,0 +1,213 @@
+"""ChunkRunner, tick by tick, with delays counted in ticks."""
+
+import threading
+import time
+from concurrent.futures import Executor, Future
+
+import grpc
+import numpy as np
+import pytest
+from scipy.spatial.transform import Rotation, Slerp
+
+from evenstep_client import ChunkRunner, PolicyClient, PolicyError
+from tests.support.recorder import ACTIONS, OBSERVATION, recording
+
+
+class Rig(Executor):
+    """A robot, its network and its policy, which plans to advance by 1 a tick from where the robot was seen."""
+
+    def __init__(self, delay, **options):
+        self.delay, self.failure, self.shift, self.reply = delay, None, 0, None
+        self.position, self.now, self.due, self.asked, self.looks = 100.0, 0, [], [], 0
+        self.runner = ChunkRunner(self, executor=self, **options)
+
+    def infer(self, observation):
+        self.asked.append(observation)
+        if self.failure:
+            raise self.failure
+        return self.reply or {"actions": np.tile(observation["at"] + self.shift + np.arange(1.0, 33)[:, None], 8)}
+
+    def submit(self, function, *arguments):
+        future = Future()
+        future.set_running_or_notify_cancel()
+        self.due.append((self.now + self.delay, future, function, arguments))
+        self.deliver()
+        return future
+
+    def deliver(self):
+        for tick, future, function, arguments in self.due:
+            if tick <= self.now and not future.done():
+                try:
+                    future.set_result(function(*arguments))
+                except Exception as error:
+                    future.set_exception(error)
+
+    def look(self):
+        self.looks += 1
+        return {"at": self.position}
+
+    def run(self, count):
+        ticks = []
+        for _ in range(count):
+            self.deliver()
+            ticks.append(self.runner.step(self.look))
+            if ticks[-1].action is not None:
+                self.position = float(ticks[-1].action[0])
+            self.now += 1
+        return ticks
+
+
+def executed(ticks):
+    return [float(tick.action[0]) for tick in ticks if not tick.holding]
+
+
+@pytest.mark.parametrize("replan_ticks", [None, 1, 8])
+@pytest.mark.parametrize("delay", [0, 3, 9, 15])
+def test_no_tick_is_idle_after_the_first_chunk(delay, replan_ticks):
+    rig = Rig(delay, replan_ticks=replan_ticks)
+    ticks = rig.run(200 + delay)
+    assert all(tick.holding and tick.action is None for tick in ticks[:delay])
+    assert executed(ticks) == list(range(101, 301))
+    assert rig.looks == len(rig.due)  # the cameras are read only for a request
+    assert sum(tick.new_chunk for tick in ticks) == len(rig.asked)
+
+
+def test_replan_ticks_sets_how_often_it_looks():
+    rig = Rig(3, replan_ticks=8)
+    rig.run(35)
+    assert [each["at"] for each in rig.asked] == [100, 108, 116, 124]
+
+
+@pytest.mark.parametrize("delay", [20, 50])
+def test_a_late_answer_skips_only_rows_that_were_executed(delay):
+    ticks = Rig(delay, blend_ticks=0).run(300)[delay:]
+    assert executed(ticks) == list(range(101, 101 + len(executed(ticks))))
+    held = [(before, tick) for before, tick in zip(ticks, ticks[1:], strict=False) if tick.holding]
+    assert held and all(np.array_equal(before.action, tick.action) for before, tick in held)
+
+
+def test_the_lead_follows_the_delay():
+    rig = Rig(1)
+    rig.run(10)
+    rig.delay = 12
+    assert any(tick.holding for tick in rig.run(50))
+    assert not any(tick.holding for tick in rig.run(200))
+
+
+def test_a_seam_is_faded_except_for_the_gripper():
+    rig = Rig(3)
+    rig.run(10)
+    rig.shift = 10
+    ticks = rig.run(30)
+    seam = [tick.new_chunk for tick in ticks].index(True)
+    assert np.diff(executed(ticks))[seam - 1 : seam + 5].tolist() == [3, 3, 3, 3, 3, 1]
+    assert ticks[seam].action[7] - ticks[seam - 1].action[7] == 11
+
+
+def test_a_plan_that_ran_out_is_padded_with_its_last_row():
+    rig = Rig(40)
+    rig.run(96)
+    assert rig.position == 132
+    assert executed(rig.run(5)) == pytest.approx([132.2, 132.8, 133.8, 135.2, 137])
+
+
+def test_orientations_turn_the_short_way_at_an_even_rate():
+    turns = Rotation.from_rotvec([[0, 0, 0.3], [1.5, 0.2, 0]])
+    start, end = ([0, 0, 0, *quaternion, 0] for quaternion in turns.as_quat() * [[1], [-1]])
+    rig = Rig(0, action_space="midtrain")
+    rig.reply = {"actions": [start]}
+    rig.run(1)
+    rig.reply = {"actions": [end] * 32}
+    quaternions = np.array([tick.action[3:7] for tick in rig.run(5)])
+    np.testing.assert_allclose(np.linalg.norm(quaternions, axis=1), 1, atol=1e-6)
+    wanted = Slerp([0, 5], turns)([1, 2, 3, 4, 5])
+    assert (wanted.inv() * Rotation.from_quat(quaternions)).magnitude().max() < 1e-5
+
+
+@pytest.mark.parametrize(("delay", "rows"), [(5, 5), (40, 16)])
+def test_committed_rows_are_the_ones_that_will_run_and_are_never_padded(delay, rows):
+    rig, plain = Rig(delay, commit=True), Rig(delay)
+    rig.run(110)
+    plain.run(110)
+    first, second = rig.asked[:2]
+    assert second["committed_actions"][:, 0].tolist() == [second["at"] + 1 + row for row in range(rows)]
+    assert second["committed_action_space"] == "joint_pos"
+    assert all(list(each) == ["at"] for each in [first, *plain.asked])
+
+
+def test_it_holds_through_an_outage_and_recovers():
+    rig = Rig(2, blend_ticks=0)
+    rig.run(5)
+    rig.failure = PolicyError(grpc.StatusCode.UNAVAILABLE, "gone", "UNAVAILABLE")
+    last = rig.run(130)[-1]
+    assert (last.holding, last.action[0], last.error) == (True, 132, rig.failure)
+    assert len(rig.asked) < 20
+    rig.failure = None
+    ticks = rig.run(20)
+    assert (executed(ticks)[:2], ticks[-1].error) == ([133, 134], None)
+
+
+@pytest.mark.parametrize(
+    "failure", [PolicyError(grpc.StatusCode.INVALID_ARGUMENT, "no", "INVALID_INPUT"), RuntimeError("no")]
+)
+def test_a_failure_that_will_not_pass_is_raised(failure):
+    rig = Rig(2)
+    rig.failure = failure
+    with pytest.raises(type(failure), match="no"):
+        rig.run(3)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"action": ACTIONS},
+        {"actions": ACTIONS[0]},
+        {"actions": ACTIONS * np.nan},
+        {"actions": ACTIONS[:, :7]},
+        {"actions": ACTIONS, "action_space": "midtrain"},
+    ],
+)
+def test_a_chunk_that_cannot_follow_is_never_executed(reply):
+    rig = Rig(0)
+    rig.run(1)
+    rig.reply = reply
+    with pytest.raises(ValueError, match="^actions: "):
+        rig.run(40)
+
+
+def test_reset_discards_the_answer_in_flight_and_waits_its_turn():
+    rig = Rig(5)
+    rig.run(2)
+    rig.runner.reset()
+    rig.position = 500.0
+    assert executed(rig.run(10)) == [501, 502]
+    assert [tick for tick, *_ in rig.due] == [5, 10]
+
+
+def first_action(runner, observation):
+    deadline = time.monotonic() + 60
+    while (tick := runner.step(observation)).holding:
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+    return tick.action
+
+
+def test_step_returns_while_the_policy_works_on_its_own_copy():
+    release = threading.Event()
+
+    class Slow:
+        def infer(self, observation):
+            assert release.wait(60)
+            return {"actions": [observation["buffer"]]}
+
+    runner, buffer = ChunkRunner(Slow()), np.ones(8)
+    assert runner.step({"buffer": buffer}).holding
+    buffer[:] = 2
+    release.set()
+    assert first_action(runner, {"buffer": buffer}).tolist() == [1] * 8
+
+
+def test_it_runs_over_the_grpc_client():
+    with recording() as server, PolicyClient(server.address) as client:
+        server.fail("RESOURCE_EXHAUSTED", "QUEUE_FULL", times=2)
+        np.testing.assert_array_equal(first_action(ChunkRunner(client), OBSERVATION), ACTIONS[0], strict=True)
