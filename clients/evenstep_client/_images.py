@@ -74,7 +74,7 @@ def _check_list(key: str, value: Sequence[Any], need: str) -> None:
         if any(issubclass(kind, str | bytes) for kind in kinds) or any(array.dtype.kind in "SU" for array in arrays):
             raise InputError(key, f"got {type(value).__name__} with text values, need {need}")
         sizes += sum(array.size for array in arrays)
-        dtypes |= {array.dtype.name for array in arrays} | {kind.__name__ for kind in kinds & {int, float}}
+        dtypes |= {array.dtype.name for array in arrays} | {kind.__name__ for kind in kinds - {list, tuple, np.ndarray}}
         if len(dtypes) > 1 and sizes > _MAX_MIXED_VALUES:
             raise InputError(key, f"got large arrays of mixed types ({', '.join(sorted(dtypes))}), need {need}")
         if not kinds & {list, tuple}:
