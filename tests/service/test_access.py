@@ -18,6 +18,7 @@ from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
 from evenstep_policy.errors import SettingsError
 from evenstep_service.access import Access
 from tests.support import sleeping
+from tests.support.cases import CONFORMANCE
 from tests.support.certificates import make_certificates
 from tests.support.server import Server, run_evenstep
 
@@ -152,6 +153,14 @@ def test_no_token_reaches_the_log_or_the_metrics(with_token, files, ask):
         ask(with_token, files.ca, "Bearer wrong-horse")
     assert with_token.metrics().total("evenstep_requests_total") == before + 2
     assert "horse" not in with_token.log + with_token.get("/metrics")[1]
+
+
+def test_infer_sends_the_token():
+    flags = ["--prompt", "wait", "--image", CONFORMANCE / "images/scene.png", "--gripper-position", 0]
+    flags += ["--joint-position", 1, *sleeping.POSE[1:]]
+    with Server("--token", TOKEN, command=sleeping.command(1, 0)) as server:
+        done = run_evenstep("infer", "--server", server.grpc_address, *flags, env={"EVENSTEP_TOKEN": TOKEN})
+    assert "Beyond the robot's limits: jump" in done.stdout, done.stderr
 
 
 def test_the_token_is_not_in_the_help_or_a_repr():

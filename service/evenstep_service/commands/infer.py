@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ import typer
 
 from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_policy.settings import MAX_SEED, Sampling
+from evenstep_service.access import Access
 from evenstep_service.commands._flags import NUMBER_LIST, PolicyFlags, flag_name, parse_numbers, with_policy_flags
 from evenstep_service.source import PolicySource
 from evenstep_service.terminal import StartupProgress, configure_logging, print_table
@@ -70,7 +72,7 @@ def _ask(server: str, policy: PolicyFlags, observation: dict[str, Any]) -> dict[
     if fixed := [name for name in policy.typed if name not in _PER_REQUEST]:
         allowed = ", ".join(map(flag_name, _PER_REQUEST))
         raise SettingsError(f"{flag_name(fixed[0])} cannot go with --server: a request can change only {allowed}")
-    with PolicyClient(server) as client:
+    with PolicyClient(server, token=Access(os.environ.get("EVENSTEP_TOKEN")).token) as client:
         return client.infer(observation, **{name: policy.settings.get(name) for name in _PER_REQUEST})
 
 
