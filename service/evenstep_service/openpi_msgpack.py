@@ -7,7 +7,7 @@ gigabytes, all while holding the GIL. This reader counts before it allocates, an
 import math
 import re
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import msgpack
@@ -22,6 +22,7 @@ _MAX_AXES = 8
 _BULK_NUMBERS = range(32, 8193)  # a list with this many numbers, such as a row of pixels, is left to the library
 _DTYPE = re.compile(r"[<>|=]?([biuf]\d\d?|[SU]\d{1,8})|bool|u?int\d\d?|float\d\d")
 
+_KEY_TYPES = (str, bytes, int, float, type(None))
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = {0xCA + index: struct.Struct(f">{code}") for index, code in enumerate("fdBHIQbhiq")}
 # First byte: the kind of value, and how many bytes give its length.
@@ -49,7 +50,7 @@ _SHORT = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Budget:
     values: int = 100_000  # Python objects
     listed_numbers: int = 8_400_000  # in regular nested lists: three 720p pictures
@@ -82,7 +83,7 @@ def _numpy_to_plain(value: Any) -> Any:
 class _Reader:
     def __init__(self, message: bytes, budget: Budget) -> None:
         self._data, self._position = memoryview(message), 0
-        self._budget, self._left = budget, replace(budget)
+        self._budget, self._left = budget, vars(budget).copy()
         self._key = "request"  # the top-level key being read, for errors
         self._bulk = True
 
@@ -121,7 +122,11 @@ class _Reader:
 
     def _header(self) -> tuple[str, Any]:
         """The next value's kind, and either the value or its length."""
-        first = self._take(1)[0]
+        try:
+            first = self._data[self._position]
+        except IndexError:
+            raise self._cut_off() from None
+        self._position += 1
         if first in _SHORT:
             return _SHORT[first]
         if first < 0x80 or first >= 0xE0:
@@ -157,7 +162,7 @@ class _Reader:
 
     def _map_key(self, entries: dict[Any, Any], depth: int) -> Any:
         key = self._value(depth)
-        if not isinstance(key, str | bytes | int | float | None):
+        if not isinstance(key, _KEY_TYPES):
             raise self._error(f"got a key of type {type(key).__name__}, need a string")
         key = _text(key) if isinstance(key, bytes) else key
         if key in entries:
@@ -167,7 +172,7 @@ class _Reader:
     def _list(self, start: int, length: int, depth: int) -> Any:
         shape = self._shape_ahead(length) if self._bulk else ()
         count = math.prod(shape)
-        if count > self._left.listed_numbers:
+        if count > self._left["listed_numbers"]:
             self._spend("listed_numbers", count)  # refuses a whole picture before reading its first row
         if count in _BULK_NUMBERS and depth + len(shape) <= MAX_DEPTH:
             self._spend("listed_numbers", count)
@@ -232,14 +237,17 @@ class _Reader:
     def _take(self, size: int) -> memoryview:
         start, self._position = self._position, self._position + size
         if self._position > len(self._data):
-            raise self._error(f"got a message cut off after {len(self._data)} bytes, need a complete msgpack map")
+            raise self._cut_off()
         return self._data[start : self._position]
 
     def _spend(self, what: str, amount: int) -> None:
-        setattr(self._left, what, left := getattr(self._left, what) - amount)
-        if left < 0:
+        self._left[what] -= amount
+        if self._left[what] < 0:
             limit = f"{getattr(self._budget, what)} {what.replace('_', ' ')}"
             raise OverBudget(self._key, f"got more than {limit} in one message, need fewer; send numpy arrays")
+
+    def _cut_off(self) -> InputError:
+        return self._error(f"got a message cut off after {len(self._data)} bytes, need a complete msgpack map")
 
     def _error(self, problem: str) -> InputError:
         return InputError(self._key, problem)
