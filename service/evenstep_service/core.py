@@ -6,7 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING
@@ -24,7 +24,7 @@ from evenstep_service.limits import check_actions
 from evenstep_service.metrics import STAGES, Metrics
 from evenstep_service.options import ServingOptions
 from evenstep_service.ordering import Work
-from evenstep_service.scheduler import Scheduler
+from evenstep_service.scheduler import Scheduler, fail
 from evenstep_service.terminal import one_line
 
 if TYPE_CHECKING:
@@ -61,6 +61,9 @@ class _Call:
     deadline: float
     lane: Lane | None = None
     request_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    result: Future[ActionChunk] = field(default_factory=Future)
+    prepared: tuple[Request, Work] | None = None
+    timer: asyncio.TimerHandle | None = None
 
 
 class Core:
@@ -181,17 +184,30 @@ class Core:
         assert installed is not None
         installed.in_flight += 1
         try:
-            request, work = await asyncio.wrap_future(self._pool.submit(self._prepare, installed, call))
-            self.scheduler.submit(work, call.lane.last if call.lane else None)
-            if call.lane is not None:
-                call.lane.last = work
-                call.lane.settled.set()
-            return self._reply(call, request, work, await _result(work), installed.loaded)
+            self._pool.submit(self._enqueue, installed, call, asyncio.get_running_loop())
+            chunk = await asyncio.wrap_future(call.result)
+            return self._reply(call, chunk, installed.loaded)
         finally:
+            if call.timer is not None:
+                call.timer.cancel()
             installed.in_flight -= 1
             self._close_if_retired(installed)
 
-    def _prepare(self, installed: _Installed, call: _Call) -> tuple[Request, Work]:
+    def _enqueue(self, installed: _Installed, call: _Call, loop: asyncio.AbstractEventLoop) -> None:
+        """Goes straight on to the scheduler: a detour through the event loop would cost another thread's waking."""
+        try:
+            if call.result.cancelled():
+                return
+            previous, work = call.lane.last if call.lane else None, self._prepare(installed, call)
+            if call.lane is not None:
+                call.lane.last = work
+            self.scheduler.submit(work, previous)
+            if call.lane is not None or call.deadline != math.inf:
+                loop.call_soon_threadsafe(_on_queued, call)
+        except Exception as error:
+            fail(call.result, error)
+
+    def _prepare(self, installed: _Installed, call: _Call) -> Work:
         started, request, policy = time.monotonic(), call.read(), installed.loaded.policy
         if request.time_budget_s is not None:
             call.deadline = min(call.deadline, call.arrived + request.time_budget_s)
@@ -200,9 +216,10 @@ class Core:
         sampling = Sampling(request.num_steps, request.guidance, request.shift)
         job = policy.prepare(observation_of(request), self._seed(request), sampling)
         due = call.arrived + policy.settings.chunk_seconds if call.deadline == math.inf else call.deadline
-        work = Work(policy, installed.loaded.graphs.engine, installed.estimates, job, due, call.deadline)
+        work = Work(policy, installed.loaded.graphs.engine, installed.estimates, job, call.result, due, call.deadline)
         work.seconds["prepare"] = time.monotonic() - started
-        return request, work
+        call.prepared = request, work
+        return work
 
     def _seed(self, request: Request) -> int:
         """As NVIDIA's server chooses it."""
@@ -210,7 +227,9 @@ class Core:
             return request.seed
         return (self._options.seed or 0) if self._options.deterministic_seed else int(self._seeds.integers(0, 2**31))
 
-    def _reply(self, call: _Call, request: Request, work: Work, chunk: ActionChunk, loaded: "LoadedPolicy") -> Reply:
+    def _reply(self, call: _Call, chunk: ActionChunk, loaded: "LoadedPolicy") -> Reply:
+        assert call.prepared is not None
+        request, work = call.prepared
         actions, violations, clamped = check_actions(
             chunk, request, self._limits, self._options.on_limit, self.metrics.count_violation
         )
@@ -251,10 +270,11 @@ def _call(read: Read, timeout: float | None, lane: Lane | None = None) -> _Call:
     return _Call(read, now, math.inf if timeout is None else now + timeout, lane)
 
 
-async def _result(work: Work) -> ActionChunk:
-    """The scheduler looks at deadlines only between steps; the client should not wait for that."""
-    try:
-        async with asyncio.timeout(None if work.deadline == math.inf else work.deadline - time.monotonic()):
-            return await asyncio.wrap_future(work.result)
-    except TimeoutError:
-        raise out_of_time() from None
+def _on_queued(call: _Call) -> None:
+    if call.result.done():
+        return
+    if call.lane is not None:
+        call.lane.settled.set()
+    if call.deadline != math.inf:  # the scheduler looks only between steps, and the client should not wait for that
+        delay = call.deadline - time.monotonic()
+        call.timer = asyncio.get_running_loop().call_later(delay, fail, call.result, out_of_time())

@@ -27,12 +27,12 @@ class Work:
     engine: "Engine"
     estimates: Estimates
     job: "Job"
+    result: Future[ActionChunk]
     due: float  # orders the queue
     deadline: float = math.inf  # only ever a client's own
     after: "Work | None" = None  # the same stream's request before it, which must end first
     started: bool = False
     remaining: list["Shape"] | None = None  # None once a step has outdated it
-    result: Future[ActionChunk] = field(default_factory=Future)
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by stage
 
     def remaining_shapes(self) -> list["Shape"]:

@@ -43,7 +43,7 @@ class Scheduler:
             if previous is not None and not previous.started and not previous.result.done():
                 # With the place in the queue, or a robot that sends often would never reach the front.
                 work.due, work.after = min(work.due, previous.due), previous.after
-                _fail(previous.result, Failure("SUPERSEDED", "a newer observation took its place"))
+                fail(previous.result, Failure("SUPERSEDED", "a newer observation took its place"))
             else:
                 work.after = previous
             self._queue.append(work)
@@ -72,7 +72,7 @@ class Scheduler:
         with self._changed:
             self._closed = failure
             for result in [work.result for work in self._queue] + [result for _, result in self._chores]:
-                _fail(result, failure)
+                fail(result, failure)
             self._changed.notify()
 
     def _refuse_if_closed(self) -> None:
@@ -110,7 +110,7 @@ class Scheduler:
         wanted = [work for work in self._queue if not work.result.done()]
         for work in wanted:
             if is_hopeless(work, now, alone=len(wanted) == 1):
-                _fail(work.result, out_of_time())
+                fail(work.result, out_of_time())
         self._queue = [work for work in wanted if not work.result.done()]
         for work in self._queue:
             if work.after is not None and work.after not in self._queue:
@@ -125,7 +125,7 @@ class Scheduler:
         except Exception as error:
             self._check_device(first.engine)
             for work in group:
-                _fail(work.result, error)
+                fail(work.result, error)
             return
         seconds = time.monotonic() - started
         first.estimates.record(shape, seconds)
@@ -154,7 +154,7 @@ def _finish(work: Work) -> None:
     try:
         chunk = work.policy.finish(work.job)
     except Exception as error:
-        _fail(work.result, error)
+        fail(work.result, error)
         return
     work.seconds["finish"] = time.monotonic() - started
     with suppress(InvalidStateError):  # cancelled during the step
@@ -167,9 +167,9 @@ def _run_chore(chore: Callable[[], T], result: Future[T]) -> None:
     try:
         result.set_result(chore())
     except Exception as error:
-        _fail(result, error)
+        fail(result, error)
 
 
-def _fail(result: Future[Any], error: Exception) -> None:
+def fail(result: Future[Any], error: Exception) -> None:
     with suppress(InvalidStateError):  # already cancelled or answered
         result.set_exception(error)

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from evenstep_service.access import Access
+from evenstep_service.allocator import keep_freed_memory
 from evenstep_service.core import Core
 from evenstep_service.grpc_door import GrpcDoor
 from evenstep_service.listening import Listening, join_address, resolve
@@ -25,6 +26,7 @@ DRAIN_SECONDS = 10
 
 async def run_server(source: PolicySource, listening: Listening, access: Access, options: ServingOptions) -> None:
     """Returns after SIGTERM or SIGINT. The ports open first, so that probes can tell starting from dead."""
+    keep_freed_memory()
     stop, reload = asyncio.Event(), asyncio.Event()
     for number, event in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, reload)):
         asyncio.get_running_loop().add_signal_handler(number, event.set)

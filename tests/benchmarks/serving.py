@@ -5,7 +5,7 @@ import random
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import grpc
@@ -56,9 +56,8 @@ async def abandoned(channel, stub):
         for call in calls:
             call.cancel()
         delays.append(await timed(stub.Infer(REQUEST)) - alone)
-    print(
-        f"delay behind 7 abandoned requests: median {np.median(delays) * 1000:.0f} ms, worst {max(delays) * 1000:.0f} ms"
-    )
+    median, worst = np.percentile(delays, (50, 100)) * 1000
+    print(f"delay behind 7 abandoned requests: median {median:.0f} ms, worst {worst:.0f} ms")
 
 
 async def overload(channel, stub, duration=30, deadline=1.0):
@@ -84,15 +83,13 @@ async def with_sleeping_policy(part):
             await part(channel, policy_pb2_grpc.PolicyServiceStub(channel))
 
 
-async def echo():
-    """Takes a message, and answers with as many bytes as a chunk of actions has."""
-
+async def echo(reply_bytes):
     async def unary(message, context):
-        return message[:2400]
+        return message[:reply_bytes]
 
     async def socket(connection):
         async for message in connection:
-            await connection.send(message[:2400])
+            await connection.send(message[:reply_bytes])
 
     server, handlers = grpc.aio.server(), {"Echo": grpc.unary_unary_rpc_method_handler(unary)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("echo", handlers)])
@@ -104,13 +101,17 @@ async def echo():
 
 
 @contextmanager
-def echo_server():
-    """A function for each transport that makes one round trip with the given bytes."""
-    with subprocess.Popen([sys.executable, "-m", __spec__.name, "echo"], stdout=subprocess.PIPE) as process:
+def echo_server(reply_bytes=2**30):
+    """A function for each transport that makes one round trip. The server sends back the start of what it got."""
+    command = [sys.executable, "-m", __spec__.name, "echo", str(reply_bytes)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         grpc_port, socket_port = map(int, process.stdout.readline().split())
         try:
-            with grpc.insecure_channel(f"127.0.0.1:{grpc_port}") as channel, ExitStack() as stack:
-                yield channel.unary_unary("/echo/Echo"), stack.enter_context(websocket_to(f"127.0.0.1:{socket_port}"))
+            with (
+                grpc.insecure_channel(f"127.0.0.1:{grpc_port}") as channel,
+                websocket_to(f"127.0.0.1:{socket_port}") as socket,
+            ):
+                yield channel.unary_unary("/echo/Echo"), socket
         finally:
             process.kill()
 
@@ -130,15 +131,18 @@ def round_trip(blocks=100):
     with (
         Server(command=sleeping.command(1, 0)) as server,
         echo_server() as (grpc_echo, socket_echo),
+        echo_server(2400) as (grpc_sink, socket_sink),  # about the size of a chunk of actions
         grpc.insecure_channel(server.grpc_address) as channel,
         websocket_to(server.openpi_address, greets=True) as socket,
         PolicyClient(server.grpc_address) as client,
     ):
         variants = {
             "gRPC echo": partial(grpc_echo, serialized),
+            "gRPC echo of only 2.4 kB": partial(grpc_sink, serialized),
             "gRPC door": partial(channel.unary_unary("/evenstep.v1.PolicyService/Infer"), serialized),
             "gRPC door through PolicyClient": partial(client.infer, OBSERVATION),
             "websocket echo": partial(socket_echo, packed),
+            "websocket echo of only 2.4 kB": partial(socket_sink, packed),
             "websocket door": partial(socket, packed),
         }
         seconds = {name: [] for name in variants}
@@ -155,8 +159,7 @@ def round_trip(blocks=100):
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["echo"]:
+        asyncio.run(echo(int(sys.argv[2])))
     for name in sys.argv[1:] or ("health", "abandoned", "overload", "round_trip"):
-        if name == "round_trip":
-            round_trip()
-        else:
-            asyncio.run(echo() if name == "echo" else with_sleeping_policy(globals()[name]))
+        round_trip() if name == "round_trip" else asyncio.run(with_sleeping_policy(globals()[name]))
