@@ -25,7 +25,7 @@ def caption(sentence: str) -> str:
 
 
 def write_tokenizer(folder: Path, random: np.random.Generator) -> None:
-    """The caption's fixed text becomes two tokens, which makes a prompt ten times shorter and training as much faster."""
+    """The caption's fixed text becomes two tokens, because long prompts would slow training severalfold."""
     fixed = caption("@.").split("@.")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.normalizer = tokenizers.normalizers.Lowercase()
