@@ -13,7 +13,7 @@ endif
 .NOTPARALLEL:
 
 help:
-	@echo "make demo    start a server, send it a picture and print the actions"
+	@echo "make demo    watch a simulated robot obey sentences; flags go in ARGS"
 	@echo "make test    lint, then run every test"
 	@echo "make lint    ruff, mypy, import rules, buf, and whether the stubs are current"
 	@echo "make stubs   regenerate the Python stubs from proto/"
@@ -23,7 +23,7 @@ help:
 setup: .venv/.installed
 
 demo: setup
-	$(BIN)/python scripts/demo.py
+	$(BIN)/evenstep demo $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile

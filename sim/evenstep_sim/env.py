@@ -13,6 +13,7 @@ from evenstep_sim import cameras, panda
 from evenstep_sim.panda import Array
 from evenstep_sim.scene import COLOURS, RATE_HZ, random_scene, random_sentence
 
+ENV_ID = "evenstep/Reach-v0"
 REACHED_METRES = 0.05  # from the centre of the block's top face
 DWELL_TICKS = 15  # so that passing by does not count
 MAX_TICKS = 150
@@ -49,9 +50,14 @@ class ReachEnv(gymnasium.Env[dict[str, Any], Array]):
         self.target = named_colour(self.prompt)
         self.joints, self.gripper = self.scene.start, 0.0
         self._ticks = self._dwell = 0
-        return self._observation(), self._info()
+        return self.observe(), self._info()
 
     def step(self, action: Array) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
+        success, out_of_time = self.advance(action)
+        return self.observe(), float(success), success, out_of_time, self._info()
+
+    def advance(self, action: Array) -> tuple[bool, bool]:
+        """`step` without the cameras, which are most of its cost. Returns `terminated` and `truncated`."""
         action = np.asarray(action, np.float64)
         if action.shape != (8,) or not np.isfinite(action).all():
             raise ValueError(f"action: got {action!r:.100}, need 8 finite numbers")
@@ -61,7 +67,7 @@ class ReachEnv(gymnasium.Env[dict[str, Any], Array]):
         self._ticks += 1
         self._dwell = self._dwell + 1 if self._distance() <= REACHED_METRES else 0
         success = self._dwell >= DWELL_TICKS
-        return self._observation(), float(success), success, not success and self._ticks >= MAX_TICKS, self._info()
+        return success, not success and self._ticks >= MAX_TICKS
 
     def render(self) -> Any:
         return cameras.spectator_view(self.scene, self.joints, self.gripper, 288, 384)
@@ -72,7 +78,7 @@ class ReachEnv(gymnasium.Env[dict[str, Any], Array]):
     def _info(self) -> dict[str, Any]:
         return {"target": self.target, "distance_m": self._distance(), "is_success": self._dwell >= DWELL_TICKS}
 
-    def _observation(self) -> dict[str, Any]:
+    def observe(self) -> dict[str, Any]:
         return {
             "prompt": self.prompt,
             "observation/joint_position": self.joints.copy(),
@@ -86,3 +92,6 @@ def named_colour(prompt: str) -> str:
     if len(named) != 1:
         raise ValueError(f"prompt: got {len(named)} colours, need exactly one of {', '.join(COLOURS)}")
     return named[0]
+
+
+gymnasium.register(ENV_ID, f"{__name__}:ReachEnv")

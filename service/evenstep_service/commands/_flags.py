@@ -18,6 +18,8 @@ from evenstep_service.source import PolicySource
 
 NUMBER_LIST = "N ..."  # the metavar of a flag that takes several numbers
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+DEMO = "demo"  # a folder of that name is ./demo
+_DEMO_WARNING = "WARNING: the demo policy is a toy for the bundled simulator. Never let it drive a real arm."
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,14 @@ class PolicyFlags:
 
     def source(self) -> PolicySource:
         if not self.checkpoint:
-            raise SettingsError("no checkpoint given: pass --checkpoint with a folder or a Hub id")
+            raise SettingsError("no checkpoint given: pass --checkpoint with a folder, a Hub id or demo")
+        if self.checkpoint == DEMO:
+            from evenstep_sim import DEMO_CHECKPOINT
+
+            if self.revision is not None:
+                raise SettingsError("--revision: the demo checkpoint has none; leave it out")
+            typer.echo(_DEMO_WARNING, err=True)
+            return PolicySource(str(DEMO_CHECKPOINT), None, self.settings, self.options)
         return PolicySource(self.checkpoint, self.revision, self.settings, self.options)
 
 
@@ -110,7 +119,7 @@ def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
     owners = (*groups.values(), EngineOptions, PolicySettings)
     parameters = [
         inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
-        _parameter("checkpoint", str, "A checkpoint folder or a Hugging Face Hub id."),
+        _parameter("checkpoint", str, "A checkpoint folder, a Hugging Face Hub id, or demo (simulator only)."),
         _parameter("revision", str, "The Hub branch, tag or commit."),
         *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own if parameter.name not in groups),
         *(_field_parameter(owner, field) for owner in owners for field in fields(owner)),

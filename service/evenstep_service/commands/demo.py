@@ -1,0 +1,180 @@
+"""`evenstep demo`"""
+
+import itertools
+import json
+import os
+import signal
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from threading import Event
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from evenstep_policy.errors import EvenstepError, SettingsError
+from evenstep_service.access import Access
+from evenstep_service.commands._flags import DEMO, PolicyFlags, flag_name, with_policy_flags
+from evenstep_service.commands._local_server import local_server
+from evenstep_service.listening import MAX_CONNECTIONS
+from evenstep_service.terminal import one_line
+
+if TYPE_CHECKING:
+    from evenstep_sim.episodes import Conditions, Episode
+    from evenstep_sim.report import Report
+
+_DEFAULT_EPISODES = 20
+_MAX_DELAY_MS = 10_000  # a whole episode
+
+
+@with_policy_flags
+def demo(
+    policy: PolicyFlags,
+    prompt: Annotated[str | None, typer.Option(help="Names red, green or blue. Default: varied sentences.")] = None,
+    episodes: Annotated[int | None, typer.Option(help=f"Over all robots. Default: {_DEFAULT_EPISODES}.", min=1)] = None,
+    forever: Annotated[bool, typer.Option("--forever", help="Run until stopped, through server restarts.")] = False,
+    seed: Annotated[int, typer.Option(help="Of the first scene; the others count up from it.", min=0)] = 0,
+    server: Annotated[str | None, typer.Option(help="Use the server at HOST:PORT (gRPC) or ws://HOST:PORT.")] = None,
+    metrics_url: Annotated[str | None, typer.Option(help="That server's /metrics, for the recompile count.")] = None,
+    robots: Annotated[int, typer.Option(help="How many run at once.", min=1, max=MAX_CONNECTIONS)] = 1,
+    controller: Annotated[str, typer.Option(help="wait, runner (ChunkRunner) or committed.")] = "runner",
+    delay_ms: Annotated[int, typer.Option(help="Added to each round trip.", min=0, max=_MAX_DELAY_MS)] = 0,
+    realtime: Annotated[bool, typer.Option("--realtime", help="Tick at 15 Hz, so that true latency counts.")] = False,
+    output: Annotated[Path, typer.Option(help="The folder for demo.gif and latency.png.")] = Path("evenstep-demo"),
+    pictures: Annotated[bool, typer.Option(help="Write the animation and the plot.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+) -> None:
+    """Watch a simulated robot obey sentences. Starts a server with the demo policy, unless given --server."""
+    from evenstep_sim.connection import read_recompiles
+    from evenstep_sim.episodes import Conditions
+
+    conditions, output = Conditions(controller, delay_ms, realtime, prompt), output.expanduser()
+    _check_conditions(conditions)
+    _check_server(policy, server, metrics_url)
+    if forever and episodes is not None:
+        raise SettingsError("got --forever and --episodes; pass one of them")
+    if pictures:
+        _make_folder(output)
+    total, token = None if forever else episodes or _DEFAULT_EPISODES, Access(os.environ.get("EVENSTEP_TOKEN")).token
+    with ExitStack() as stack:
+        if server is None:
+            own = stack.enter_context(local_server(replace(policy, checkpoint=policy.checkpoint or DEMO), token))
+            server, metrics_url = own.grpc, own.metrics
+        report = _run(server, token, conditions, seed, total, robots)
+        recompiles = None if metrics_url is None else read_recompiles(metrics_url)
+    if metrics_url is not None and recompiles is None:
+        _say(f"warning: could not read evenstep_recompiles_total from {metrics_url}")
+    files = _write_pictures(output, report, recompiles) if pictures and report.episodes else {}
+    summary = report.summary() | {"recompiles": recompiles, "animation": None, "plot": None} | files
+    typer.echo(json.dumps(summary) if as_json else _in_words(summary))
+    if total is not None and report.episodes < total:
+        raise EvenstepError(f"stopped after {report.episodes} of {total} episodes")
+
+
+def _check_conditions(conditions: "Conditions") -> None:
+    from evenstep_sim.controllers import CONTROLLERS
+    from evenstep_sim.env import named_colour
+
+    if conditions.controller not in CONTROLLERS:
+        raise SettingsError(f"--controller: got {conditions.controller!r:.80}, need one of {', '.join(CONTROLLERS)}")
+    if conditions.prompt is not None:
+        try:
+            named_colour(conditions.prompt)
+        except ValueError as error:
+            raise SettingsError(f"--{error}") from None
+
+
+def _check_server(policy: PolicyFlags, server: str | None, metrics_url: str | None) -> None:
+    if server is None and metrics_url is not None:
+        raise SettingsError("--metrics-url goes with --server; the demo knows its own server's")
+    if server is not None and policy.typed:
+        raise SettingsError(f"{flag_name(policy.typed[0])} cannot go with --server; pass it to `evenstep serve`")
+    if server is not None and not (server.startswith(("ws://", "wss://")) if "://" in server else server.strip()):
+        raise SettingsError(f"--server: got {server!r:.80}, need HOST:PORT for gRPC or ws://HOST:PORT for OpenPI")
+    if metrics_url is not None and not metrics_url.startswith(("http://", "https://")):
+        raise SettingsError(f"--metrics-url: got {metrics_url!r:.80}, need a URL such as http://127.0.0.1:9464/metrics")
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SettingsError(f"--output: cannot write in {folder}: {error.strerror}; choose another folder") from None
+
+
+def _run(
+    server: str, token: str | None, conditions: "Conditions", seed: int, total: int | None, robots: int
+) -> "Report":
+    from evenstep_sim.connection import SERVER_ERRORS, open_policy
+    from evenstep_sim.fleet import run_fleet
+    from evenstep_sim.report import Report
+
+    report, is_down = Report(), Event()
+
+    def on_episode(episode: "Episode") -> None:
+        is_down.clear()
+        report.add(episode)
+        count = f"{report.episodes}/{total}" if total else report.episodes
+        _say(
+            f"episode {count}: {'reached' if episode.success else 'MISSED'}, {episode.seconds:.1f} s: {episode.prompt}"
+        )
+
+    def on_outage(error: Exception) -> None:
+        if not is_down.is_set():
+            is_down.set()
+            _say(f"waiting for {server}: {error}")
+
+    seeds = itertools.islice(itertools.count(seed), total)
+    connect = partial(open_policy, server, token)
+    try:
+        with _stop_on_signal() as stop:
+            run_fleet(connect, seeds, conditions, robots, stop, on_episode, None if total else on_outage)
+    except (*SERVER_ERRORS, ValueError) as error:  # the latter for actions that this arm cannot execute
+        raise EvenstepError(f"server {server}: {error}") from None
+    return report
+
+
+@contextmanager
+def _stop_on_signal() -> Iterator[Event]:
+    stop = Event()
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _write_pictures(folder: Path, report: "Report", recompiles: int | None) -> dict[str, str]:
+    from evenstep_sim.animation import write_animation
+    from evenstep_sim.plot import write_plot
+
+    _say("drawing the animation and the plot")
+    animation, plot = folder / "demo.gif", folder / "latency.png"
+    try:
+        write_animation(animation, report.first_episodes)
+        write_plot(plot, report.calls, recompiles)
+    except OSError as error:
+        raise EvenstepError(f"--output: cannot write in {folder}: {error}") from None
+    return {"animation": str(animation), "plot": str(plot)}
+
+
+def _in_words(summary: dict[str, Any]) -> str:
+    rows = {"success": f"{summary['successes']} of {summary['episodes']}"}
+    if summary["successes"]:
+        rows["success"] += f" ({summary['success_rate']:.0%}), in {summary['mean_seconds_to_success']:.1f} s on average"
+    if summary["latency_ms"]["p50"] is not None:
+        rows["latency"] = ", ".join(f"{rank} {value:.0f} ms" for rank, value in summary["latency_ms"].items())
+    rows["requests"] = f"{summary['requests']}, of which {summary['failed_requests']} failed"
+    rows["idle ticks"] = str(summary["idle_ticks"])
+    rows["recompiles"] = "unknown; see --metrics-url" if summary["recompiles"] is None else str(summary["recompiles"])
+    rows |= {name: summary[name] for name in ("animation", "plot") if summary[name]}
+    return "\n".join(f"{name:12}{value}" for name, value in rows.items())
+
+
+def _say(text: str) -> None:
+    typer.echo(one_line(text), err=True)
