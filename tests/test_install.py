@@ -4,6 +4,7 @@ Each environment borrows from this one only the packages that its project declar
 undeclared import fails as it would for a user.
 """
 
+import json
 import os
 import pickle
 import shutil
@@ -12,6 +13,8 @@ import sys
 import sysconfig
 import tomllib
 import venv
+import warnings
+from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -19,7 +22,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.support.cases import TOLERANCE, case, relative_error
-from tests.support.server import Server
+from tests.support.server import QUICK_TORCH, Server, environment
 
 ROOT = Path(__file__).resolve().parents[1]
 ASK = """
@@ -28,6 +31,8 @@ from evenstep_client import PolicyClient
 observation, seed = pickle.load(sys.stdin.buffer)
 pickle.dump(PolicyClient(sys.argv[1]).infer(observation, seed=seed)["actions"], sys.stdout.buffer)
 """
+# A network namespace that has only loopback.
+OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "offline"]
 LOCATE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
 
 
@@ -114,10 +119,16 @@ def git_url(repository):
     return f"git+{repository.as_uri()}"
 
 
+@pytest.fixture(scope="module")
+def install(repository, tmp_path_factory):
+    """Makes one environment for each way of installing the server."""
+    return cache(lambda target: Environment(tmp_path_factory.mktemp("server"), repository, target(repository)))
+
+
 # Only onnxruntime builds engines here: once is enough to show that the exporter's needs are declared.
 @pytest.mark.parametrize(("target", "backend"), [(wheel, "onnxruntime"), (git_url, "torch")])
-def test_an_installed_server_answers_an_installed_client(repository, robot, tmp_path, target, backend):
-    installed = Environment(tmp_path / "server", repository, target(repository))
+def test_an_installed_server_answers_an_installed_client(repository, robot, install, tmp_path, target, backend):
+    installed = install(target)
     packages = [path.name for path in repository.glob("*/evenstep_*") if path.suffix != ".egg-info"]
     assert "evenstep_service" in packages
     assert [name for name in packages if not installed.holds(name)] == []
@@ -132,3 +143,13 @@ def test_an_installed_server_answers_an_installed_client(repository, robot, tmp_
         actions = pickle.loads(run(robot.bin / "python", "-c", ASK, server.grpc_address, input=question))
         assert server.metrics().total("evenstep_engine_builds_total") == (3 if backend == "onnxruntime" else 0)
     assert relative_error(actions, example.expected["actions"]) < TOLERANCE
+
+
+def test_the_demo_runs_from_the_wheel_without_a_network(install):
+    prefix = OFFLINE if shutil.which("unshare") and subprocess.run([*OFFLINE, "true"]).returncode == 0 else []
+    if not prefix:
+        warnings.warn("network namespaces are not permitted here, so the demo ran with the network", stacklevel=1)
+    command = [*prefix, install(wheel).bin / "evenstep", "demo", *QUICK_TORCH, "--episodes", 1, "--json"]
+    found = json.loads(run(*command, env=environment()))
+    assert (found["episodes"], found["successes"], found["recompiles"]) == (1, 1, 0)
+    assert Path(found["animation"]).is_file() and Path(found["plot"]).is_file()

@@ -16,7 +16,7 @@ _VIEW_NAMES = ("wrist", "exterior 1", "exterior 2")
 _WIDTH = _MAIN_WIDTH + _VIEW_SIZE[0]
 _TICKS_A_FRAME, _LAST_FRAME_MS = 2, 900
 _INK, _PAPER = (24, 26, 32), (255, 255, 255)
-_LINE_CHARACTERS = 68
+_LINE_CHARACTERS = 76
 
 
 def write_animation(path: Path, episodes: Sequence[Episode]) -> None:
@@ -51,7 +51,7 @@ def _frame(episode: Episode, tick: int, outcome: str) -> Image.Image:
         _label(draw, (left + 5, top + 2), name, 11)
     _label(draw, (10, frame.height - 26), f"{(tick + 1) / RATE_HZ:.1f} s  {outcome}".strip(), 15)
     sentence = textwrap.fill(episode.prompt, _LINE_CHARACTERS, max_lines=2, placeholder=" ...")
-    centre, font = (_WIDTH / 2, _BANNER_HEIGHT / 2), ImageFont.load_default(18)
+    centre, font = (_WIDTH / 2, _BANNER_HEIGHT / 2), ImageFont.load_default(17)
     draw.multiline_text(centre, sentence, _PAPER, font, anchor="mm", align="center")
     return frame
 

@@ -1,7 +1,7 @@
 """How the simulator reaches a server: gRPC, OpenPI's websocket, and /metrics."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,6 +19,7 @@ from evenstep_sim.controllers import Policy
 
 TIMEOUT_SECONDS = 60
 _METRICS_TIMEOUT_SECONDS = 5
+_CLOSING_SECONDS = 1
 _BUSY_REASONS = ("QUEUE_FULL", "LIMIT_EXCEEDED")
 _OUTAGE_CODES = (
     grpc.StatusCode.UNAVAILABLE,
@@ -82,6 +83,8 @@ class _OpenPIPolicy:
         self._socket.send(msgpack.packb(observation, default=_pack_array))
         frame = self._socket.recv(TIMEOUT_SECONDS)
         if isinstance(frame, str):
+            with suppress(TimeoutError):  # a server that refused because it is stopping closes next, which raises
+                self._socket.recv(_CLOSING_SECONDS)
             raise Refused(frame)
         reply = msgpack.unpackb(frame, object_hook=_unpack_array)
         if not isinstance(reply, dict) or "actions" not in reply:
