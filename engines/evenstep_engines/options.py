@@ -1,19 +1,15 @@
 """How a policy is run, as opposed to what it computes. Importing this does not import torch."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import Observation
+from evenstep_policy.settings import setting
 
 BACKENDS = ("tensorrt", "onnxruntime", "torch")
 _PRECISION_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-
-
-def _option(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
 
 
 @dataclass(frozen=True)
@@ -23,15 +19,16 @@ class CalibrationSample(Observation):
 
 @dataclass(frozen=True)
 class EngineOptions:
-    backend: str = _option("auto", f"What runs the model: auto, {', '.join(BACKENDS)}.")
-    precision: str | None = _option(None, "fp32, bf16, fp16 or fp8. Default: bf16 on a GPU, fp32 on the CPU.")
-    cache_dir: Path | None = _option(None, "Where built engines are kept. Default: ~/.cache/evenstep.")
-    max_rows: int | None = _option(None, "Most rows in one denoise call; a guided request has two. Default: 4.")
-    prompt_buckets: tuple[int, ...] | None = _option(None, "Token counts to which prompts are padded.")
-    prompt_cache_bytes: int = _option(2**30, "Device memory for the keys and values of recent prompts.")
-    calibration: Path | None = _option(None, "For fp8: a folder of observations to calibrate on.")
-    compile: bool = _option(False, "Run the torch backend's compiled path on the CPU too.")
-    build: bool = _option(True, "Build engines that the cache lacks; --no-build refuses instead.")
+    backend: str = setting("auto", f"What runs the model: auto, {', '.join(BACKENDS)}.")
+    precision: str | None = setting(None, "fp32, bf16, fp16 or fp8. Default: bf16 on a GPU, fp32 on the CPU.")
+    cache_dir: Path | None = setting(None, "Where built engines are kept. Default: ~/.cache/evenstep.")
+    max_rows: int | None = setting(None, "Most rows in one denoise call; a guided request has two. Default: 4.")
+    prompt_buckets: tuple[int, ...] | None = setting(None, "Token counts to which prompts are padded.")
+    prompt_cache_bytes: int = setting(2**30, "Device memory for the keys and values of recent prompts.")
+    calibration: Path | None = setting(None, "For fp8: a folder of observations to calibrate on.")
+    costs: Path | None = setting(None, "A table from `bench --save`, to schedule by instead of the warm-up's timings.")
+    compile: bool = setting(False, "Run the torch backend's compiled path on the CPU too.")
+    build: bool = setting(True, "Build engines that the cache lacks; --no-build refuses instead.")
 
     def __post_init__(self) -> None:
         if self.backend not in ("auto", *BACKENDS):

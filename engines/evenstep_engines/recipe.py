@@ -8,6 +8,7 @@ from typing import Any, get_args
 from evenstep_engines import cuda
 from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.base import Backend, GraphSpec, Scales
+from evenstep_engines.costs import Costs, read_costs
 from evenstep_engines.identity import Identity, execution_identity
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.plan import Plan
@@ -29,6 +30,7 @@ class Recipe:
     precision: str
     specs: list[GraphSpec]
     identities: dict[str, Identity]  # by graph
+    costs: Costs | None
 
 
 def candidate_backends(options: EngineOptions) -> Iterator[Backend]:
@@ -75,4 +77,5 @@ def make_recipe(
     identities: dict[str, Identity] = {
         spec.graph: execution_identity(spec, backend, options.cache_folder) for spec in specs
     }
-    return Recipe(checkpoint, settings, options, backend, precision, specs, identities)
+    costs = None if options.costs is None else read_costs(options.costs, identities, plan.shapes())
+    return Recipe(checkpoint, settings, options, backend, precision, specs, identities, costs)

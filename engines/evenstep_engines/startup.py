@@ -8,12 +8,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from evenstep_engines.backends.base import Backend, Engine
+from evenstep_engines.backends.base import Backend, Engine, HostEngine
 from evenstep_engines.builder import Builder
 from evenstep_engines.cache import EngineCache, Entry
 from evenstep_engines.calibration import find_scales
+from evenstep_engines.costs import Costs
 from evenstep_engines.errors import EngineError, ParityError
 from evenstep_engines.events import Observer, OnDevice, run_here
 from evenstep_engines.graphs import PlannedGraphs
@@ -46,6 +47,7 @@ class LoadedPolicy:
     device_name: str
     identities: Mapping[str, Identity]  # by graph
     verdicts: Mapping[str, Verdict]  # by graph; empty where the backend is the reference itself
+    costs: Costs | None
     fingerprint: str
     startup_seconds: Mapping[str, float]  # by phase
 
@@ -120,6 +122,20 @@ def verify_engines(
         engine.close()
 
 
+def outline_policy(
+    checkpoint: CheckpointSource,
+    settings: Mapping[str, Any],
+    options: EngineOptions,
+    revision: str | None = None,
+    calibration: Sequence[Observation] = (),
+) -> tuple[Policy, Costs | None]:
+    """A policy without engines, which can say what calls a request would make but cannot make them."""
+    opened = _open(checkpoint, revision)
+    recipe = _recipe(opened, settings, options, next(candidate_backends(options)), calibration, _SILENT)
+    graphs = PlannedGraphs(cast(Engine, HostEngine()), recipe.specs, _SILENT)
+    return Policy(opened.config, recipe.settings, load_tokenizer(opened), graphs, PromptCache(0)), recipe.costs
+
+
 def _load(
     recipe: Recipe, tokenizer: Tokenizer, observer: Observer, warm: bool, on_device: OnDevice, seconds: dict[str, float]
 ) -> LoadedPolicy:
@@ -151,6 +167,7 @@ def _load(
         device_name=recipe.backend.device_name(),
         identities=recipe.identities,
         verdicts=verdicts,
+        costs=recipe.costs,
         fingerprint=policy_fingerprint(list(recipe.identities.values()), tokenizer.digest, recipe.settings),
         startup_seconds=seconds,
     )

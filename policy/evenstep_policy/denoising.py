@@ -43,20 +43,16 @@ class Trajectory:
         self._velocities: dict[Branch, Tensor] = {}
         self._pinned: tuple[slice, Tensor] | None = None
 
-    def pin(self, start: int, values: Tensor, sigma: float) -> None:
+    def pin(self, start: int, values: Tensor) -> None:
         """Makes the state from `start` end at `values`, passing through their noised form at every step.
 
-        The state must still be noise, and `sigma` the first noise level. That path is a straight line, so it is enough
-        to start on it and to replace the model's velocity with the line's.
+        The state must still be noise. That path is a straight line, so it is enough to start on it and to replace the
+        model's velocity with the line's.
         """
         part = slice(start, start + len(values))
         velocity = self.state[part] - values
-        self.state[part] = values + sigma * velocity
+        self.state[part] = values + self.solver.first_sigma * velocity
         self._pinned = part, velocity
-
-    def upload(self, graphs: Graphs) -> None:
-        self.state = graphs.upload(self.state)
-        self._pinned = self._pinned and (self._pinned[0], graphs.upload(self._pinned[1]))
 
     @property
     def done(self) -> bool:

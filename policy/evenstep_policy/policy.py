@@ -1,8 +1,9 @@
 """An observation in, a chunk of actions out, in steps small enough for a scheduler to reorder and batch."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from evenstep_policy.denoising import Denoiser, Row, Trajectory, guided_branches
 from evenstep_policy.errors import CheckpointError, InvalidInput, NonFiniteOutput, SettingsError
 from evenstep_policy.graphs import Geometry, Graphs, Shape
 from evenstep_policy.layout import Layout, media_time, patchify, row_segment, video_segment
+from evenstep_policy.noise import Noise
 from evenstep_policy.observation import ActionChunk, Observation
 from evenstep_policy.prompts import PromptCache
 from evenstep_policy.sampler import UniPC
@@ -23,6 +25,14 @@ from evenstep_policy.settings import DOMAIN_IDS, MAX_PROMPT_BYTES, MAX_SEED, Pol
 from evenstep_policy.tokenizer import Tokenizer, Tokens
 
 _AS_SET = Sampling()
+
+
+class _Start(NamedTuple):
+    """What the first state is made from, besides the picture. Rows have the model's full width."""
+
+    noise: Future[torch.Tensor]
+    clean_rows: torch.Tensor
+    committed_rows: torch.Tensor
 
 
 @dataclass(eq=False)
@@ -35,6 +45,7 @@ class Job:
     canvas: NDArray[Any] | None  # None once it is encoded
     trajectory: Trajectory
     start_pose: NDArray[Any] | None
+    start: _Start
 
     @property
     def done(self) -> bool:
@@ -96,7 +107,9 @@ class Policy:
         self.layout = policy_layout(config, settings)
         self._denoiser = Denoiser(config, self.layout, graphs, cache)
         self._unconditional = tokenizer.encode("")
-        self.job_bytes = self.layout.free.nbytes + 3 * self.canvas.height * self.canvas.width  # held while it waits
+        frames = settings.action_chunk_size // FRAMES_PER_LATENT + 1
+        self._noise = Noise((config.latent_channel, frames, *self.canvas.latent_size), self.layout.shapes["action"])
+        self.job_bytes = 2 * self.layout.free.nbytes + 3 * self.canvas.height * self.canvas.width  # held while it waits
 
     def infer(self, observation: Observation, seed: int, sampling: Sampling = _AS_SET) -> ActionChunk:
         job = self.prepare(observation, seed, sampling)
@@ -110,17 +123,23 @@ class Policy:
         check_number("seed", seed, 0, MAX_SEED, whole=True)
         picture = droid.composite(observation)
         rows, start_pose = droid.clean_rows(observation, settings), droid.starting_pose(observation, settings)
-        caption = action_caption(_checked_prompt(observation.prompt), droid.VIEW_DESCRIPTION, settings, self.canvas)
+        caption = self._caption(observation.prompt)
         tokens = self.tokenizer.encode(caption)
-        solver = UniPC(int(sampling.num_steps or settings.num_steps), sampling.shift or settings.shift)
-        guidance = settings.guidance if sampling.guidance is None else sampling.guidance
-        low, high = settings.guidance_interval or (-np.inf, np.inf)
-        scales = [guidance if low < timestep < high else 1.0 for timestep in solver.timesteps]
-        branches = guided_branches(tokens, self._unconditional, scales)
-        trajectory = Trajectory(self._noise(int(seed), rows), branches, solver, DOMAIN_IDS[settings.domain_name])
-        self._commit(trajectory, droid.committed_rows(observation, settings, start_pose), solver.first_sigma)
+        committed = droid.committed_rows(observation, settings, start_pose)
+        trajectory = self._trajectory(tokens, sampling)
         canvas = self.canvas.paint(resize(picture, settings.image_height, settings.image_width))
-        return Job(int(seed), caption, tokens, canvas, trajectory, start_pose)
+        start = _Start(self._noise.draw(int(seed)), self._widened(rows), self._widened(committed))
+        return Job(int(seed), caption, tokens, canvas, trajectory, start_pose, start)
+
+    def expect_seed(self, seed: int) -> None:
+        """Draws the noise of a request that has not arrived yet."""
+        self._noise.draw(seed)
+
+    def usual_shapes(self, prompt: str) -> list[Shape]:
+        """The calls of a request whose prompt is cached, as it is for all but the first of an episode."""
+        trajectory = self._trajectory(self.tokenizer.encode(self._caption(prompt)), _AS_SET)
+        shapes = self._denoiser.remaining_shapes(trajectory)
+        return [Shape("encode"), *(shape for shape in shapes if shape.graph != "prefill")]
 
     def next_step(self, jobs: Sequence[Job]) -> Step:
         """What `step` would do: advance the first job, and with it any others that can share its denoise call."""
@@ -164,28 +183,38 @@ class Policy:
             raise NonFiniteOutput("the model produced NaN or infinity")
         return ActionChunk(actions, settings.action_space, settings.conditioning_fps, job.seed)
 
-    def _noise(self, seed: int, clean_rows: NDArray[Any]) -> torch.Tensor:
-        """The first state, but for the picture. Both draws start from the seed, as on NVIDIA's server."""
-        frames = self.settings.action_chunk_size // FRAMES_PER_LATENT + 1
-        shapes = (self.config.latent_channel, frames, *self.canvas.latent_size), self.layout.shapes["action"]
-        video, actions = (np.random.RandomState(seed).standard_normal(shape).astype(np.float32) for shape in shapes)
-        count, width = clean_rows.shape
-        actions[:count, :width], actions[:, width:] = clean_rows, 0
-        return torch.cat([patchify(torch.from_numpy(video)).flatten(), torch.from_numpy(actions).flatten()])
+    def _caption(self, prompt: str) -> str:
+        return action_caption(_checked_prompt(prompt), droid.VIEW_DESCRIPTION, self.settings, self.canvas)
 
-    def _commit(self, trajectory: Trajectory, rows: NDArray[Any], sigma: float) -> None:
-        if len(rows):
-            width = self.config.action_dim
-            values = torch.from_numpy(np.pad(rows, ((0, 0), (0, width - rows.shape[1])))).float().flatten()
-            trajectory.pin(len(trajectory.state) - self.settings.action_chunk_size * width, values, sigma)
+    def _trajectory(self, tokens: Tokens, sampling: Sampling) -> Trajectory:
+        """Its state comes with the encoded picture."""
+        settings = self.settings
+        solver = UniPC(int(sampling.num_steps or settings.num_steps), sampling.shift or settings.shift)
+        guidance = settings.guidance if sampling.guidance is None else sampling.guidance
+        low, high = settings.guidance_interval or (-np.inf, np.inf)
+        scales = [guidance if low < timestep < high else 1.0 for timestep in solver.timesteps]
+        branches = guided_branches(tokens, self._unconditional, scales)
+        return Trajectory(torch.empty(0), branches, solver, DOMAIN_IDS[settings.domain_name])
+
+    def _widened(self, rows: NDArray[Any]) -> torch.Tensor:
+        widened = np.zeros((len(rows), self.config.action_dim), np.float32)
+        widened[:, : rows.shape[1]] = rows
+        return torch.from_numpy(widened)
 
     def _encode(self, job: Job) -> None:
         assert job.canvas is not None
-        feed = {"canvas": self.graphs.upload(torch.from_numpy(job.canvas)[None])}
+        upload, settings, start = self.graphs.upload, self.settings, job.start
+        latent = self.graphs.run(Shape("encode"), {"canvas": upload(torch.from_numpy(job.canvas)[None])})["latent"]
         height, width = self.canvas.latent_size
-        first_frame = patchify(self.graphs.run(Shape("encode"), feed)["latent"][0, :, None, :height, :width])
-        job.trajectory.upload(self.graphs)
-        self.layout.split(job.trajectory.state)["video"][: len(first_frame)] = first_frame
+        first_frame = patchify(latent[0, :, None, :height, :width])
+        state = job.trajectory.state = upload(start.noise.result()).clone()
+        video, actions = self.layout.split(state).values()
+        video[: len(first_frame)] = first_frame
+        actions[: settings.history_length] = upload(start.clean_rows)
+        actions[:, droid.ROW_WIDTHS[settings.action_space] :] = 0
+        if len(start.committed_rows):
+            first_action = len(state) - settings.action_chunk_size * self.config.action_dim
+            job.trajectory.pin(first_action, upload(start.committed_rows).flatten())
         job.canvas = None
 
 

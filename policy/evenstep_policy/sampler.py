@@ -18,6 +18,9 @@ class Solver(Protocol):
     @property
     def timesteps(self) -> tuple[float, ...]: ...
 
+    @property
+    def first_sigma(self) -> float: ...
+
     def advance(self, index: int, state: Tensor, velocity: Tensor) -> Tensor:
         """The state after step `index`."""
 

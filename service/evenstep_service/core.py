@@ -11,8 +11,6 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from evenstep_client._images import decode_image
 from evenstep_client._wire import IMAGE_KEYS, Reply, Request
 from evenstep_policy.observation import ActionChunk, Observation
@@ -25,6 +23,7 @@ from evenstep_service.metrics import STAGES, Metrics
 from evenstep_service.options import ServingOptions
 from evenstep_service.ordering import Work
 from evenstep_service.scheduler import Scheduler, fail
+from evenstep_service.seeds import Seeds
 from evenstep_service.terminal import one_line
 
 if TYPE_CHECKING:
@@ -74,7 +73,7 @@ class Core:
         self.stopping = asyncio.Event()
         self._options, self._limits = options, options.robot_limits()
         self._admission = Admission(options.max_queued_requests, options.max_queued_bytes)
-        self._seeds = np.random.default_rng(options.seed)
+        self._seeds = Seeds(options.seed, options.deterministic_seed)
         self._pool = ThreadPoolExecutor(_PREPARE_THREADS, thread_name_prefix="prepare")
         self._installed: _Installed | None = None
         self._started = asyncio.Event()
@@ -94,7 +93,8 @@ class Core:
         """Later requests go to `loaded`, which must be warm. The core closes it."""
         self._options.check_action_space(loaded.policy.settings.action_space)
         # A GPU runs behind the host, so the time that a step takes there says little about that step.
-        estimates = Estimates(loaded.graphs.warmup_seconds, learns=loaded.graphs.device.type == "cpu")
+        learns, measured = loaded.graphs.device.type == "cpu", loaded.costs is not None
+        estimates = Estimates(loaded.costs or loaded.graphs.warmup_seconds, learns, measured)
         old, self._installed = self._installed, _Installed(loaded, estimates)
         self.metrics.describe_policy(loaded)
         self._started.set()
@@ -202,6 +202,8 @@ class Core:
             if call.lane is not None:
                 call.lane.last = work
             self.scheduler.submit(work, previous)
+            if call.prepared and call.prepared[0].seed is None:
+                work.policy.expect_seed(self._seeds.following)
             if call.lane is not None or call.deadline != math.inf:
                 loop.call_soon_threadsafe(_on_queued, call)
         except Exception as error:
@@ -214,18 +216,13 @@ class Core:
         if started >= call.deadline:
             raise out_of_time()
         sampling = Sampling(request.num_steps, request.guidance, request.shift)
-        job = policy.prepare(observation_of(request), self._seed(request), sampling)
+        seed = self._seeds.take() if request.seed is None else request.seed
+        job = policy.prepare(observation_of(request), seed, sampling)
         due = call.arrived + policy.settings.chunk_seconds if call.deadline == math.inf else call.deadline
         work = Work(policy, installed.loaded.graphs.engine, installed.estimates, job, call.result, due, call.deadline)
         work.seconds["prepare"] = time.monotonic() - started
         call.prepared = request, work
         return work
-
-    def _seed(self, request: Request) -> int:
-        """As NVIDIA's server chooses it."""
-        if request.seed is not None:
-            return request.seed
-        return (self._options.seed or 0) if self._options.deterministic_seed else int(self._seeds.integers(0, 2**31))
 
     def _reply(self, call: _Call, chunk: ActionChunk, loaded: "LoadedPolicy") -> Reply:
         assert call.prepared is not None

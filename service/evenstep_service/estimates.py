@@ -14,7 +14,8 @@ _RECENT_CALLS = 5
 class Estimates:
     """Starts from `seconds`, and with `learns` follows the latest calls. Only the device's thread may use it."""
 
-    def __init__(self, seconds: Mapping["Shape", float], learns: bool) -> None:
+    def __init__(self, seconds: Mapping["Shape", float], learns: bool, measured: bool = False) -> None:
+        self._measured = measured
         self._initial, self._current, self._learns = seconds, dict(seconds), learns
         self._recent: dict[Shape, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT_CALLS))
 
@@ -25,6 +26,10 @@ class Estimates:
 
     def expected(self, shapes: Iterable["Shape"]) -> float:
         return sum(self._current.get(shape, 0.0) for shape in shapes)
+
+    def favours_sharing(self, shared: "Shape", apart: Iterable["Shape"]) -> bool:
+        """One warm-up run of each shape is too rough to tell, so without a measured table the answer is yes."""
+        return not self._measured or self._initial[shared] < sum(self._initial[shape] for shape in apart)
 
     def at_best(self, shapes: Iterable["Shape"]) -> float:
         return sum(min(self._current.get(shape, 0.0), self._initial.get(shape, 0.0)) for shape in shapes)

@@ -70,7 +70,11 @@ def choose(queue: Sequence[Work], now: float) -> list[Work]:
 
 def _may_share(group: Sequence[Work], now: float) -> bool:
     policy = group[0].policy
-    if group[-1].policy is not policy or policy.shared_shape([work.job for work in group]) is None:
+    jobs = [work.job for work in group]
+    if group[-1].policy is not policy or (shared := policy.shared_shape(jobs)) is None:
+        return False
+    apart = (shape for part in (jobs[:-1], jobs[-1:]) if (shape := policy.shared_shape(part)))
+    if not group[0].estimates.favours_sharing(shared, apart):
         return False
     # They end together, at the latest when they would have one after the other.
     deadline = min(work.deadline for work in group)

@@ -35,7 +35,7 @@ def test_at_every_step_the_model_sees_their_noised_values(engine_cache):
     target = torch.tensor([0.25] * 7 + [0.75])  # the model's gripper runs the other way
     plain = np.linspace(0.999, 0, 5)
     for step, sigma in enumerate(5 * plain / (1 + 4 * plain)):
-        while job.trajectory.step < step:
+        while job.canvas is not None or job.trajectory.step < step:
             policy.step([job])
         rows = policy.layout.split(job.trajectory.state)["action"][1:5, :8]
         torch.testing.assert_close(rows, (1 - sigma) * target + sigma * noise, atol=1e-5, rtol=0)

@@ -12,6 +12,7 @@ import pytest
 from evenstep_client import _wire
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_client.v1 import policy_pb2_grpc
+from evenstep_policy.graphs import Shape
 from evenstep_service.access import Access
 from evenstep_service.core import Core
 from evenstep_service.grpc_door import GrpcDoor
@@ -150,6 +151,26 @@ async def test_sharing_never_breaks_a_deadline():
         rig.release()
         await asyncio.gather(*calls)
         assert rig.order == "held tight x+y"
+
+
+@pytest.mark.parametrize(("two_rows", "order"), [(1.5, "held a+b"), (2.5, "held a b")])
+@in_loop
+async def test_with_a_cost_table_requests_share_a_call_only_where_that_is_faster(two_rows, order):
+    async with running(max_rows=2) as rig:
+        rig.core.install(rig.policy.loaded("cuda", {Shape("denoise", 1): 1.0, Shape("denoise", 2): two_rows}))
+        calls = [await rig.send(name) for name in ("held", "a", "b")]
+        rig.release()
+        await asyncio.gather(*calls)
+        assert rig.order == order
+
+
+@in_loop
+async def test_a_cost_table_beats_the_warm_ups_timings():
+    async with running() as rig:
+        rig.core.install(rig.policy.loaded("cuda", {Shape("denoise", 1): 100.0}))
+        rig.release()
+        assert await reason(rig.stub.Infer(request("hopeless", 50))) == (Code.DEADLINE_EXCEEDED, "BUDGET_EXPIRED")
+        assert rig.order == ""
 
 
 @pytest.mark.parametrize("bound", [{"max_queued_requests": 2}, {"max_queued_bytes": 3000}], ids=["count", "bytes"])

@@ -40,6 +40,9 @@ class SleepingPolicy:
     def prepare(self, observation, seed, sampling):
         return Job(observation.prompt, seed, self._steps)
 
+    def expect_seed(self, seed):
+        pass
+
     def shared_shape(self, jobs):
         return Shape("denoise", len(jobs)) if len(jobs) <= self._max_rows else None
 
@@ -60,13 +63,15 @@ class SleepingPolicy:
     def finish(self, job):
         return ActionChunk(np.tile(np.float32([*POSE, 0]), (32, 1)), "joint_pos", 15.0, job.seed)
 
-    def loaded(self, device="cpu"):
+    def loaded(self, device="cpu", costs=None):
         graphs = SimpleNamespace(
             warmup_seconds={Shape("denoise", rows): rows * self._step_seconds for rows in range(1, self._max_rows + 1)},
             device=SimpleNamespace(type=device),
             engine=SimpleNamespace(synchronize=lambda: None),
         )
-        return SimpleNamespace(policy=self, graphs=graphs, verdicts={}, fingerprint="sleeping", close=lambda: None)
+        return SimpleNamespace(
+            policy=self, graphs=graphs, verdicts={}, costs=costs, fingerprint="sleeping", close=lambda: None
+        )
 
 
 def command(steps, step_seconds, max_rows=1):

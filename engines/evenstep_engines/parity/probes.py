@@ -48,7 +48,7 @@ def planned_calls(spec: GraphSpec) -> Iterator[Call]:
             yield Call(shape, tuple(islice(cycle([*edges, *shorter]), shape.rows)))
 
 
-def probe(spec: GraphSpec, length: int) -> Feed:
+def probe(spec: GraphSpec, length: int, loud: bool = True) -> Feed:
     """The reference's input for a prompt of `length` tokens: one row, with no padding to mask."""
     random = torch.Generator().manual_seed(length)
     config = spec.checkpoint.config
@@ -58,7 +58,7 @@ def probe(spec: GraphSpec, length: int) -> Feed:
     stored = length if spec.graph == "denoise" else (length - 1) // chunk * chunk  # prefill runs the last chunk
     inputs = spec.inputs(Shape(spec.graph, 1, stored))
     feed = {name: torch.randn(tensor.shape, generator=random) for name, tensor in inputs.items()}
-    feed["values"][..., -1:, :] *= _loudness(spec, length)
+    feed["values"][..., -1:, :] *= _loudness(spec, length) if loud else 1
     # Values that every precision holds exactly, so that all of them are given the same input.
     feed |= {name: feed[name].half().bfloat16() for name in _SLOTS[spec.graph]}
     feed["valid_length"] = torch.tensor([length])

@@ -124,9 +124,9 @@ class MLP(Module):
     def _activate(self, inner: Tensor) -> Tensor:
         if self.gated:
             gate, up = inner.chunk(2, -1)
-            return F.silu(gate) * up
-        inner = F.relu(inner)
-        return inner * inner
+            return F.silu(gate) * up if inner.requires_grad else F.silu(gate).mul_(up)
+        inner = inner.relu_()  # the largest tensor of a layer, and nothing else reads it
+        return inner * inner if inner.requires_grad else inner.mul_(inner)
 
 
 def split_heads(x: Tensor, config: ModelConfig, *counts: int) -> list[Tensor]:

@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.settings import PolicySettings
+from evenstep_service.presets import PRESETS
 from evenstep_service.source import PolicySource
 
 NUMBER_LIST = "N ..."  # the metavar of a flag that takes several numbers
@@ -108,10 +109,14 @@ def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
     own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "policy"]
     groups: dict[str, Any] = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
 
-    def run(context: Any, checkpoint: str | None, revision: str | None, **values: Any) -> None:
+    def run(context: Any, checkpoint: str | None, revision: str | None, preset: str | None, **values: Any) -> None:
         settings, options = _take(PolicySettings, values), _take(EngineOptions, values)
-        names = ("checkpoint", "revision", *options, *settings)
+        names = ("checkpoint", "revision", "preset", *options, *settings)
         typed = tuple(name for name in names if context.get_parameter_source(name).name == "COMMANDLINE")
+        if preset is not None:
+            if preset not in PRESETS:
+                raise SettingsError(f"--preset: got {preset!r:.40}, need one of {', '.join(PRESETS)}")
+            settings, options = PRESETS[preset].settings | settings, PRESETS[preset].options | options
         grouped = {name: owner(**_take(owner, values)) for name, owner in groups.items()}
         policy = PolicyFlags(checkpoint, revision, settings, EngineOptions(**options), typed)
         command(policy=policy, **grouped, **values)
@@ -121,6 +126,7 @@ def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
         inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
         _parameter("checkpoint", str, "A checkpoint folder, a Hugging Face Hub id, or demo (simulator only)."),
         _parameter("revision", str, "The Hub branch, tag or commit."),
+        _parameter("preset", str, f"Faster, and changes the actions: {', '.join(PRESETS)}."),
         *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own if parameter.name not in groups),
         *(_field_parameter(owner, field) for owner in owners for field in fields(owner)),
     ]

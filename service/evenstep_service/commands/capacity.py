@@ -1,0 +1,54 @@
+"""`evenstep capacity`"""
+
+import json
+import math
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from evenstep_policy.errors import SettingsError
+from evenstep_policy.settings import check_number
+from evenstep_service.capacity import capacity as compute_capacity
+from evenstep_service.commands._flags import PolicyFlags, with_policy_flags
+from evenstep_service.terminal import configure_logging
+
+
+@with_policy_flags
+def capacity(
+    policy: PolicyFlags,
+    replan_hz: Annotated[
+        float | None, typer.Option(help="Requests a second from each robot. Default: one a chunk.")
+    ] = None,
+    deadline_ms: Annotated[float | None, typer.Option(help="Default: the time between a robot's requests.")] = None,
+    robots: Annotated[int | None, typer.Option(help="Also say how many replicas these need.", min=1)] = None,
+    prompt: Annotated[str, typer.Option(help="A task of typical length.")] = "Put the banana in the bowl",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of sentences.")] = False,
+) -> None:
+    """Say how many robots one replica serves, from the table that `bench --save` wrote. Pass `serve`'s flags."""
+    source = policy.source()
+    if source.options.costs is None:
+        raise SettingsError("no cost table given: pass --costs with the file that `evenstep bench --save` wrote")
+    for name, value in (("--replan-hz", replan_hz), ("--deadline-ms", deadline_ms)):
+        check_number(name, 1 if value is None else value, 0.001, 10**7)
+    configure_logging()
+    calibration = source.calibration()
+    from evenstep_engines.startup import outline_policy
+
+    outline, costs = outline_policy(source.checkpoint, source.settings, source.options, source.revision, calibration)
+    assert costs is not None
+    rate = replan_hz or 1 / outline.settings.chunk_seconds
+    deadline = deadline_ms / 1000 if deadline_ms else 1 / rate
+    answer = compute_capacity(outline.usual_shapes(prompt), costs, rate, deadline)
+    replicas = math.ceil(robots / answer.robots) if robots and answer.robots else None
+    if as_json:
+        typer.echo(json.dumps({"replan_hz": rate, "deadline_s": deadline, **asdict(answer), "replicas": replicas}))
+        return
+    typer.echo(f"A request takes {answer.request_s * 1000:.0f} ms of device time once its prompt is cached.")
+    typer.echo(f"At {rate:.3g} requests a second each and a deadline of {deadline * 1000:.0f} ms, one replica serves:")
+    typer.echo(f"  {answer.robots} robots, even if they all ask at once")
+    typer.echo(f"  {answer.robots_if_staggered} robots, if they ask at evenly spread moments")
+    if robots:
+        typer.echo(
+            f"{robots} robots need {replicas} replicas." if replicas else "No number of replicas is fast enough."
+        )
