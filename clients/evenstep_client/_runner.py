@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenstep_client._errors import PolicyError
-from evenstep_client._seam import blend
+from evenstep_client._seam import blend, carry_on
 from evenstep_client._wire import ACTION_SPACES, COMMITTED
 
 _Observation = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
@@ -59,7 +59,8 @@ class ChunkRunner:
     `blend_ticks` is the length of the fade from one chunk to the next. `replan_ticks` asks again after that many rows,
     rather than only as the chunk nears its end. `commit` sends the rows that will run during the wait, for the answer
     to continue. `action_space` is for servers whose replies do not state it. `executor` runs the requests in place of a
-    background thread, which lets a simulator decide the tick at which each one finishes.
+    background thread, which lets a simulator decide the tick at which each one finishes. An answer that comes more than
+    `max_age_ticks` after its observation is dropped and asked for again; None accepts any age.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class ChunkRunner:
         *,
         blend_ticks: int = 4,
         replan_ticks: int | None = None,
+        max_age_ticks: int | None = 75,  # 5 s at 15 Hz, which leaves room for a small policy on a CPU
         commit: bool = False,
         action_space: str = "joint_pos",
         executor: Executor | None = None,
@@ -75,9 +77,11 @@ class ChunkRunner:
         _check_ticks("blend_ticks", blend_ticks, 0)
         if replan_ticks is not None:
             _check_ticks("replan_ticks", replan_ticks, 1)
+        if max_age_ticks is not None:
+            _check_ticks("max_age_ticks", max_age_ticks, 1)
         if action_space not in ACTION_SPACES:
             raise ValueError(f"action_space: got {action_space!r}, need one of {', '.join(ACTION_SPACES)}")
-        self._policy = policy
+        self._policy, self._max_age_ticks = policy, max_age_ticks
         self._blend_ticks, self._replan_ticks, self._commit = blend_ticks, replan_ticks, commit
         self._default_space = self._space = action_space
         self._submit: Callable[..., Future[Any]] = _in_background if executor is None else executor.submit
@@ -139,18 +143,24 @@ class ChunkRunner:
         if request is None or not request.future.done():
             return
         self._request = None
+        age = self._tick - request.tick
         try:
-            self._adopt(request.future.result(), skip=self._executed - request.executed)
+            self._adopt(request.future.result(), age, skip=self._executed - request.executed)
         except Exception as error:
             self._error, self._retry_tick = error, self._tick + self._retry_pause
             self._retry_pause = min(2 * self._retry_pause, _MAX_RETRY_PAUSE_TICKS)
             if not _may_pass(error):
                 raise
         else:
-            self._delays.append(self._tick - request.tick)
+            self._delays.append(age)
             self._error, self._retry_pause = None, 1
 
-    def _adopt(self, result: Mapping[str, Any], skip: int) -> None:
+    def _adopt(self, result: Mapping[str, Any], age: int, skip: int) -> None:
+        if self._max_age_ticks is not None and age > self._max_age_ticks:
+            raise TimeoutError(
+                f"dropped an answer that came {age} ticks after its observation; max_age_ticks is "
+                f"{self._max_age_ticks}. For a server this slow, raise it or pass None"
+            )
         space = result.get("action_space", self._default_space)
         chunk = _checked_chunk(result, space)
         if self._last is not None and (space, chunk.shape[1]) != (self._space, len(self._last)):
@@ -158,7 +168,12 @@ class ChunkRunner:
             raise ValueError(f"actions: got rows of {chunk.shape[1]} {space} values after {was}; call reset() first")
         plan = chunk[skip:]
         if self._last is not None:
-            old = self._plan if len(self._plan) else np.tile(self._last, (self._blend_ticks, 1))  # or where it holds
+            if len(self._plan):
+                old = self._plan
+            elif 0 < skip == age and len(plan):  # the plan ran out only now, so the robot is still moving
+                old = carry_on(self._last, chunk[skip - 1 :], space)
+            else:
+                old = np.tile(self._last, (self._blend_ticks, 1))  # where it holds
             plan = blend(old, plan, self._blend_ticks, space)
         self._plan, self._space, self._chunk_size, self._new_chunk = plan, space, len(chunk), len(plan) > 0
 

@@ -13,14 +13,34 @@ def blend(old: NDArray[Any], new: NDArray[Any], ticks: int, action_space: str) -
 
     The last column is the gripper, which is not faded: half closed is what neither plan wanted.
     """
-    count = min(ticks, len(old), len(new))  # padding `old` would brake a robot whose two plans agree
+    count = min(ticks, len(new))
+    if not count:
+        return new
+    if len(old) < count:  # padding `old` with its last row would brake a robot whose two plans agree
+        old = np.concatenate([old, carry_on(old[-1], new[len(old) - 1 : count], action_space)])
     old = old[:count]
-    weights = (np.arange(1, count + 1) / (count + 1))[:, None]
+    weights = (np.arange(1, count + 1) / (ticks + 1))[:, None]
     blended = new.copy()
     blended[:count, :-1] = (old + weights * (new[:count] - old))[:, :-1]
     if action_space == "midtrain":
         blended[:count, _QUATERNION] = _slerp(old[:, _QUATERNION], new[:count, _QUATERNION], weights)
     return blended
+
+
+def carry_on(last: NDArray[Any], new: NDArray[Any], action_space: str) -> NDArray[Any]:
+    """Rows to follow `last` that move as `new` does. `new[0]` is for the same tick as `last`, and gives no row."""
+    rows = new[1:] + (last - new[0])
+    if action_space == "midtrain":
+        turns = _product(_unit(new[1:, _QUATERNION]), _unit(new[:1, _QUATERNION]) * [-1, -1, -1, 1])
+        rows[:, _QUATERNION] = _product(turns, last[None, _QUATERNION])
+    return rows
+
+
+def _product(left: NDArray[Any], right: NDArray[Any]) -> NDArray[Any]:
+    """Of rows of quaternions x, y, z, w: the rotation `right`, then `left`."""
+    vector = left[:, 3:] * right[:, :3] + right[:, 3:] * left[:, :3] + np.cross(left[:, :3], right[:, :3])
+    scalar = left[:, 3] * right[:, 3] - np.sum(left[:, :3] * right[:, :3], axis=1)
+    return np.column_stack([vector, scalar])
 
 
 def _slerp(start: NDArray[Any], end: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:

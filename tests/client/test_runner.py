@@ -62,7 +62,7 @@ def executed(ticks):
 
 
 @pytest.mark.parametrize("replan_ticks", [None, 1, 8])
-@pytest.mark.parametrize("delay", [0, 3, 9, 15])
+@pytest.mark.parametrize("delay", [0, 3, 9, 15, 16])
 def test_no_tick_is_idle_after_the_first_chunk(delay, replan_ticks):
     rig = Rig(delay, replan_ticks=replan_ticks)
     ticks = rig.run(200 + delay)
@@ -102,6 +102,45 @@ def test_a_seam_is_faded_except_for_the_gripper():
     seam = [tick.new_chunk for tick in ticks].index(True)
     assert np.diff(executed(ticks))[seam - 1 : seam + 5].tolist() == [3, 3, 3, 3, 3, 1]
     assert ticks[seam].action[7] - ticks[seam - 1].action[7] == 11
+
+
+@pytest.mark.parametrize("delay", [13, 14, 15, 16])
+def test_the_fade_keeps_its_length_when_the_old_plan_ends_sooner(delay):
+    rig = Rig(delay)
+    rig.run(delay + 1)
+    rig.shift = 10
+    ticks = rig.run(40)
+    seam = [tick.new_chunk for tick in ticks].index(True)
+    assert np.diff(executed(ticks))[seam - 1 : seam + 5].tolist() == [3, 3, 3, 3, 3, 1]
+
+
+@pytest.mark.parametrize("apart", [0, 1.0])
+@pytest.mark.parametrize("delay", [14, 15, 16])
+def test_a_turning_hand_closes_the_gap_evenly_when_the_old_plan_ends_sooner(delay, apart):
+    turning = Rotation.from_rotvec(np.arange(48)[:, None] * [0, 0.06, 0.08]) * Rotation.from_rotvec([0.2, 0.5, 0])
+    wanted = turning * Rotation.from_rotvec([apart, 0, 0])
+    rig = Rig(delay, action_space="midtrain")
+    rig.reply = {"actions": np.pad(turning[:32].as_quat(), [(0, 0), (3, 1)])}
+    rig.run(delay + 1)
+    rig.reply = {"actions": np.pad(-wanted[16:].as_quat(), [(0, 0), (3, 1)])}
+    hand = Rotation.from_quat([tick.action[3:7] for tick in rig.run(20 + delay)[-5:]])
+    gaps = (wanted[16 + delay : 21 + delay].inv() * hand).magnitude()
+    np.testing.assert_allclose(gaps, apart * np.array([0.8, 0.6, 0.4, 0.2, 0]), atol=1e-5)
+
+
+def test_an_old_answer_is_dropped_reported_and_asked_for_again():
+    rig = Rig(900)
+    rig.run(1)
+    rig.delay, rig.position = 2, 500.0
+    ticks = rig.run(904)
+    assert executed(ticks) == [501, 502]
+    assert "came 900 ticks after its observation; max_age_ticks is 75" in str(ticks[899].error)
+    assert ticks[-1].error is None
+
+
+@pytest.mark.parametrize(("delay", "limit", "rows"), [(10, 10, [101]), (11, 10, []), (900, None, [101])])
+def test_max_age_ticks_sets_the_oldest_answer_that_runs(delay, limit, rows):
+    assert executed(Rig(delay, max_age_ticks=limit).run(delay + 1)) == rows
 
 
 def test_a_plan_that_ran_out_is_padded_with_its_last_row():
