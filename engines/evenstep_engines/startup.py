@@ -52,6 +52,7 @@ class LoadedPolicy:
     startup_seconds: Mapping[str, float]  # by phase
 
     def close(self) -> None:
+        self.policy.cache.clear()
         self.graphs.engine.close()
 
 

@@ -72,6 +72,10 @@ class PromptCache:
             self._slots.move_to_end(tokens)
         return self._slots.get(tokens)
 
+    def clear(self) -> None:
+        self._slots.clear()
+        self.nbytes = 0
+
     def put(self, tokens: Tokens, slot: Slot) -> None:
         if tokens in self._slots or slot.nbytes > self._max_bytes:
             return

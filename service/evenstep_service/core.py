@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING
 
 from evenstep_client._images import decode_image
@@ -40,7 +40,7 @@ Read = Callable[[], Request]  # decodes a request; called off the event loop
 
 @dataclass
 class Lane:
-    """One robot's stream. Let each request settle before giving the next."""
+    """One robot's stream. Give each request a new `settled`, and wait for that before giving the next."""
 
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # the latest is queued, or has failed
     last: Work | None = None
@@ -59,6 +59,7 @@ class _Call:
     arrived: float  # this and `deadline` are on the time.monotonic() clock
     deadline: float
     lane: Lane | None = None
+    settled: asyncio.Event | None = None  # its own: by the time it ends, the lane has the next request's
     request_id: str = field(default_factory=lambda: secrets.token_hex(8))
     result: Future[ActionChunk] = field(default_factory=Future)
     prepared: tuple[Request, Work] | None = None
@@ -117,11 +118,12 @@ class Core:
         `size` is the message's bytes, `timeout` the transport's own deadline in seconds from now, and `wait` says to
         wait for room in a full queue rather than fail.
         """
+        call = _call(read, timeout, lane)
         try:
-            return await self._counted(_call(read, timeout, lane), lambda: self._admit(1, size, wait))
+            return await self._counted(call, lambda: self._admit(1, size, wait))
         finally:
-            if lane is not None:
-                lane.settled.set()
+            if call.settled is not None:
+                call.settled.set()
 
     async def infer_batch(self, reads: Sequence[Read], size: int, timeout: float | None) -> list[Reply | Failure]:
         """The batch is admitted whole or refused whole; after that each request ends alone."""
@@ -221,7 +223,7 @@ class Core:
         due = call.arrived + policy.settings.chunk_seconds if call.deadline == math.inf else call.deadline
         work = Work(policy, installed.loaded.graphs.engine, installed.estimates, job, call.result, due, call.deadline)
         work.seconds["prepare"] = time.monotonic() - started
-        call.prepared = request, work
+        call.prepared = replace(request, **dict.fromkeys(IMAGE_KEYS)), work  # only the canvas counts as queued
         return work
 
     def _reply(self, call: _Call, chunk: ActionChunk, loaded: "LoadedPolicy") -> Reply:
@@ -264,14 +266,14 @@ def observation_of(request: Request) -> Observation:
 
 def _call(read: Read, timeout: float | None, lane: Lane | None = None) -> _Call:
     now = time.monotonic()
-    return _Call(read, now, math.inf if timeout is None else now + timeout, lane)
+    return _Call(read, now, math.inf if timeout is None else now + timeout, lane, lane.settled if lane else None)
 
 
 def _on_queued(call: _Call) -> None:
     if call.result.done():
         return
-    if call.lane is not None:
-        call.lane.settled.set()
+    if call.settled is not None:
+        call.settled.set()
     if call.deadline != math.inf:  # the scheduler looks only between steps, and the client should not wait for that
         delay = call.deadline - time.monotonic()
         call.timer = asyncio.get_running_loop().call_later(delay, fail, call.result, out_of_time())

@@ -9,13 +9,14 @@ if TYPE_CHECKING:
     from evenstep_policy.graphs import Shape
 
 _RECENT_CALLS = 5
+_TRUST_AFTER_REFUSAL = 0.8
 
 
 class Estimates:
     """Starts from `seconds`, and with `learns` follows the latest calls. Only the device's thread may use it."""
 
     def __init__(self, seconds: Mapping["Shape", float], learns: bool, measured: bool = False) -> None:
-        self._measured = measured
+        self._measured, self._trust = measured, 1.0
         self._initial, self._current, self._learns = seconds, dict(seconds), learns
         self._recent: dict[Shape, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT_CALLS))
 
@@ -32,4 +33,9 @@ class Estimates:
         return not self._measured or self._initial[shared] < sum(self._initial[shape] for shape in apart)
 
     def at_best(self, shapes: Iterable["Shape"]) -> float:
-        return sum(min(self._current.get(shape, 0.0), self._initial.get(shape, 0.0)) for shape in shapes)
+        seconds = sum(min(self._current.get(shape, 0.0), self._initial.get(shape, 0.0)) for shape in shapes)
+        return seconds * self._trust
+
+    def doubt(self) -> None:
+        """Lowers `at_best`, so that one slow timing cannot make an idle server refuse a feasible deadline for ever."""
+        self._trust *= _TRUST_AFTER_REFUSAL

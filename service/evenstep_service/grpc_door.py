@@ -26,6 +26,8 @@ _OPTIONS = (
     # Lets a client ping often enough to notice a dead link; by default it would be disconnected for that.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.keepalive_permit_without_calls", 1),
+    # Frees the connection and the work of a robot that lost its power or its link.
+    ("grpc.keepalive_time_ms", 60_000),
 )
 
 

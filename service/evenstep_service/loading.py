@@ -24,7 +24,14 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Robots read these once, and would misread the new policy's actions if they changed.
-_FIXED_WHILE_SERVING = ("action_space", "conditioning_fps", "action_chunk_size", "domain_name")
+_FIXED_WHILE_SERVING = (
+    "action_space",
+    "conditioning_fps",
+    "action_chunk_size",
+    "domain_name",
+    "history_length",
+    "use_state",
+)
 
 
 class Loader:

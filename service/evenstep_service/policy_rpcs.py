@@ -75,7 +75,7 @@ class PolicyRpcs:
                     message = await self._parse(pb.StreamRequest, data)
                 except Failure as failure:
                     return failure  # it has no step to answer to
-                lane.settled.clear()
+                lane.settled = asyncio.Event()
                 tasks.create_task(answer(message, len(data)))
                 await lane.settled.wait()
             return None

@@ -111,6 +111,8 @@ class Scheduler:
         for work in wanted:
             if is_hopeless(work, now, alone=len(wanted) == 1):
                 fail(work.result, out_of_time())
+                if len(wanted) == 1 and now < work.deadline:
+                    work.estimates.doubt()
         self._queue = [work for work in wanted if not work.result.done()]
         for work in self._queue:
             if work.after is not None and work.after not in self._queue:

@@ -136,6 +136,37 @@ async def test_work_that_cannot_meet_its_deadline_never_reaches_the_device():
 
 
 @in_loop
+async def test_one_slow_warm_up_does_not_make_an_idle_server_refuse_for_ever():
+    async with running(steps=2, step_seconds=100) as rig:
+        rig.release()
+        codes = [await rig.stub.Infer(request("a", 110)).code() for _ in range(5)]
+        assert codes == [Code.DEADLINE_EXCEEDED] * 3 + [Code.OK] * 2
+
+
+@in_loop
+async def test_an_answer_on_a_stream_does_not_let_observations_overtake_each_other():
+    async with running() as rig:
+        prepare, decoding, decoded = rig.policy.prepare, threading.Event(), threading.Event()
+
+        def slow_for_old(observation, *rest):
+            if observation.prompt == "old":
+                decoding.set()
+                decoded.wait(30)
+            return prepare(observation, *rest)
+
+        rig.policy.prepare, stream = slow_for_old, rig.stub.Stream()
+        await rig.push(stream, 0, "first")
+        for step, name in ((1, "old"), (2, "new")):
+            await stream.write(pb.StreamRequest(step=step, request=request(name)))
+        await until(decoding.is_set)
+        rig.release()
+        assert (await stream.read()).step == 0
+        await rig.stub.Infer(request("other"))  # long enough for "new" to overtake, if it could
+        decoded.set()
+        assert [(await stream.read()).step for _ in range(2)] == [1, 2]
+
+
+@in_loop
 async def test_waiting_requests_share_calls_and_none_waits_for_company():
     async with running(steps=2, max_rows=3) as rig:
         calls = [await rig.send(name) for name in "abcd"]
