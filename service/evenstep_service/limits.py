@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenstep_client._wire import JOINTS, ON_LIMIT, Request, Violation
+from evenstep_client._wire import JOINTS, LIMIT_KINDS, ON_LIMIT, Request, Violation
 from evenstep_policy.errors import InvalidInput, NonFiniteOutput, SettingsError
 from evenstep_policy.observation import ActionChunk
 from evenstep_policy.settings import check_number
@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 _JOINT_COUNT = 7
 _MARGIN_RAD = 1e-6  # clamping aims this far inside a limit, so that rounding to float32 cannot cross it
 _NARROWEST_RAD = 0.001
+_LAG_S = 0.2  # how far an arm may trail its committed targets, as time at top speed
 # field: (lowest, highest). The bounds catch degrees.
 _FIELDS = {
     "min_position_rad": (-10, 10),
@@ -101,7 +102,7 @@ def check_actions(
 ) -> tuple[Array, tuple[Violation, ...], bool]:
     """The actions to send, the worst breach of each kind in the model's chunk, and whether the actions were changed.
 
-    Committed rows are left alone: the robot executes them whatever the reply says, so the rest must continue from them.
+    Committed rows are never changed: the robot executes them whatever the reply says, so the rest continues from them.
     """
     if not np.isfinite(chunk.actions).all():
         raise NonFiniteOutput("the model produced NaN or infinity")
@@ -112,18 +113,61 @@ def check_actions(
             raise Failure("INVALID_INPUT", f"got {mode}, but {cause} to check; need report", "on_limit")
         return chunk.actions, (), False
     path = _Path.of(chunk, request, limits)
-    if path.start is None and mode != "report":
+    if request.joint_position is None and mode != "report":
         raise Failure("INVALID_INPUT", f"missing; need it to check the first action, as on_limit is {mode}", JOINTS)
-    violations = path.violations()
+    committed = _committed_violations(request, limits, chunk.rate_hz)
+    violations = _worst_of_each_kind(committed + path.violations())
     for violation in violations:
         count(violation.kind)
     if not violations or mode == "report":
         return chunk.actions, violations, False
+    if committed:
+        breaches = "; ".join(map(str, committed))
+        raise Failure("LIMIT_EXCEEDED", f"the committed actions break the limits and cannot be clamped: {breaches}")
     if mode == "refuse":
         raise Failure("LIMIT_EXCEEDED", "the actions were refused: " + "; ".join(map(str, violations)))
     actions = chunk.actions.copy()
     actions[path.first :, :-1] = path.clamped()
     return actions, violations, True
+
+
+def _committed_violations(request: Request, limits: RobotLimits, rate_hz: float) -> tuple[Violation, ...]:
+    """Measures each row from an arm that leaves the observed pose and chases the rows at top speed.
+
+    Honest rows lead the pose, and a client's fade adds to their steps. This allows for both, but only once: allowing
+    each step some slack would let a long prefix carry the chunk anywhere.
+    """
+    if request.committed_actions is None or not len(request.committed_actions):
+        return ()
+    rows, step = request.committed_actions[:, :-1].astype(np.float64), limits.max_velocity_rad_s / rate_hz
+    lead = step if limits.max_jump_rad is None else np.maximum(step, limits.max_jump_rad)
+    lead = lead + _LAG_S * limits.max_velocity_rad_s
+    arm = rows[0] if request.joint_position is None else request.joint_position[-1].astype(np.float64)
+    moves = np.empty_like(rows)
+    for index, row in enumerate(rows):
+        moves[index] = abs(row - arm) - lead
+        arm = row.clip(arm - step, arm + step)
+    return _breaches(limits, rows, moves, first=0)
+
+
+def _breaches(limits: RobotLimits, rows: Array, moves: Array, first: int) -> tuple[Violation, ...]:
+    """`moves` is by how much the move to each row is too long, and `first` is the chunk's index of rows[0]."""
+    jumps = 0 if first else 1  # after committed rows, the first move is a step like any other
+    excesses = (
+        ("range", first, np.maximum(limits.min_position_rad - rows, rows - limits.max_position_rad)),
+        ("step", first + jumps, moves[jumps:]),
+        ("jump", 0, moves[:jumps]),
+    )
+    found = []
+    for kind, offset, excess in excesses:
+        if excess.size and (worst := excess.item(index := int(excess.argmax()))) > 0:
+            found.append(Violation(kind, offset + index // _JOINT_COUNT, index % _JOINT_COUNT, worst))
+    return tuple(found)
+
+
+def _worst_of_each_kind(violations: tuple[Violation, ...]) -> tuple[Violation, ...]:
+    worst = {each.kind: each for each in sorted(violations, key=lambda each: each.excess_rad)}
+    return tuple(worst[kind] for kind in LIMIT_KINDS if kind in worst)
 
 
 @dataclass(frozen=True)
@@ -146,21 +190,11 @@ class _Path:
         return cls(limits, 0, joints, pose, step if limits.max_jump_rad is None else limits.max_jump_rad, step)
 
     def violations(self) -> tuple[Violation, ...]:
-        rows, limits = self.rows, self.limits
+        rows = self.rows
         moves = np.empty_like(rows)
         moves[0] = 0 if self.start is None else abs(rows[0] - self.start) - self.first_step
         moves[1:] = abs(rows[1:] - rows[:-1]) - self.step
-        jumps = 0 if self.first else 1  # after committed rows, the first move is a step like any other
-        excesses = (
-            ("range", self.first, np.maximum(limits.min_position_rad - rows, rows - limits.max_position_rad)),
-            ("step", self.first + jumps, moves[jumps:]),
-            ("jump", 0, moves[:jumps]),
-        )
-        found = []
-        for kind, offset, excess in excesses:
-            if excess.size and (worst := excess.item(index := int(excess.argmax()))) > 0:
-                found.append(Violation(kind, offset + index // _JOINT_COUNT, index % _JOINT_COUNT, worst))
-        return tuple(found)
+        return _breaches(self.limits, rows, moves, self.first)
 
     def clamped(self) -> Array:
         """Each joint follows its targets as closely as its range and speed allow."""

@@ -114,6 +114,40 @@ def test_committed_rows_are_kept_and_the_rest_continues_from_them():
     np.testing.assert_allclose(check(chunk, request, "clamp")[0][:, 0], [0.3, 0.4, 0.4 + TICK], atol=2e-6)
 
 
+LEAD = TICK + 0.2 * 2.175  # how far a committed row may be ahead of the arm
+
+
+@pytest.mark.parametrize(
+    ("pose", "rows", "wanted"),
+    [
+        (0, (2, 2), {"jump": (0, 0, 2 - LEAD)}),
+        (0, (0, 2, 2), {"step": (1, 0, 2 - LEAD)}),
+        (0, (0.3, 0.6, 0.9, 1.2, 1.2), {"step": (3, 0, 1.2 - 3 * TICK - LEAD)}),
+        (2.8, (2.92, 2.85), {"range": (0, 0, 2.92 - 2.8973)}),
+    ],
+)
+def test_wrong_committed_rows_are_reported_and_never_clamped(pose, rows, wanted):
+    chunk = chunk_of(*rows)
+    request = at(pose, committed_actions=chunk.actions[:-1])
+    assert breaches(chunk, request) == wanted
+    for mode in ("clamp", "refuse"):
+        with pytest.raises(Failure, match="the committed actions break the limits") as caught:
+            check(chunk, request, mode)
+        assert caught.value.reason == "LIMIT_EXCEEDED"
+
+
+def test_committed_rows_may_lead_a_lagging_arm_and_carry_a_fade():
+    for rows in (0.14 * np.arange(4, 16), [0.2, 0.45, 0.7, 0.95, 1.0]):
+        chunk = chunk_of(*rows)
+        assert check(chunk, at(0, committed_actions=chunk.actions[:-1]), "refuse")[1:] == ((), False)
+
+
+def test_a_kind_breached_in_and_after_the_committed_rows_is_reported_once():
+    chunk = chunk_of(2.95, 2.9)
+    found = check(chunk, at(2.85, committed_actions=chunk.actions[:1]))[1]
+    assert [(each.kind, each.action_index) for each in found] == [("range", 0)]
+
+
 @pytest.mark.parametrize("asked", [None, "report", "clamp", "refuse"])
 @pytest.mark.parametrize("served", ["report", "clamp", "refuse"])
 def test_the_stricter_setting_holds_and_each_kind_is_counted_once(served, asked):
@@ -135,6 +169,7 @@ def test_what_cannot_be_checked_is_never_passed_as_checked(mode):
         (poses, at(0), PANDA, "on_limit: .* end-effector poses"),
         (joints, at(0), load_limits("none"), "on_limit: .* no limits"),
         (joints, Request(""), PANDA, "observation/joint_position: missing"),
+        (chunk_of(0, 0), Request("", committed_actions=joints.actions), PANDA, "observation/joint_position: missing"),
     ]:
         assert check(chunk, request, limits=limits)[1:] == ((), False)
         with pytest.raises(Failure, match=message):
