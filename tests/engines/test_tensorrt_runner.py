@@ -108,6 +108,19 @@ def test_close_waits_for_queued_work_and_frees_everything(gpu, trt, load):
     assert not gpu.allocations and not trt.contexts
 
 
+def test_close_frees_and_releases_everything_even_if_waiting_fails(gpu, trt, load, monkeypatch):
+    def fail(stream):
+        raise RuntimeError("device lost")
+
+    engine, held_at_release = load(), []
+    engine.prepare(HOT)
+    monkeypatch.setattr(fake_cuda.Stream, "synchronize", fail)
+    monkeypatch.setattr(gpu, "empty_cache", lambda: held_at_release.append(len(gpu.allocations)))
+    with pytest.raises(RuntimeError, match="device lost"):
+        engine.close()
+    assert held_at_release == [0] and not trt.contexts
+
+
 def test_the_host_waits_only_for_the_call_before_last(gpu, load):
     engine = load()
     engine.prepare(HOT)

@@ -66,10 +66,13 @@ class TensorRTEngine:
         self._gpu.synchronize()
 
     def close(self) -> None:
-        self._gpu.synchronize()  # queued work still uses the contexts and the buffers
-        self._calls.clear()
-        self._graphs.clear()
-        self._runtime = None
+        try:
+            self._gpu.synchronize()  # queued work still uses the contexts and the buffers
+        finally:
+            self._calls.clear()
+            self._graphs.clear()
+            self._runtime = None
+            self._gpu.release_memory()
 
 
 class _Graph:
