@@ -27,7 +27,9 @@ def policy_error(error: Any) -> PolicyError:
     if isinstance(error, PolicyError):
         return error
     reasons = (value for key, value in error.trailing_metadata() or () if key == REASON_METADATA_KEY)
-    return PolicyError(error.code(), error.details() or "", next(reasons, error.code().name))
+    # A timeout is both gRPC's deadline and the server's budget, and which of them notices first is chance.
+    fallback = "BUDGET_EXPIRED" if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED else error.code().name
+    return PolicyError(error.code(), error.details() or "", next(reasons, fallback))
 
 
 def read_outcome(message: pb.InferResult | pb.StreamResponse) -> Outcome:

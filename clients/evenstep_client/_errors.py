@@ -20,7 +20,8 @@ class InputError(ValueError):
 class PolicyError(grpc.RpcError):
     """A failed call, whether the server or the client refused it.
 
-    `reason` is a stable word for programs; it is the status code's name where the server gave none.
+    `reason` is a stable word for programs. Where the server gave none, it is BUDGET_EXPIRED for a deadline that
+    passed, and otherwise the status code's name.
     """
 
     def __init__(self, code: grpc.StatusCode, details: str, reason: str) -> None:

@@ -15,6 +15,8 @@ _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 _CHANNEL_COUNTS = (3, 4)
 _MAX_LIST_DEPTH = 6
 _MAX_MIXED_VALUES = 10_000_000
+_OVERSHOOT = 0.01  # of the range; resizing leaves floats slightly outside it
+_DARKEST_PEAK = 4  # above a 0..1 picture's worst overshoot, and above the 2.64 of ImageNet's normalisation
 
 
 def decode_image(key: str, value: Any) -> NDArray[Any]:
@@ -123,11 +125,17 @@ def _channels_last(key: str, array: NDArray[Any]) -> NDArray[Any]:
 def _to_uint8(key: str, pixels: NDArray[Any]) -> NDArray[Any]:
     if pixels.dtype == np.uint8:
         return np.ascontiguousarray(pixels)
-    low, high = pixels.min(), pixels.max()
-    if not (low >= 0 and high <= 255):
+    low, high = float(pixels.min()), float(pixels.max())
+    is_float = pixels.dtype.kind == "f"
+    slack = _OVERSHOOT if is_float else 0
+    # Undershoot is measured against the brightest value, or a picture normalised to -1..1 would pass as a dark one.
+    if not (low >= -slack * max(high, 1) and high <= 255 * (1 + slack)):
         got = "NaN" if np.isnan(high) else f"values from {low:g} to {high:g}"
         raise InputError(key, f"got {got}, need pixels within 0..255, or floats within 0..1")
-    if pixels.dtype.kind == "f":
-        scale = 255 if high <= 1 else 1
-        pixels = np.rint(np.multiply(pixels, scale, dtype=np.promote_types(pixels.dtype, np.float32)))
+    if is_float:
+        scale = 255 if high <= 1 + slack else 1
+        if scale == 1 and high < _DARKEST_PEAK and (pixels != np.rint(pixels)).any():
+            got = f"floats up to {high:g}, too high for 0..1 and almost black as 0..255"
+            raise InputError(key, f"got {got}; need them clipped to 0..1, or uint8")
+        pixels = np.rint(np.multiply(pixels, scale, dtype=np.promote_types(pixels.dtype, np.float32))).clip(0, 255)
     return pixels.astype(np.uint8, order="C")

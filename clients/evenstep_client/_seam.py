@@ -17,7 +17,7 @@ def blend(old: NDArray[Any], new: NDArray[Any], ticks: int, action_space: str) -
     if not count:
         return new
     if len(old) < count:  # padding `old` with its last row would brake a robot whose two plans agree
-        old = np.concatenate([old, carry_on(old[-1], new[len(old) - 1 : count], action_space)])
+        old = np.concatenate([old, carry_on(old[-1], new[len(old) - 1 :], action_space)])
     old = old[:count]
     weights = (np.arange(1, count + 1) / (ticks + 1))[:, None]
     blended = new.copy()
@@ -29,7 +29,8 @@ def blend(old: NDArray[Any], new: NDArray[Any], ticks: int, action_space: str) -
 
 def carry_on(last: NDArray[Any], new: NDArray[Any], action_space: str) -> NDArray[Any]:
     """Rows to follow `last` that move as `new` does. `new[0]` is for the same tick as `last`, and gives no row."""
-    rows = new[1:] + (last - new[0])
+    # Kept within what the plans reach, so that the offset cannot push a joint past a limit that both respect.
+    rows = np.clip(new[1:] + (last - new[0]), np.minimum(new.min(0), last), np.maximum(new.max(0), last))
     if action_space == "midtrain":
         turns = _product(_unit(new[1:, _QUATERNION]), _unit(new[:1, _QUATERNION]) * [-1, -1, -1, 1])
         rows[:, _QUATERNION] = _product(turns, last[None, _QUATERNION])

@@ -31,7 +31,7 @@ with evenstep.PolicyClient([address, address.replace("127.0.0.1", "localhost")],
     with client.stream() as stream:
         stream.push(0, observation)
         results.append(stream.read()[1])
-    runner = evenstep.ChunkRunner(client)
+    runner = evenstep.ChunkRunner(client, max_age_ticks=None)
     while (tick := runner.step(observation)).holding:
         time.sleep(0.01)
 print(json.dumps({

@@ -217,3 +217,14 @@ def test_mutual_tls_checks_both_ends(tmp_path):
         for address, options in [(numeric, mutual), (named, {"tls_ca": cert})]:
             with PolicyClient(address, **options) as client, pytest.raises(PolicyError, match="^UNAVAILABLE"):
                 client.infer(OBSERVATION)
+
+
+def test_a_deadline_that_grpc_notices_has_the_servers_reason(client, servicer):
+    with pytest.raises(PolicyError) as unary:
+        client.infer(OBSERVATION, timeout=1e-6)
+    servicer.fail("DEADLINE_EXCEEDED")
+    with client.stream() as stream, pytest.raises(PolicyError) as streamed:
+        stream.push(0, OBSERVATION)
+        stream.read(60)
+    for error in (unary.value, streamed.value):
+        assert (error.code().name, error.reason) == ("DEADLINE_EXCEEDED", "BUDGET_EXPIRED")

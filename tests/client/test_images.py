@@ -61,6 +61,20 @@ def test_each_form_gives_the_same_pixels(form):
     np.testing.assert_array_equal(decode_image(KEY, SAME_PICTURE[form]), PIXELS, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("values", "wanted"),
+    [
+        ((0, 0.2, 1.0000001), (0, 51, 255)),
+        ((-1e-7, 0.2, 1), (0, 51, 255)),
+        ((-0.009, 0.2, 1.009), (0, 51, 255)),
+        ((-2, 51.2, 257), (0, 51, 255)),
+        ((0, 1, 2), (0, 1, 2)),
+    ],
+)
+def test_a_slight_overshoot_is_clipped(values, wanted):
+    assert (decode_image(KEY, np.full((5, 6, 3), values, np.float32)) == wanted).all()
+
+
 @pytest.mark.parametrize("progressive", [False, True])
 def test_a_jpeg_keeps_its_colour_order(progressive):
     orange = np.full((16, 24, 3), (250, 120, 10), np.uint8)
@@ -95,6 +109,12 @@ REFUSED = {
     "mask": (PIXELS > 9, "bool values"),
     "NaN": (np.where(PIXELS > 250, np.nan, 0.5), "got NaN"),
     "normalised": (np.linspace(-1, 1, 90).reshape(5, 6, 3), "from -1 to 1"),
+    "normalised by ImageNet": (np.linspace(-2.1, 2.64, 90).reshape(5, 6, 3), "from -2.1 to 2.64"),
+    "bright and normalised": (np.full((5, 6, 3), 2.64), "floats up to 2.64"),
+    "large overshoot of 1": (np.full((5, 6, 3), 1.1), "floats up to 1.1, too high for 0..1"),
+    "large overshoot of 255": (np.full((5, 6, 3), 260.0), "from 260 to 260"),
+    "infinity": (np.full((5, 6, 3), np.inf), "from inf to inf"),
+    "256": (np.full((5, 6, 3), 256), "from 256 to 256"),
     "16 bits": (np.full((5, 6, 3), 4000, np.uint16), "from 4000 to 4000"),
     "huge array": (np.broadcast_to(np.uint8(0), (6000, 6000, 3)), "6000x6000 pixels.*32 megapixels"),
     "empty file": (b"", "got 0 bytes"),

@@ -128,6 +128,13 @@ def test_a_turning_hand_closes_the_gap_evenly_when_the_old_plan_ends_sooner(dela
     np.testing.assert_allclose(gaps, apart * np.array([0.8, 0.6, 0.4, 0.2, 0]), atol=1e-5)
 
 
+def test_a_fade_goes_no_further_than_either_plan():
+    rig = Rig(15)
+    rig.run(16)
+    rig.reply = {"actions": np.tile(np.where(np.arange(32) < 16, 100.0, 132)[:, None], 8)}
+    assert max(executed(rig.run(40))) == 132
+
+
 def test_an_old_answer_is_dropped_reported_and_asked_for_again():
     rig = Rig(900)
     rig.run(1)
@@ -239,7 +246,7 @@ def test_step_returns_while_the_policy_works_on_its_own_copy():
             assert release.wait(60)
             return {"actions": [observation["buffer"]]}
 
-    runner, buffer = ChunkRunner(Slow()), np.ones(8)
+    runner, buffer = ChunkRunner(Slow(), max_age_ticks=None), np.ones(8)
     assert runner.step({"buffer": buffer}).holding
     buffer[:] = 2
     release.set()
