@@ -1,12 +1,24 @@
 """How many robots one replica serves, from measured costs alone."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+from evenstep_policy.errors import SettingsError
 
 if TYPE_CHECKING:
     from evenstep_policy.graphs import Shape
+
+
+@dataclass(frozen=True)
+class ServerCosts:
+    """What a request costs besides its graphs."""
+
+    overhead_s: float = 0.0  # before its first graph and after its last, as a client on the same machine sees it
+    between_graphs_s: float = 0.0  # from the end of one call to the start of the next
 
 
 @dataclass(frozen=True)
@@ -17,21 +29,52 @@ class Capacity:
     robots_if_staggered: int  # if they ask at evenly spread moments, with the device always busy
 
 
+_GRAPHS_ONLY = ServerCosts()
+
+
 def capacity(
-    shapes: Sequence["Shape"], costs: Mapping["Shape", float], replan_hz: float, deadline_s: float
+    shapes: Sequence["Shape"],
+    costs: Mapping["Shape", float],
+    replan_hz: float,
+    deadline_s: float,
+    server: ServerCosts = _GRAPHS_ONLY,
+    on_cpu: bool = False,
 ) -> Capacity:
     """`shapes` are the calls of one request."""
-    alone, shared = sum(costs[shape] for shape in shapes), sum(_cheapest_share(shape, costs) for shape in shapes)
-    if alone > deadline_s:
+    # The scheduler starts a request beside others only if its widest call, the guided one, fits in with theirs.
+    group = min(_most_rows(shape, costs) // shape.rows for shape in shapes if shape.graph == "denoise")
+    alone, shared = sum(costs[each] for each in shapes), sum(_cheapest_share(each, costs, group) for each in shapes)
+    # A GPU works on one request while the host receives another. On the CPU both need the same cores.
+    competing, overlapping = (server.overhead_s, 0.0) if on_cpu else (0.0, server.overhead_s)
+    extra, window = competing + server.between_graphs_s * len(shapes), deadline_s - overlapping
+    if alone + extra > window:
         return Capacity(alone, shared, 0, 0)
-    together = math.floor(min(deadline_s, 1 / replan_hz) / shared)
-    return Capacity(alone, shared, together, max(together, math.floor(1 / replan_hz / alone)))
+    together = math.floor(min(window, 1 / replan_hz) / (shared + extra))
+    return Capacity(alone, shared, together, max(together, math.floor(1 / replan_hz / (alone + extra))))
 
 
-def _cheapest_share(shape: "Shape", costs: Mapping["Shape", float]) -> float:
-    """Of the calls that hold a whole number of requests at this step."""
+def read_server_costs(path: Path) -> tuple[ServerCosts, bool]:
+    """From a table that `read_costs` has accepted, and whether it was measured on a CPU."""
+    table, names = json.loads(path.read_bytes()), list(asdict(_GRAPHS_ONLY))
+    stored = table.get("server", asdict(_GRAPHS_ONLY))
+    values = [stored.get(name) if isinstance(stored, dict) else None for name in names]
+    if not all(isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e9 for value in values):
+        raise SettingsError(f"the cost table {path} has server {stored!r:.80}, need {' and '.join(names)} in seconds")
+    return ServerCosts(**{name: stored[name] for name in names}), table["rows"][0]["timing"] == "wall_clock"
+
+
+def _alike(shape: "Shape", costs: Mapping["Shape", float]) -> list["Shape"]:
+    return [other for other in costs if (other.graph, other.capacity) == (shape.graph, shape.capacity)]
+
+
+def _most_rows(shape: "Shape", costs: Mapping["Shape", float]) -> int:
+    return max(other.rows for other in _alike(shape, costs))
+
+
+def _cheapest_share(shape: "Shape", costs: Mapping["Shape", float], group: int) -> float:
+    """Of the calls that hold a whole number of requests at this step, up to `group`."""
     return min(
-        seconds * shape.rows / other.rows
-        for other, seconds in costs.items()
-        if (other.graph, other.capacity) == (shape.graph, shape.capacity) and other.rows % shape.rows == 0
+        costs[other] * shape.rows / other.rows
+        for other in _alike(shape, costs)
+        if other.rows % shape.rows == 0 and other.rows <= group * shape.rows
     )

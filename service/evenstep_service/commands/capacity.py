@@ -10,6 +10,7 @@ import typer
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.settings import check_number
 from evenstep_service.capacity import capacity as compute_capacity
+from evenstep_service.capacity import read_server_costs
 from evenstep_service.commands._flags import PolicyFlags, with_policy_flags
 from evenstep_service.terminal import configure_logging
 
@@ -39,7 +40,8 @@ def capacity(
     assert costs is not None
     rate = replan_hz or 1 / outline.settings.chunk_seconds
     deadline = deadline_ms / 1000 if deadline_ms else 1 / rate
-    answer = compute_capacity(outline.usual_shapes(prompt), costs, rate, deadline)
+    server, on_cpu = read_server_costs(source.options.costs)
+    answer = compute_capacity(outline.usual_shapes(prompt), costs, rate, deadline, server, on_cpu)
     replicas = math.ceil(robots / answer.robots) if robots and answer.robots else None
     if as_json:
         typer.echo(json.dumps({"replan_hz": rate, "deadline_s": deadline, **asdict(answer), "replicas": replicas}))

@@ -1,0 +1,113 @@
+"""Runs the chosen parts. The server has ended before this process loads the policy, so one copy exists at a time."""
+
+import logging
+import os
+import platform
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+
+from evenstep_engines.costs import measure_costs, write_costs
+from evenstep_service.allocator import keep_freed_memory
+from evenstep_service.bench import requests
+from evenstep_service.bench.floor import floor
+from evenstep_service.bench.scaling import scaling
+from evenstep_service.bench.served import serve
+from evenstep_service.bench.server import describe
+from evenstep_service.bench.timing import Result
+from evenstep_service.bench.workload import Workload, open_workload
+from evenstep_service.capacity import ServerCosts
+from evenstep_service.source import PolicySource
+from evenstep_service.terminal import StartupProgress
+
+logger = logging.getLogger(__name__)
+
+REPORT_VERSION = 1
+_WARM_UPS = 2
+
+
+@dataclass(frozen=True)
+class Choices:
+    parts: tuple[str, ...]
+    repeats: int
+    clients: tuple[int, ...]
+    against_diffusers: bool
+    whole_pipeline: bool
+    observations: Path | None
+    save: Path | None
+
+
+def run_bench(source: PolicySource, choices: Choices) -> Result:
+    keep_freed_memory()  # as in a server, so that timings here hold there
+    workload = open_workload(source, choices.observations)
+    report = {"version": REPORT_VERSION, "hardware": _hardware(), "repeats": choices.repeats}
+    if choices.save:
+        choices = replace(choices, parts=(*choices.parts, "overhead"))  # `capacity` needs it
+    if set(choices.parts) - {"floor"}:
+        report |= _through_server(source, workload, choices)
+    if "floor" in choices.parts or choices.against_diffusers or choices.save:
+        report |= _in_process(replace(source, checkpoint=workload.checkpoint), workload, choices, report)
+    return report
+
+
+def _through_server(source: PolicySource, workload: Workload, choices: Choices) -> Result:
+    with serve(source) as served:
+        for _ in range(_WARM_UPS):
+            served.infer(workload.request())
+        report = {"policy": served.policy, "startup": served.startup}
+        parts = {
+            "latency": lambda: requests.latency(served, workload, choices.repeats),
+            "throughput": lambda: requests.throughput(served, workload, choices.repeats, choices.clients),
+            "prompts": lambda: requests.prompts(served, workload),
+            "overhead": lambda: requests.overhead(served, workload, choices.repeats),
+        }
+        for name in filter(choices.parts.__contains__, parts):
+            logger.info("measuring %s", name)
+            report[name] = parts[name]()
+        report["memory"] = served.memory()
+        if "scaling" in choices.parts:  # last, because it resets the peak
+            logger.info("measuring scaling")
+            report["scaling"] = scaling(served, workload, choices.repeats)
+        return report
+
+
+@torch.no_grad()
+def _in_process(source: PolicySource, workload: Workload, choices: Choices, earlier: Result) -> Result:
+    with StartupProgress() as progress:
+        loaded = source.load(progress, warm=True)
+        report: Result = {"policy": describe(loaded)}
+        if choices.save:
+            report["costs"] = measure_costs(loaded.graphs, loaded.identities, choices.repeats, progress)
+            report["costs"]["server"] = _server_costs(earlier["overhead"])
+            write_costs(choices.save, report["costs"])
+    if "floor" in choices.parts:
+        logger.info("measuring the floor")
+        report["floor"] = floor(loaded, workload, choices.repeats)
+    if choices.against_diffusers:
+        logger.info("measuring against diffusers")
+        from evenstep_service.bench.against import against_diffusers
+
+        report["diffusers"] = against_diffusers(loaded, workload, choices.repeats, choices.whole_pipeline)
+    loaded.close()
+    return report
+
+
+def _server_costs(overhead: Result) -> Result:
+    gap = overhead["between_graphs"]["p50_s"] / (overhead["graph_calls"] - 1)
+    return asdict(ServerCosts(overhead["overhead"]["p50_s"], gap))
+
+
+def _hardware() -> Result:
+    model = None
+    with suppress(OSError):
+        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "processor": model[1] if model else platform.processor(),
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "platform": platform.platform(),
+        "torch": torch.__version__,
+    }

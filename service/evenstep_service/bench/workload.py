@@ -1,0 +1,112 @@
+"""What is asked of the policy: observations, and tasks of chosen lengths."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evenstep_client import _wire
+from evenstep_engines.recipe import chosen_settings
+from evenstep_policy import droid
+from evenstep_policy.captions import action_caption
+from evenstep_policy.checkpoint import Checkpoint, open_checkpoint
+from evenstep_policy.errors import InvalidInput, SettingsError
+from evenstep_policy.observation import Observation
+from evenstep_policy.policy import policy_canvas
+from evenstep_policy.settings import MAX_PROMPT_TOKENS, PolicySettings
+from evenstep_policy.tokenizer import Tokenizer, load_tokenizer
+from evenstep_service.calibration_folder import read_calibration
+from evenstep_service.source import PolicySource
+
+_TASK = "Put the banana in the bowl"
+_FILLER = " a"  # a token or two in any vocabulary
+_KEYS = _wire.IMAGE_KEYS | {
+    "prompt": "prompt",
+    "joint_position": _wire.JOINTS,
+    "gripper_position": _wire.GRIPPER,
+    "eef_pos": _wire.EEF_POS,
+    "eef_quat": _wire.EEF_QUAT,
+    "committed_actions": _wire.COMMITTED,
+    "committed_action_space": "committed_action_space",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    checkpoint: Checkpoint
+    settings: PolicySettings
+    tokenizer: Tokenizer
+    observations: Sequence[Observation]
+
+    @property
+    def task(self) -> str:
+        return self.observations[0].prompt
+
+    def request(self, index: int = 0, task: str | None = None) -> dict[str, Any]:
+        """As a robot hands it to the client. The observations repeat."""
+        observation = self.observations[index % len(self.observations)]
+        request = {key: getattr(observation, name) for name, key in _KEYS.items()}
+        if observation.gripper_position is not None:
+            request[_wire.GRIPPER] = observation.gripper_position[:, None]
+        return request if task is None else request | {"prompt": task}
+
+    def tokens(self, task: str) -> int:
+        """With its caption. One more than the limit for any that is too long."""
+        caption = action_caption(task, droid.VIEW_DESCRIPTION, self.settings, policy_canvas(self.settings))
+        try:
+            return len(self.tokenizer.encode(caption))
+        except InvalidInput:
+            return MAX_PROMPT_TOKENS + 1
+
+    def task_of(self, tokens: int, opening: str) -> str:
+        """The longest that begins with `opening` and has at most `tokens`; failing that, `opening` itself."""
+        limit = min(tokens, MAX_PROMPT_TOKENS)
+        too_many = bisect_left(range(limit + 1), True, key=lambda count: self.tokens(opening + _FILLER * count) > limit)
+        return opening + _FILLER * max(too_many - 1, 0)
+
+    def tasks_in_one_bucket(self, count: int, buckets: Sequence[int]) -> list[str]:
+        """Each of another length, and none as long as an observation's own, in the first bucket with room."""
+        seen = {self.tokens(observation.prompt) for observation in self.observations}
+        by_bucket: dict[int, list[str]] = {}
+        task = "Lift"
+        while (tokens := self.tokens(task)) <= MAX_PROMPT_TOKENS:
+            tasks = by_bucket.setdefault(bisect_left(buckets, tokens), [])
+            if tokens not in seen:
+                seen.add(tokens)
+                tasks.append(task)
+            if len(tasks) == count:
+                return tasks
+            task += _FILLER
+        raise SettingsError(f"--prompt-buckets: no bucket has room for {count} task lengths")
+
+
+def open_workload(source: PolicySource, observations: Path | None) -> Workload:
+    checkpoint = source.checkpoint
+    if not isinstance(checkpoint, Checkpoint):
+        checkpoint = open_checkpoint(checkpoint, source.revision)
+    settings = chosen_settings(checkpoint, source.settings)
+    chosen = [_made_up(settings)] if observations is None else _read(observations)
+    return Workload(checkpoint, settings, load_tokenizer(checkpoint), chosen)
+
+
+def _read(path: Path) -> list[Observation]:
+    try:
+        return read_calibration(path)
+    except SettingsError as error:
+        raise SettingsError(f"--observations: {str(error).removeprefix('calibration: ')}") from None
+
+
+def _made_up(settings: PolicySettings) -> Observation:
+    """A tiled picture of noise at the policy's own size, and an arm at rest."""
+    steps = (settings.history_length + 1, 1)
+    return Observation(
+        _TASK,
+        image=np.random.default_rng(0).integers(0, 256, (settings.image_height, settings.image_width, 3), np.uint8),
+        joint_position=np.tile([0.0, -0.6, 0.0, -2.5, 0.0, 1.9, 0.0], steps),
+        gripper_position=np.zeros(steps[0]),
+        eef_pos=np.tile([0.4, 0.0, 0.4], steps),
+        eef_quat=np.tile([1.0, 0.0, 0.0, 0.0], steps),
+    )

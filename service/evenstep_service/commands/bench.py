@@ -1,0 +1,113 @@
+"""`evenstep bench`"""
+
+import json
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from evenstep_policy.errors import SettingsError
+from evenstep_service.commands._flags import NUMBER_LIST, PolicyFlags, parse_numbers, with_policy_flags
+from evenstep_service.options import ServingOptions
+from evenstep_service.source import PolicySource
+from evenstep_service.terminal import configure_logging
+
+_PARTS = ("latency", "throughput", "prompts", "overhead", "floor", "scaling")
+_USUAL_PARTS = _PARTS[:-1]
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+_PARTS_HELP = f"Any of {', '.join(_PARTS)}, or all. Default: all but scaling; none beside --against or --save."
+
+
+@with_policy_flags
+def bench(
+    policy: PolicyFlags,
+    parts: Annotated[str | None, typer.Option(help=_PARTS_HELP)] = None,
+    repeats: Annotated[int, typer.Option(help="Samples of each timing.", min=1)] = 10,
+    clients: Annotated[str, typer.Option(help="Numbers of clients, for throughput.", metavar=NUMBER_LIST)] = "1,4,8",
+    against: Annotated[str | None, typer.Option(help="A peer to take turns with: diffusers.")] = None,
+    whole_pipeline: Annotated[
+        bool | None, typer.Option(help="Compare whole requests as well as stages. Default: yes, except with --shape.")
+    ] = None,
+    shape: Annotated[str | None, typer.Option(help="Random weights in place of a checkpoint: edge or nano.")] = None,
+    layers: Annotated[int | None, typer.Option(help="With --shape. Default: as published.", min=1, max=256)] = None,
+    observations: Annotated[Path | None, typer.Option(help="What to send, as --calibration reads it.")] = None,
+    save: Annotated[
+        Path | None, typer.Option(help="Time every planned shape, and write the table for --costs.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the results: a .png, .svg or .pdf file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every sample, instead of tables.")] = False,
+) -> None:
+    """Measure latency, throughput and overhead, beside this device's floor or diffusers. Takes `serve`'s flags."""
+    chosen = _parts(parts) if parts is not None else () if against or save else _USUAL_PARTS
+    counts = _client_counts(clients)
+    _check_peer(against, whole_pipeline, policy)
+    observations, save, plot = (path and path.expanduser() for path in (observations, save, plot))
+    _check_outputs(save, plot)
+    source = _source(policy, shape, layers)
+    configure_logging()
+    from evenstep_service.bench.run import Choices, run_bench
+    from evenstep_service.bench.tables import print_report
+
+    whole = shape is None if whole_pipeline is None else whole_pipeline
+    report = run_bench(source, Choices(chosen, repeats, counts, against is not None, whole, observations, save))
+    if as_json:
+        typer.echo(json.dumps(report))
+    else:
+        print_report(report)
+    if plot:
+        from evenstep_service.bench.plot import write_plot
+
+        write_plot(plot, report)
+
+
+def _parts(text: str) -> tuple[str, ...]:
+    names = tuple(text.replace(",", " ").split())
+    if not names or not set(names) <= {*_PARTS, "all"}:
+        raise SettingsError(f"--parts: got {text!r:.80}, need all, or some of {', '.join(_PARTS)}")
+    return _PARTS if "all" in names else names
+
+
+def _client_counts(text: str) -> tuple[int, ...]:
+    counts, most = parse_numbers("clients", text, int), ServingOptions().max_queued_requests
+    if not counts or not all(1 <= count <= most for count in counts):
+        raise SettingsError(f"--clients: got {text!r:.80}, need numbers from 1 to {most}")
+    return tuple(dict.fromkeys(counts))
+
+
+def _check_peer(against: str | None, whole_pipeline: bool | None, policy: PolicyFlags) -> None:
+    if against is None:
+        if whole_pipeline is not None:
+            raise SettingsError("--whole-pipeline: only a comparison has one; add --against diffusers")
+    elif against != "diffusers":
+        raise SettingsError(f"--against: got {against!r:.40}, need diffusers")
+    elif policy.options.precision == "fp8":
+        raise SettingsError("--against: diffusers cannot run these weights in fp8; need fp32, bf16 or fp16")
+    elif missing := [name for name in ("diffusers", "accelerate") if find_spec(name) is None]:
+        raise SettingsError(f"--against diffusers needs {' and '.join(missing)}; install evenstep's `bench` extra")
+
+
+def _check_outputs(save: Path | None, plot: Path | None) -> None:
+    """Before measuring, which may take many minutes."""
+    for flag, path in (("--save", save), ("--plot", plot)):
+        if path and (os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK)):
+            raise SettingsError(f"{flag}: cannot write {path}; need a file in a folder that exists and is writable")
+    if plot and plot.suffix.lower() not in _PLOT_FORMATS:
+        raise SettingsError(f"--plot: got {plot}, need a name that ends in {', '.join(_PLOT_FORMATS)}")
+    if save and plot and save.resolve() == plot.resolve():
+        raise SettingsError("--save and --plot name the same file")
+
+
+def _source(policy: PolicyFlags, shape: str | None, layers: int | None) -> PolicySource:
+    if shape is None:
+        if layers is not None:
+            raise SettingsError("--layers: only random weights can have another depth; add --shape edge or nano")
+        return policy.source()
+    if {"checkpoint", "revision"} & set(policy.typed):
+        raise SettingsError("--shape stands in for a checkpoint; leave out --checkpoint and --revision")
+    from evenstep_policy.checkpoint.synthetic import PUBLISHED, synthetic_checkpoint
+
+    if shape not in PUBLISHED:
+        raise SettingsError(f"--shape: got {shape!r:.40}, need {' or '.join(PUBLISHED)}")
+    return PolicySource(synthetic_checkpoint(shape, layers), None, policy.settings, policy.options)
