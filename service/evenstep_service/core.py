@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from evenstep_client._images import decode_image
 from evenstep_client._wire import IMAGE_KEYS, Reply, Request
@@ -146,10 +146,12 @@ class Core:
         request_id = request_id or secrets.token_hex(8)
         failure = describe(error, request_id)
         self.metrics.count_request(failure.reason)
+        extra = {"facts": {"request_id": request_id, "reason": failure.reason}}
         if failure.code == "INTERNAL":
-            logger.error("request %s failed", request_id, exc_info=error)
-        elif failure.code in ("INVALID_ARGUMENT", "FAILED_PRECONDITION"):
-            logger.info("request %s refused: %s", request_id, one_line(str(failure)))
+            logger.error("request %s failed", request_id, exc_info=error, extra=extra)
+        else:  # overload must not flood the log too
+            level = logging.INFO if failure.code in ("INVALID_ARGUMENT", "FAILED_PRECONDITION") else logging.DEBUG
+            logger.log(level, "request %s refused: %s", request_id, one_line(str(failure)), extra=extra)
         return failure
 
     def stop_admitting(self) -> None:
@@ -223,7 +225,8 @@ class Core:
         due = call.arrived + policy.settings.chunk_seconds if call.deadline == math.inf else call.deadline
         work = Work(policy, installed.loaded.graphs.engine, installed.estimates, job, call.result, due, call.deadline)
         work.seconds["prepare"] = time.monotonic() - started
-        call.prepared = replace(request, **dict.fromkeys(IMAGE_KEYS)), work  # only the canvas counts as queued
+        without_pictures: dict[str, Any] = dict.fromkeys(IMAGE_KEYS)  # only the canvas counts as queued
+        call.prepared = replace(request, **without_pictures), work
         return work
 
     def _reply(self, call: _Call, chunk: ActionChunk, loaded: "LoadedPolicy") -> Reply:
@@ -236,7 +239,9 @@ class Core:
         timings = dict.fromkeys(STAGES, 0.0) | work.seconds
         timings |= {"queue": max(0.0, total - sum(timings.values())), "total": total}
         self.metrics.count_request("OK")
-        self.metrics.time_request(timings)
+        self.metrics.time_request(timings, work.job.prompt_tokens, work.job.prompt_cached)
+        facts = {"request_id": call.request_id, "reason": "OK", "seed": chunk.seed, "timings_s": timings}
+        logger.debug("request %s answered in %.1f ms", call.request_id, total * 1000, extra={"facts": facts})
         return Reply(
             actions=actions,
             action_space=chunk.action_space,

@@ -1,15 +1,19 @@
 """What /metrics exports. Labels are bounded, and every known series starts at zero."""
 
 import logging
+import sys
+from bisect import bisect_left
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import product
 from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
 from evenstep_client._wire import LIMIT_KINDS
 from evenstep_engines.events import FALLBACK_REASONS, REBUILD_REASONS, Observer
 from evenstep_engines.options import BACKENDS
+from evenstep_policy.settings import MAX_PROMPT_TOKENS
 from evenstep_service.failures import CODES
 
 if TYPE_CHECKING:
@@ -21,6 +25,8 @@ logger = logging.getLogger(__name__)
 GRAPHS = ("encode", "prefill", "denoise")
 STAGES = ("queue", "prepare", *GRAPHS, "finish")
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10)
+# Fixed, unlike the plan's, so that replicas with other flags add up and a swap leaves no stale series.
+_PROMPT_BUCKETS = (32, 192, 256, 1024, 2048, MAX_PROMPT_TOKENS)
 
 
 class Metrics:
@@ -37,6 +43,18 @@ class Metrics:
         self._stage_seconds = Histogram(
             "evenstep_stage_duration_seconds", "Time in each stage.", ["stage"], buckets=_BUCKETS, registry=registry
         )
+        self._prompt_seconds = Histogram(
+            "evenstep_request_duration_by_prompt_seconds",
+            "Time to answer a request, by the most tokens of its prompt's bucket and whether it was new or cached.",
+            ["bucket", "prompt"],
+            buckets=_BUCKETS,
+            registry=registry,
+        )
+        self._identity = Info("evenstep_policy", "What is being served.", registry=registry)
+        self._chunk_seconds = Gauge("evenstep_chunk_duration_seconds", "How long one reply lasts.", registry=registry)
+        self._prompt_cache = Gauge("evenstep_prompt_cache_bytes", "Memory of cached prompts.", registry=registry)
+        device_memory = Gauge("evenstep_device_memory_bytes", "In use on the whole GPU; 0 without.", registry=registry)
+        device_memory.set_function(_device_memory_bytes)
         self.recompiles = Counter(
             "evenstep_recompiles_total",
             "Compiles, captures and first runs after warm-up.",
@@ -76,12 +94,18 @@ class Metrics:
             self._requests.labels(code, reason)
         for stage in STAGES:
             self._stage_seconds.labels(stage)
+        for bucket, prompt in product(_PROMPT_BUCKETS, ("new", "cached")):
+            self._prompt_seconds.labels(bucket, prompt)
         for graph, reason in product(GRAPHS, REBUILD_REASONS):
             self.recompiles.labels(graph)
             self.builds.labels(graph)
             self.rebuilds.labels(graph, reason)
 
     def describe_policy(self, loaded: "LoadedPolicy") -> None:
+        runs_on = {"backend": loaded.backend, "precision": loaded.precision, "device": loaded.device_name}
+        self._identity.info({"fingerprint": loaded.fingerprint, "family": loaded.checkpoint.config.family, **runs_on})
+        self._chunk_seconds.set(loaded.policy.settings.chunk_seconds)
+        self._prompt_cache.set_function(lambda: loaded.policy.cache.nbytes)
         for graph in GRAPHS:
             verdict = loaded.verdicts.get(graph)  # the reference itself has none
             self._parity_error.labels(graph).set(verdict.worst.error if verdict else 0)
@@ -98,10 +122,21 @@ class Metrics:
         if shape.graph == "denoise":
             self._batch_rows.observe(shape.rows)
 
-    def time_request(self, seconds: Mapping[str, float]) -> None:
+    def time_request(self, seconds: Mapping[str, float], prompt_tokens: int, prompt_cached: bool) -> None:
+        bucket = _PROMPT_BUCKETS[bisect_left(_PROMPT_BUCKETS, prompt_tokens)]
+        self._prompt_seconds.labels(bucket, "cached" if prompt_cached else "new").observe(seconds["total"])
         self._request_seconds.observe(seconds["total"])
         for stage in STAGES:
             self._stage_seconds.labels(stage).observe(seconds[stage])
+
+
+def _device_memory_bytes() -> int:
+    """Torch's own count would leave out what TensorRT allocates. Asking neither imports torch nor starts CUDA."""
+    with suppress(AttributeError, RuntimeError):  # still being imported, or the device is lost
+        if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
+            free, total = cuda.mem_get_info()
+            return int(total - free)
+    return 0
 
 
 class CountingObserver(Observer):

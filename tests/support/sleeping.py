@@ -31,7 +31,7 @@ class Job:
 class SleepingPolicy:
     """`calls` lists the prompts in each step. A shared step takes as long as its jobs would have alone."""
 
-    settings, job_bytes = PolicySettings(), 1000
+    settings, job_bytes, cache = PolicySettings(), 1000, SimpleNamespace(nbytes=0)
 
     def __init__(self, steps, step_seconds, max_rows=1, sleep=time.sleep):
         self._steps, self._step_seconds, self._max_rows, self._sleep = steps, step_seconds, max_rows, sleep
@@ -70,7 +70,14 @@ class SleepingPolicy:
             engine=SimpleNamespace(synchronize=lambda: None),
         )
         return SimpleNamespace(
-            policy=self, graphs=graphs, verdicts={}, costs=costs, fingerprint="sleeping", close=lambda: None
+            policy=self,
+            graphs=graphs,
+            verdicts={},
+            **dict.fromkeys(("backend", "precision", "device_name"), "none"),
+            checkpoint=SimpleNamespace(config=SimpleNamespace(family="edge")),
+            costs=costs,
+            fingerprint="sleeping",
+            close=lambda: None,
         )
 
 
