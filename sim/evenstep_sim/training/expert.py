@@ -36,7 +36,8 @@ def collect(steps: Iterable[int], random: np.random.Generator) -> Examples:
     for _ in steps:
         scene = random_scene(random, CAMERA_JITTER)
         joints, gripper = _random_pose(scene, random), float(np.clip(random.uniform(-0.3, 1.1), 0, 1))
-        picture = droid.composite(Observation("", None, *cameras.views(scene, joints, gripper)))
+        wrist, first, second = cameras.views(scene, joints, gripper)
+        picture = droid.composite(Observation("", None, wrist, first, second))
         canvases.append(resize(picture, SETTINGS.image_height, SETTINGS.image_width))
         rows.append([expert_rows(scene, colour, joints, gripper) for colour in COLOURS])
     actions = np.array(rows, np.float32)

@@ -1,15 +1,25 @@
 """Trainable tensors that the policy's own modules read in place of a checkpoint."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from evenstep_policy.checkpoint.weights import Stamp
 
 _WARM_UP_STEPS = 40
 _DECAY_SHARE = 0.7
+
+
+class _WithoutBfloat16(TorchFunctionMode):
+    """torch's Muon multiplies in bfloat16. Most processors emulate that, and it took half of the training time."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if function is Tensor.bfloat16 else function(*args, **kwargs or {})
 
 
 class Learner:
@@ -44,6 +54,7 @@ class Learner:
         loss.backward()
         torch.nn.utils.clip_grad_norm_(list(self._leaves.values()), 1.0)
         for optimiser, schedule in zip(self._optimisers, self._schedules, strict=True):
-            optimiser.step()
+            with _WithoutBfloat16() if isinstance(optimiser, torch.optim.Muon) else nullcontext():
+                optimiser.step()
             optimiser.zero_grad()
             schedule.step()
