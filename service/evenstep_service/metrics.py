@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 GRAPHS = ("encode", "prefill", "denoise")
 STAGES = ("queue", "prepare", *GRAPHS, "finish")
+DROP_REASONS = ("queue_full", "disk_full", "write_error", "size_cap")
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10)
 # Fixed, unlike the plan's, so that replicas with other flags add up and a swap leaves no stale series.
 _PROMPT_BUCKETS = (32, 192, 256, 1024, 2048, MAX_PROMPT_TOKENS)
@@ -84,6 +85,12 @@ class Metrics:
         self._violations = Counter(
             "evenstep_action_limit_violations_total", "Chunks beyond a limit.", ["kind"], registry=registry
         )
+        self.recorded = Counter("evenstep_recorded_requests_total", "Requests recorded.", registry=registry)
+        self.dropped_records = Counter(
+            "evenstep_dropped_records_total", "Requests left out of the recording.", ["reason"], registry=registry
+        )
+        for reason in DROP_REASONS:
+            self.dropped_records.labels(reason)
         for kind in LIMIT_KINDS:
             self._violations.labels(kind)
         for labels in product(BACKENDS, FALLBACK_REASONS):
