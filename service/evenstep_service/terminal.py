@@ -1,4 +1,4 @@
-"""What commands show: tables, logs, and progress as bars on a terminal and plain lines anywhere else."""
+"""What commands show: tables, and progress as bars on a terminal and plain lines anywhere else."""
 
 import logging
 import sys
@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from rich.table import Table
 
 from evenstep_engines.events import Observer
+from evenstep_service.logs import configure_logging as configure_logging
 
 logger = logging.getLogger(__name__)
 
@@ -30,21 +31,6 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*row)
     Console(width=200, markup=False).print(table)  # a narrow terminal should wrap lines, not cut digits off
-
-
-class _StderrHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Looks up sys.stderr each time: rich swaps it while bars are showing, to print above them.
-        try:
-            print(self.format(record), file=sys.stderr, flush=True)
-        except (OSError, ValueError):  # a closed log pipe must not fail a request
-            self.handleError(record)
-
-
-def configure_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[_StderrHandler()])
-    for package in ("evenstep_policy", "evenstep_engines", "evenstep_service"):
-        logging.getLogger(package).setLevel(logging.INFO)
 
 
 class StartupProgress(Observer):

@@ -25,7 +25,7 @@ def parse(monkeypatch):
         return started.pop()
 
     monkeypatch.setattr(server, "run_server", record)
-    monkeypatch.setattr(serve, "configure_logging", lambda: None)
+    monkeypatch.setattr(serve, "configure_logging", lambda options: None)
     return parse
 
 

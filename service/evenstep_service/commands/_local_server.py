@@ -17,6 +17,7 @@ from evenstep_policy.errors import EvenstepError
 from evenstep_service.access import Access
 from evenstep_service.commands._flags import PolicyFlags
 from evenstep_service.listening import Listening
+from evenstep_service.logs import LogOptions
 
 _STOP_SECONDS = 20
 _PR_SET_PDEATHSIG = 1
@@ -71,6 +72,7 @@ def _environment(policy: PolicyFlags, token: str | None) -> dict[str, str]:
     chosen = {"checkpoint": policy.checkpoint, "revision": policy.revision, "token": token, **asdict(policy.options)}
     values = {name: value for name, value in chosen.items() if value is not None} | dict(policy.settings)
     values |= asdict(Listening("127.0.0.1", grpc_port=0, openpi_port=0, metrics_port=0))
+    values |= asdict(LogOptions("text", "info"))  # the addresses and readiness are read from its log
     access = {f"EVENSTEP_{field.name.upper()}" for field in fields(Access)}  # certificates meant for another server
     inherited = {name: value for name, value in os.environ.items() if name not in access}
     return inherited | {f"EVENSTEP_{name.upper()}": _as_text(value) for name, value in values.items()}

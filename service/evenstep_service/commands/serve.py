@@ -5,15 +5,15 @@ import asyncio
 from evenstep_service.access import Access
 from evenstep_service.commands._flags import PolicyFlags, with_policy_flags
 from evenstep_service.listening import Listening
+from evenstep_service.logs import LogOptions, configure_logging
 from evenstep_service.options import ServingOptions
-from evenstep_service.terminal import configure_logging
 
 
 @with_policy_flags
-def serve(policy: PolicyFlags, listening: Listening, access: Access, serving: ServingOptions) -> None:
+def serve(policy: PolicyFlags, listening: Listening, access: Access, serving: ServingOptions, logs: LogOptions) -> None:
     """Serve a policy over gRPC and OpenPI. Builds any missing engines, and turns ready once every shape is warm."""
+    configure_logging(logs)
     source = policy.source()
-    configure_logging()
     from evenstep_service.server import run_server
 
     asyncio.run(run_server(source, listening, access, serving))

@@ -1,0 +1,108 @@
+"""The log on stderr: text for people, or one JSON object a line for collectors."""
+
+import io
+import json
+import logging
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal, TextIO, get_args
+
+from evenstep_policy.errors import SettingsError
+from evenstep_policy.settings import setting
+
+logger = logging.getLogger(__name__)
+
+LogFormat = Literal["text", "json"]
+LogLevel = Literal["debug", "info", "warning", "error"]
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    log_format: LogFormat = setting("text", "text, or json for one object a line.")
+    log_level: LogLevel = setting("info", "debug, info, warning or error; debug has a line for every request.")
+
+    def __post_init__(self) -> None:
+        for name, choices in (("format", get_args(LogFormat)), ("level", get_args(LogLevel))):
+            given = getattr(self, f"log_{name}")
+            if (value := given.strip().lower()) not in choices:
+                raise SettingsError(f"--log-{name}: got {given!r:.40}, need one of {', '.join(choices)}")
+            object.__setattr__(self, f"log_{name}", value)
+
+
+_DEFAULT_OPTIONS = LogOptions()
+
+
+def configure_logging(options: LogOptions = _DEFAULT_OPTIONS) -> None:
+    handler, level = _StderrHandler(), logging.getLevelNamesMapping()[options.log_level.upper()]
+    if options.log_format == "json":
+        handler.setFormatter(_JsonFormatter())
+        _capture_other_output()
+    # Libraries stay at warnings: their debug lines can hold whole requests, tokens included.
+    floor = max(level, logging.WARNING)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler], level=floor)
+    for package in ("evenstep_policy", "evenstep_engines", "evenstep_service"):
+        logging.getLogger(package).setLevel(level)
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looks up sys.stderr each time: rich swaps it while bars are showing, to print above them.
+        stream = sys.stderr.target if isinstance(sys.stderr, _JsonLines) else sys.stderr
+        try:
+            print(self.format(record) + "\n", end="", file=stream, flush=True)  # one write, so lines never mix
+        except (OSError, ValueError):  # a closed log pipe must not fail a request
+            self.handleError(record)
+
+
+class _JsonFormatter(logging.Formatter):
+    """A record's `facts`, given through `extra`, become keys of their own."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        facts = {name: value for name, value in getattr(record, "facts", {}).items() if name not in entry}
+        return json.dumps(entry | facts, default=str)
+
+
+class _JsonLines(io.TextIOBase):
+    """Stands in for sys.stderr, and wraps each line printed there. It is no terminal, so progress comes as lines."""
+
+    encoding = "utf-8"
+
+    def __init__(self, target: TextIO) -> None:
+        self.target = target
+        self._unfinished = ""
+        self._lock = threading.RLock()
+
+    def fileno(self) -> int:
+        return self.target.fileno()
+
+    def write(self, text: str) -> int:
+        with self._lock:  # download bars end their lines with a carriage return
+            *lines, self._unfinished = (self._unfinished + text).replace("\r", "\n").split("\n")
+        for line in filter(str.strip, lines):
+            level = logging.ERROR if line.startswith("error:") else logging.WARNING
+            record = logging.LogRecord("stderr", level, "", 0, line, None, None)
+            with suppress(OSError, ValueError):  # not through logging, which reports its own failures here
+                print(_JsonFormatter().format(record) + "\n", end="", file=self.target, flush=True)
+        return len(text)
+
+
+def _capture_other_output() -> None:
+    def log_uncaught(*error: Any) -> None:
+        logger.error("uncaught exception", exc_info=error)
+
+    if not isinstance(sys.stderr, _JsonLines):
+        sys.stderr = _JsonLines(sys.stderr)
+    logging.captureWarnings(True)
+    sys.excepthook = log_uncaught
+    threading.excepthook = lambda raised: log_uncaught(raised.exc_type, raised.exc_value, raised.exc_traceback)
