@@ -73,4 +73,8 @@ def _as_one(kernels: list[Kernel], device: torch.device) -> Kernel:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
-    return lambda: (graph.replay(), kernels)  # the graph does not keep their tensors alive
+
+    def replay(kept: list[Kernel] = kernels) -> None:  # the graph does not keep their tensors alive
+        graph.replay()
+
+    return replay
