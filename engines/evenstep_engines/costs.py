@@ -112,13 +112,14 @@ def _check_identity(row: dict[str, Any], wanted: Mapping[str, Identity]) -> None
 
 
 def _checked_median(shape: Shape, row: dict[str, Any]) -> float:
-    samples, stated = row.get("samples_s"), row.get("median_s")
+    samples = row.get("samples_s")
+    stated: Any = row.get("median_s")
     if not isinstance(samples, list) or not samples:
         raise ValueError(f"has no samples for {shape}")
     for value in (*samples, stated):
         if type(value) not in (int, float) or not 0 < value < 1e9:
             raise ValueError(f"has {value!r:.40} for {shape}, need positive and finite seconds")
-    if not math.isclose(float(str(stated)), median(samples), rel_tol=1e-6):
+    if not math.isclose(stated, median(samples), rel_tol=1e-6):
         raise ValueError(f"has a median for {shape} that is not the median of its samples")
     return float(median(samples))
 
