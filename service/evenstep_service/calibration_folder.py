@@ -1,53 +1,59 @@
-"""Reads the folder of observations that `--calibration` names."""
+"""Reads the observations that `--calibration` names: JSON files, recordings, or both."""
 
-import os
-from dataclasses import fields
+import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from evenstep_client._images import decode_image
 from evenstep_client._observation import request_from_dict
-from evenstep_client._wire import IMAGE_KEYS, InputError
+from evenstep_client._wire import InputError, Request, request_from_proto
 from evenstep_engines.options import CalibrationSample
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.observation import Observation
+from evenstep_service.core import observation_of
+from evenstep_service.folders import visible_files
 from evenstep_service.observation_file import read_observation
+from evenstep_service.recording.reading import SUFFIX, open_recordings, sample_evenly
+from evenstep_service.terminal import one_line
+
+logger = logging.getLogger(__name__)
+
+MAX_RECORDED_SAMPLES = 64
 
 
 def read_calibration(path: Path) -> list[Observation]:
-    """Every JSON file in the folder and its subfolders, hidden ones aside."""
-    files = sorted(_json_files(path))
-    if not files:
-        raise SettingsError(f"calibration: {path} holds no .json file; need observations as `evenstep infer` reads")
-    return [_read(file) for file in files]
-
-
-def _json_files(root: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise SettingsError(f"calibration: cannot list {error.filename}: {error.strerror}; need a folder")
-
-    files, seen = list[Path](), set[str]()
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:  # links may form a loop
-            subfolders.clear()
-            continue
-        seen.add(real)
-        subfolders[:] = sorted(filter(_is_visible, subfolders))
-        files += [Path(folder, name) for name in filter(_is_visible, names) if name.lower().endswith(".json")]
-    return files
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
-
-
-def _read(file: Path) -> Observation:
+    """Every JSON file in the folder, then an even sample of its recordings. `path` may also be one recording."""
     try:
-        request = request_from_dict(read_observation(file))
-        values = {part.name: getattr(request, part.name) for part in fields(Observation)}
-        for name, key in IMAGE_KEYS.items():
-            if isinstance(values[name], bytes):
-                values[name] = decode_image(key, values[name])
+        files = [path] if path.is_file() else visible_files(path, ".json", SUFFIX)
+        if not files:
+            need = "observations as `evenstep infer` reads, or recordings"
+            raise SettingsError(f"{path} holds no .json file and no {SUFFIX} file; need {need}")
+        recordings = [file for file in files if file == path or file.suffix.lower() == SUFFIX]
+        samples = [_sample(partial(_read_json, file), str(file)) for file in files if file not in recordings]
+        if not (samples := samples + _recorded(recordings)):
+            raise SettingsError(f"{path} holds no readable request")
+        return samples
+    except SettingsError as error:
+        raise SettingsError(f"calibration: {error}") from None
+
+
+def _recorded(files: list[Path]) -> list[Observation]:
+    recordings = open_recordings(files)
+    chosen = sample_evenly(recordings, MAX_RECORDED_SAMPLES)
+    for problem in filter(None, (recording.problem for recording in recordings)):
+        logger.warning("%s", one_line(problem))
+    return [
+        _sample(partial(request_from_proto, record.request), f"{file}, request {record.request_id}")
+        for file, record in chosen
+    ]
+
+
+def _read_json(file: Path) -> Request:
+    return request_from_dict(read_observation(file))
+
+
+def _sample(read: Callable[[], Request], origin: str) -> Observation:
+    try:
+        return CalibrationSample(**vars(observation_of(read())), origin=origin)
     except (InputError, InvalidInput) as error:
-        problem = str(error).removeprefix(f"{file}: ")
-        raise SettingsError(f"calibration: {file}: {problem}") from None
-    return CalibrationSample(**values, origin=str(file))
+        raise SettingsError(f"{origin}: {str(error).removeprefix(f'{origin}: ')}") from None

@@ -22,6 +22,8 @@ from evenstep_service.limits import check_actions
 from evenstep_service.metrics import STAGES, Metrics
 from evenstep_service.options import ServingOptions
 from evenstep_service.ordering import Work
+from evenstep_service.recording.messages import Exchange
+from evenstep_service.recording.recorder import Recorder
 from evenstep_service.scheduler import Scheduler, fail
 from evenstep_service.seeds import Seeds
 from evenstep_service.terminal import one_line
@@ -73,6 +75,7 @@ class Core:
         self.metrics, self.scheduler = metrics, Scheduler(metrics)
         self.stopping = asyncio.Event()
         self._options, self._limits = options, options.robot_limits()
+        self._recorder = None if options.record is None else Recorder(options, self._limits, metrics)
         self._admission = Admission(options.max_queued_requests, options.max_queued_bytes)
         self._seeds = Seeds(options.seed, options.deterministic_seed)
         self._pool = ThreadPoolExecutor(_PREPARE_THREADS, thread_name_prefix="prepare")
@@ -164,6 +167,8 @@ class Core:
         self.stop_admitting()
         self._pool.shutdown(wait=False, cancel_futures=True)
         idle = self.scheduler.close(timeout)
+        if self._recorder is not None:
+            self._recorder.close()
         if idle and self._installed is not None:
             self._installed.loaded.close()
         return idle
@@ -190,7 +195,7 @@ class Core:
         try:
             self._pool.submit(self._enqueue, installed, call, asyncio.get_running_loop())
             chunk = await asyncio.wrap_future(call.result)
-            return self._reply(call, chunk, installed.loaded)
+            return self._recorded_reply(call, chunk, installed.loaded)
         finally:
             if call.timer is not None:
                 call.timer.cancel()
@@ -226,8 +231,24 @@ class Core:
         work = Work(policy, installed.loaded.graphs.engine, installed.estimates, job, call.result, due, call.deadline)
         work.seconds["prepare"] = time.monotonic() - started
         without_pictures: dict[str, Any] = dict.fromkeys(IMAGE_KEYS)  # only the canvas counts as queued
-        call.prepared = replace(request, **without_pictures), work
+        call.prepared = request if self._recorder else replace(request, **without_pictures), work
         return work
+
+    def _recorded_reply(self, call: _Call, chunk: ActionChunk, loaded: "LoadedPolicy") -> Reply:
+        if self._recorder is None:
+            return self._reply(call, chunk, loaded)
+        assert call.prepared is not None
+        request, work = call.prepared
+        try:
+            reply = self._reply(call, chunk, loaded)
+        except Failure as failure:
+            timings = {**work.seconds, "total": time.monotonic() - call.arrived}
+            refusal = describe(failure)  # a copy, without the traceback that holds the policy
+            self._recorder.record(loaded, Exchange(call.request_id, request, chunk, refusal, timings, work.shared_call))
+            raise
+        exchange = Exchange(call.request_id, request, chunk, reply, reply.timings_s, work.shared_call)
+        self._recorder.record(loaded, exchange)
+        return reply
 
     def _reply(self, call: _Call, chunk: ActionChunk, loaded: "LoadedPolicy") -> Reply:
         assert call.prepared is not None

@@ -32,6 +32,7 @@ class Work:
     deadline: float = math.inf  # only ever a client's own
     after: "Work | None" = None  # the same stream's request before it, which must end first
     started: bool = False
+    shared_call: bool = False  # with another request, at any step so far
     remaining: list["Shape"] | None = None  # None once a step has outdated it
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by stage
 
@@ -65,6 +66,8 @@ def choose(queue: Sequence[Work], now: float) -> list[Work]:
     for work in group if len(group) > 1 else ():
         if first.policy.next_step([work.job]).shape.graph != "denoise":
             return [work]
+    for work in group:
+        work.shared_call |= len(group) > 1
     return group
 
 

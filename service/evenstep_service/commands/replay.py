@@ -1,0 +1,59 @@
+"""`evenstep replay`"""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from evenstep_policy.errors import SettingsError
+from evenstep_service.commands._flags import PolicyFlags, with_policy_flags
+from evenstep_service.commands.bench import _check_outputs
+from evenstep_service.terminal import StartupProgress, configure_logging, one_line
+
+
+@with_policy_flags
+def replay(
+    policy: PolicyFlags,
+    recordings: Annotated[list[Path], typer.Argument(help="Files from `serve --record`, or folders of them.")],
+    tolerance: Annotated[float, typer.Option(help="The most that any value of an action may differ.")] = 1e-3,
+    fingerprint: Annotated[str | None, typer.Option(help="Replay only what this policy answered.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the differences: a .png, .svg or .pdf file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every request, instead.")] = False,
+) -> None:
+    """Run recorded requests again, with the recorded settings unless flags override them. Exits 1 if one differs."""
+    source, plot = policy.source(), plot and plot.expanduser()
+    if not 0 <= tolerance < math.inf:
+        raise SettingsError(f"--tolerance: got {tolerance}, need a finite number, 0 or more")
+    _check_outputs(None, plot)
+    configure_logging()
+    from evenstep_service.recording import reading, report
+    from evenstep_service.recording.replay import replay as run
+
+    files = reading.open_recordings([file for path in recordings for file in _files(path.expanduser())])
+    with StartupProgress() as progress:
+        result = run(files, source, progress, fingerprint)
+    for problem in filter(None, (file.problem for file in files)):
+        typer.echo(f"warning: {one_line(problem)}", err=True)
+    if not result.comparisons:
+        wanted = "readable request" if fingerprint is None else f"request answered by {fingerprint!r:.40}"
+        raise SettingsError(f"the recordings hold no {wanted}")
+    if as_json:
+        typer.echo(json.dumps(report.as_json(result, files, tolerance)))
+    else:
+        report.print_report(result, tolerance)
+    if plot:
+        report.write_plot(plot, result, tolerance)
+    raise typer.Exit(not all(each.passes(tolerance) for each in result.comparisons))
+
+
+def _files(path: Path) -> list[Path]:
+    from evenstep_service.folders import visible_files
+    from evenstep_service.recording.reading import SUFFIX
+
+    if not path.is_dir():
+        return [path]
+    if not (files := visible_files(path, SUFFIX)):
+        raise SettingsError(f"{path} holds no {SUFFIX} file; need recordings from `serve --record`")
+    return files
