@@ -4,12 +4,12 @@ BIN := .venv/bin
 STUBS_BIN := .venv-stubs/bin
 # TensorRT-RTX, which builds engines without a GPU, is not published for macOS.
 ifeq ($(shell uname -s),Darwin)
-EXTRAS := dev
+EXTRAS := dev,cluster
 else
-EXTRAS := dev,tensorrt-rtx
+EXTRAS := dev,cluster,tensorrt-rtx
 endif
 
-.PHONY: gpu-check help setup demo test lint stubs
+.PHONY: soak gpu-check help setup demo test lint stubs
 .NOTPARALLEL:
 
 help:
@@ -18,6 +18,7 @@ help:
 	@echo "make lint    ruff, mypy, import rules, buf, and whether the stubs are current"
 	@echo "make stubs   regenerate the Python stubs from proto/"
 	@echo "make gpu-check  test and time the GPU paths, and write gpu-check.json"
+	@echo "make soak    send a server 10,000 requests with faults mixed in, and check every answer"
 	@echo "make setup   only install the pinned packages into .venv"
 
 setup: .venv/.installed
@@ -27,6 +28,10 @@ demo: setup
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# The model is so small that more threads only get in the clients' way.
+soak: setup
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.benchmarks.soak $(ARGS)
 
 # Installs nothing, so that it works without a network.
 gpu-check:
