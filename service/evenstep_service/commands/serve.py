@@ -3,6 +3,7 @@
 import asyncio
 
 from evenstep_service.access import Access
+from evenstep_service.cluster.options import Scaling
 from evenstep_service.commands._flags import PolicyFlags, with_policy_flags
 from evenstep_service.listening import Listening
 from evenstep_service.logs import LogOptions, configure_logging
@@ -10,10 +11,21 @@ from evenstep_service.options import ServingOptions
 
 
 @with_policy_flags
-def serve(policy: PolicyFlags, listening: Listening, access: Access, serving: ServingOptions, logs: LogOptions) -> None:
+def serve(
+    policy: PolicyFlags,
+    listening: Listening,
+    access: Access,
+    serving: ServingOptions,
+    logs: LogOptions,
+    scaling: Scaling,
+) -> None:
     """Serve a policy over gRPC and OpenPI. Builds any missing engines, and turns ready once every shape is warm."""
     configure_logging(logs)
     source = policy.source()
+    if scaling.replicas is not None:
+        from evenstep_service.cluster.launch import run_cluster
+
+        return run_cluster(source, listening, access, serving, logs, scaling)
     from evenstep_service.server import run_server
 
     asyncio.run(run_server(source, listening, access, serving))

@@ -1,0 +1,73 @@
+"""The application that a Serve config file names, built from `evenstep serve`'s flags."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import typer
+
+from evenstep_policy.errors import SettingsError
+from evenstep_service.access import Access
+from evenstep_service.cluster.options import TOKEN_VARIABLE, ReplicaOptions, Scaling, check_supported
+from evenstep_service.commands._flags import PolicyFlags, with_policy_flags
+from evenstep_service.commands._nvidia_flags import ServeCommand
+from evenstep_service.listening import Listening
+from evenstep_service.logs import LogOptions
+from evenstep_service.options import ServingOptions
+
+_SET_ELSEWHERE = {
+    "--token": f"Ray shows its config to whoever can reach it; set {TOKEN_VARIABLE} on every node instead",
+    "--host": "set http_options.host instead; gRPC and the metrics listen on every interface",
+    "--grpc-port": "set grpc_options.port instead",
+    "--openpi-port": "set http_options.port instead",
+}
+
+
+def build(args: Mapping[str, Any]) -> Any:
+    from evenstep_service.cluster.deployment import bind
+
+    return bind(*read_args(args), ray_actor_options={"num_gpus": 1})
+
+
+def read_args(args: Mapping[str, Any]) -> tuple[ReplicaOptions, Scaling]:
+    if unknown := args.keys() - {"flags", "require_token"}:
+        raise SettingsError(f"args: got {', '.join(sorted(map(str, unknown)))}, need only flags and require_token")
+    if not isinstance(require_token := args.get("require_token", True), bool):
+        raise SettingsError(f"args.require_token: got {type(require_token).__name__}, need true or false")
+    chosen = []
+
+    @with_policy_flags
+    def serve(
+        policy: PolicyFlags,
+        listening: Listening,
+        access: Access,
+        serving: ServingOptions,
+        logs: LogOptions,
+        scaling: Scaling,
+    ) -> None:
+        check_supported(access, serving)
+        required = require_token or TOKEN_VARIABLE in os.environ
+        options = ReplicaOptions(policy.source(), serving, logs, "0.0.0.0", listening.metrics_port, required)
+        chosen.append((options, scaling))
+
+    app = typer.Typer(add_completion=False)
+    app.command(cls=ServeCommand, add_help_option=False)(serve)
+    command: Any = typer.main.get_command(app)
+    words = command.rewrite(_words(args.get("flags", "")))
+    for name in (word.partition("=")[0] for word in words):
+        if name in _SET_ELSEWHERE:
+            raise SettingsError(f"args.flags: {name}: {_SET_ELSEWHERE[name]}")
+    command.main(words, "args.flags", standalone_mode=False)
+    return chosen[0]
+
+
+def _words(flags: Any) -> list[str]:
+    if isinstance(flags, list):
+        return [str(word) for word in flags]
+    if not isinstance(flags, str):
+        raise SettingsError(f"args.flags: got {type(flags).__name__}, need a command line or a list of its words")
+    try:
+        return shlex.split(flags)
+    except ValueError as error:
+        raise SettingsError(f"args.flags: {error}") from None

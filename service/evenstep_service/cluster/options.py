@@ -1,0 +1,61 @@
+"""How many replicas, and what each is told."""
+
+from dataclasses import dataclass
+
+from evenstep_policy.errors import SettingsError
+from evenstep_policy.settings import setting
+from evenstep_service.access import Access
+from evenstep_service.logs import LogOptions
+from evenstep_service.options import ServingOptions
+from evenstep_service.source import PolicySource
+
+TOKEN_VARIABLE = "EVENSTEP_TOKEN"
+
+
+@dataclass(frozen=True)
+class Scaling:
+    replicas: int | None = setting(None, "Run this many replicas on Ray Serve, one for each GPU. Needs --host 0.0.0.0.")
+    max_replicas: int | None = setting(None, "Add replicas under load, up to this many. Default: --replicas.")
+    robots_per_replica: int | None = setting(
+        None, "Add replicas beyond this many open calls, streams and websockets for each. Default: 2."
+    )
+
+    def __post_init__(self) -> None:
+        if self.replicas is not None and self.replicas < 1:
+            raise SettingsError(f"--replicas: got {self.replicas}, need 1 or more")
+        if self.max_replicas is not None:
+            if self.replicas is None:
+                raise SettingsError("--max-replicas needs --replicas, the number to start with")
+            if self.max_replicas < self.replicas:
+                raise SettingsError(f"--max-replicas: got {self.max_replicas}, need {self.replicas} or more")
+        if self.robots_per_replica is not None:
+            if self.max_replicas is None:
+                raise SettingsError("--robots-per-replica needs --max-replicas")
+            if self.robots_per_replica < 1:
+                raise SettingsError(f"--robots-per-replica: got {self.robots_per_replica}, need 1 or more")
+
+    @property
+    def most(self) -> int:
+        return self.max_replicas or self.replicas or 1
+
+
+@dataclass(frozen=True)
+class ReplicaOptions:
+    """Ray stores and shows these, so the token is not among them: each replica reads it from its own environment."""
+
+    source: PolicySource
+    serving: ServingOptions
+    logs: LogOptions
+    metrics_host: str
+    metrics_port: int  # the first to try
+    require_token: bool
+
+
+def check_supported(access: Access, serving: ServingOptions) -> None:
+    if access.tls_cert is not None:
+        raise SettingsError("--tls-cert: Ray Serve's gRPC proxy has no TLS; end TLS in a load balancer in front of it")
+    if serving.seed is not None and not serving.deterministic_seed:
+        raise SettingsError(
+            "--seed: replicas cannot share one sequence of seeds; add --deterministic-seed, or send seeds in requests"
+        )
+    serving.robot_limits()  # a bad file should not cost a cluster's start-up

@@ -1,0 +1,107 @@
+"""One replica: a core, its metrics port and the gRPC methods as Ray Serve calls them. It needs no running Ray."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2
+
+from evenstep_client._wire import REASON_METADATA_KEY
+from evenstep_client.v1 import policy_pb2 as pb
+from evenstep_policy.errors import SettingsError
+from evenstep_service.access import Access
+from evenstep_service.cluster.options import TOKEN_VARIABLE, ReplicaOptions
+from evenstep_service.core import Core
+from evenstep_service.failures import Failure
+from evenstep_service.loading import Loader
+from evenstep_service.metrics import Metrics
+from evenstep_service.monitoring import MonitoringServer
+from evenstep_service.policy_rpcs import PolicyRpcs, status_details
+
+logger = logging.getLogger(__name__)
+
+_METRICS_PORTS = 64  # tried in turn, since replicas may share a machine
+Timed = tuple[bytes, float | None]  # a message, and the seconds left of its call's deadline
+
+
+class Replica:
+    """Ray finds a method by its RPC's name, and passes the context to a parameter named `grpc_context`."""
+
+    def __init__(self, options: ReplicaOptions) -> None:
+        self.access = Access(token=os.environ.get(TOKEN_VARIABLE))
+        if options.require_token and self.access.token is None:
+            raise SettingsError(f"{TOKEN_VARIABLE} is not set on this Ray node; set it before `ray start` on each")
+        metrics = Metrics()
+        self.core = Core(metrics, options.serving)
+        self._rpcs, self._loader = PolicyRpcs(self.core), Loader(self.core, options.source, metrics)
+        self.monitoring = self._open_metrics_port(options.metrics_host, options.metrics_port)
+
+    async def load(self) -> None:
+        await self._loader.load_first()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.monitoring.stop)
+        if not self.core.scheduler.device_lost.done():  # freeing anything on a lost device can hang or abort
+            await asyncio.to_thread(self.core.close, 1)
+
+    async def check_health(self) -> None:
+        if self.core.scheduler.device_lost.done():
+            raise RuntimeError("the device is lost")
+
+    async def Check(self, _message: bytes) -> Any:
+        response = health_pb2.HealthCheckResponse
+        return response(status=response.SERVING if self.core.ready else response.NOT_SERVING)
+
+    async def Infer(self, request: Timed, grpc_context: Any) -> Any:
+        return await self._unary(self._rpcs.infer, request, grpc_context)
+
+    async def InferBatch(self, request: Timed, grpc_context: Any) -> Any:
+        return await self._unary(self._rpcs.infer_batch, request, grpc_context)
+
+    async def GetPolicyInfo(self, request: Timed, grpc_context: Any) -> Any:
+        return await self._unary(self._rpcs.get_policy_info, request, grpc_context)
+
+    async def Stream(self, messages: AsyncIterable[bytes], grpc_context: Any) -> AsyncIterator[pb.StreamResponse]:
+        responses: Any = self._rpcs.stream(messages)
+        try:
+            self._authenticate(grpc_context)
+            async for response in responses:
+                yield response
+        except Exception as error:
+            self._set_status(grpc_context, error)
+            yield pb.StreamResponse()  # Ray sends the context only with a message; the proxy drops this one
+        finally:
+            await responses.aclose()
+
+    async def _unary(self, rpc: Callable[[bytes, float | None], Awaitable[Any]], request: Timed, context: Any) -> Any:
+        try:
+            self._authenticate(context)
+            return await rpc(*request)
+        except Exception as error:  # raising would lose the reason, and send a traceback
+            self._set_status(context, error)
+            return pb.InferResponse()
+
+    def _authenticate(self, context: Any) -> None:
+        try:
+            self.access.check(dict(context.invocation_metadata()).get("authorization"))
+        except Failure as failure:
+            raise self.core.refusal(failure) from None
+
+    def _set_status(self, context: Any, error: Exception) -> None:
+        failure = error if isinstance(error, Failure) else self.core.refusal(error)
+        context.set_code(grpc.StatusCode[failure.code])
+        context.set_details(status_details(failure))
+        context.set_trailing_metadata([(REASON_METADATA_KEY, failure.reason)])
+
+    def _open_metrics_port(self, host: str, first: int) -> MonitoringServer:
+        ports = range(first, min(first + _METRICS_PORTS, 2**16))
+        for port in ports:
+            try:
+                return MonitoringServer(host, port, self.core.metrics.registry, lambda: self.core.ready)
+            except SettingsError:
+                if port == ports[-1]:
+                    raise
+        raise AssertionError("there is at least one port")

@@ -1,0 +1,67 @@
+"""`evenstep serve --replicas`, from its start to its end. test_on_ray.py runs this."""
+
+import os
+import secrets
+import signal
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+from websockets.exceptions import ConnectionClosedOK
+from websockets.sync.client import connect
+
+from evenstep_client import PolicyClient, PolicyError
+from tests.cluster.isolation import PATIENCE_SECONDS, eventually, ready_replicas, require_isolation
+from tests.support.cases import TOLERANCE, case, relative_error
+from tests.support.server import EVENSTEP, QUICK_TORCH
+
+TOKEN = secrets.token_hex(16)
+EXAMPLE = case("edge-small")
+HTTP = "127.0.0.1:8000"
+
+
+def test_it_serves_grows_and_drains(tmp_path):
+    require_isolation()
+    flags = ["--checkpoint", EXAMPLE.checkpoint, *EXAMPLE.flags, *QUICK_TORCH, "--host", "0.0.0.0", "--token", TOKEN]
+    flags += ["--replicas", "1", "--max-replicas", "2", "--robots-per-replica", "1", "--record", "recordings"]
+    log = tmp_path / "log"
+    with log.open("w") as output:
+        server = subprocess.Popen([*EVENSTEP, "serve", *flags], cwd=tmp_path, stdout=output, stderr=output)
+    with ExitStack() as stack:
+        stack.callback(lambda: print(log.read_text()))
+        eventually(lambda: "INFO ready" in log.read_text() or server.poll() is not None, "the server")
+        assert server.poll() is None and "without TLS" in log.read_text()
+        client = stack.enter_context(PolicyClient(token=TOKEN))
+        headers = {"Authorization": f"Bearer {TOKEN}"}
+        robots = [stack.enter_context(connect(f"ws://{HTTP}", additional_headers=headers)) for _ in range(3)]
+        stream = stack.enter_context(client.stream())
+        stream.push(0, EXAMPLE.observation, seed=EXAMPLE.seed)
+        for result in (stream.read(PATIENCE_SECONDS)[1], client.infer(EXAMPLE.observation, seed=EXAMPLE.seed)):
+            assert relative_error(result["actions"], EXAMPLE.expected["actions"]) < TOLERANCE
+        with PolicyClient() as stranger, pytest.raises(PolicyError, match="no token"):
+            stranger.info()
+
+        server.send_signal(signal.SIGHUP)
+        eventually(lambda: len(ready_replicas(HTTP)) == 2, "a second replica")
+        assert sorted(ready_replicas(HTTP).values()) == ["127.0.0.1:9464", "127.0.0.1:9465"]
+        assert "SIGHUP is ignored" in log.read_text()
+
+        started = psutil.Process(server.pid).children(recursive=True)
+        server.terminate()
+        with pytest.raises(PolicyError) as ended:
+            stream.read(PATIENCE_SECONDS)
+        assert ended.value.reason == "NOT_READY"
+        for robot in robots:
+            robot.recv()  # the greeting
+            with pytest.raises(ConnectionClosedOK, match="shutting down"):
+                robot.recv(PATIENCE_SECONDS)
+        assert server.wait(PATIENCE_SECONDS) == 0
+        eventually(lambda: not any(each.is_running() for each in started), "Ray's processes to end")
+
+    # MCAP's magic bytes end a file only once it has been closed.
+    recordings = list((tmp_path / "recordings").glob("*.mcap"))
+    assert recordings and all(path.read_bytes().endswith(b"\x89MCAP0\r\n") for path in recordings)
+    files = [log, *(path for path in Path(os.environ["RAY_TMPDIR"], "ray").rglob("*") if path.is_file())]
+    assert [path for path in files if TOKEN.encode() in path.read_bytes()] == []
