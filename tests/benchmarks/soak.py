@@ -1,0 +1,320 @@
+"""One server under a long, unruly load, with every answer checked. Run `make soak`; docs/soak.md explains it."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import grpc
+import numpy as np
+import psutil
+from openpi_client import msgpack_numpy
+from websockets.sync.client import connect
+
+from evenstep_client import _wire
+from evenstep_client._observation import request_from_dict
+from evenstep_client.v1 import policy_pb2 as pb
+from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
+from evenstep_engines.options import EngineOptions
+from evenstep_policy.observation import Observation
+from tests.support.cases import ROOT, TINY_EDGE, TOLERANCE, relative_error
+from tests.support.server import Server
+from tests.support.sleeping import POSE
+
+SETTINGS = {"resolution": "32x32", "image_height": 32, "image_width": 32, "num_steps": 2, "action_chunk_size": 4}
+SETTINGS |= {"prompt_format": "plain"}
+# The prompt cache and the recordings are small, so that both are full and evicting by the end of the warm-up.
+ENGINE = {"backend": "torch", "max_rows": 4, "prompt_cache_bytes": 2**20}
+RECORD_MAX_BYTES = 8 * 2**20
+CLIENTS = 4
+WARM_SHARE, SWAP_SHARE = 0.2, 0.5
+MAX_GROWTH = 0.05
+SILENCE_SECONDS = 60  # a request without an answer or a status by then counts as lost
+BAD_INPUTS = (
+    {_wire.JOINTS: np.zeros(6)},
+    {_wire.JOINTS: np.full(7, np.nan)},
+    {_wire.IMAGE: b"\xff\xd8\xff not a JPEG"},
+    {"prompt": "again and " * 5000},
+    None,  # bytes that are not a message
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    index: int
+    status: str  # answered, refused, abandoned, or what went wrong
+    fingerprint: str = ""
+    actions: np.ndarray | None = None
+    after_swap: bool = False  # sent once the server had reported the swap
+
+
+def door_of(index):
+    return ("grpc", "openpi")[index % 2]
+
+
+def expected_status(index):
+    return {7: "refused", 19: "abandoned"}.get(index % 25, "answered")  # 25 is odd, so both doors get both
+
+
+def observation(index):
+    """One prompt in 101 is long enough for the unbatched route."""
+    random = np.random.default_rng(index)
+    words = random.choice(["red", "cup", "left", "of", "the", "bowl"], 150 if index % 101 == 50 else index % 13)
+    return {
+        "prompt": " ".join([f"Move block {index}", *words]),
+        _wire.IMAGE: random.integers(0, 256, (64, 64, 3), np.uint8),
+        _wire.JOINTS: POSE + random.normal(0, 0.1, 7),
+        _wire.GRIPPER: random.random(),
+        "seed": index,
+    }
+
+
+def message(index):
+    """As bytes, past the client library, whose checks and retries would hide what the server does."""
+    changes = BAD_INPUTS[index // 50 % len(BAD_INPUTS)] if expected_status(index) == "refused" else {}
+    if changes is None:
+        return b"\xc1\xff\xff"
+    if door_of(index) == "openpi":
+        return msgpack_numpy.packb(observation(index) | changes)
+    fields = {_wire.JOINTS: "joint_position", _wire.IMAGE: "image", "prompt": "prompt"}
+    values = {fields[key]: value[None] if key == _wire.JOINTS else value for key, value in changes.items()}
+    request = _wire.Request(**vars(request_from_dict(observation(index))) | values)
+    return _wire.request_to_proto(request).SerializeToString()
+
+
+class Robot:
+    """One connection to each door. It hangs up for real, and then connects again."""
+
+    def __init__(self, server):
+        self._server, self._channel, self._websocket = server, None, None
+
+    def ask(self, index, after_swap):
+        try:
+            status, *answer = (self._grpc if door_of(index) == "grpc" else self._openpi)(index)
+        except Exception as error:
+            self.close()
+            return Outcome(index, f"lost: {error!r:.200}")
+        return Outcome(index, status, *answer, after_swap=after_swap)
+
+    def close(self):
+        for connection in filter(None, (self._channel, self._websocket)):
+            connection.close()
+        self._channel = self._websocket = None
+
+    def _grpc(self, index):
+        options = [("grpc.use_local_subchannel_pool", 1)]  # a socket of its own
+        self._channel = self._channel or grpc.insecure_channel(self._server.grpc_address, options)
+        call = self._channel.unary_unary("/evenstep.v1.PolicyService/Infer").future(message(index), SILENCE_SECONDS)
+        if expected_status(index) == "abandoned":
+            time.sleep(index % 7 * 0.003)  # to hang up at different stages
+            self._channel.close()
+            self._channel = None
+            return ("abandoned",)
+        if call.code() != grpc.StatusCode.OK:
+            return ("refused" if call.code() == grpc.StatusCode.INVALID_ARGUMENT else call.code().name,)
+        reply = _wire.reply_from_proto(pb.InferResponse.FromString(call.result()))
+        return "answered", reply.policy_fingerprint, reply.actions
+
+    def _openpi(self, index):
+        if self._websocket is None:
+            self._websocket = connect(f"ws://{self._server.openpi_address}", proxy=None).__enter__()
+            self._websocket.recv(SILENCE_SECONDS)
+        self._websocket.send(message(index))
+        if expected_status(index) == "abandoned":
+            time.sleep(index % 7 * 0.003)
+            self._websocket.socket.shutdown(socket.SHUT_RDWR)  # without a close frame
+            self._websocket.close()
+            self._websocket = None
+            return ("abandoned",)
+        if isinstance(frame := self._websocket.recv(SILENCE_SECONDS), str):
+            return ("refused",)
+        reply = msgpack_numpy.unpackb(frame)
+        return "answered", reply["policy_fingerprint"], np.array(reply["actions"])
+
+
+def freeze(grpc_address, openpi_address):
+    """In a process of its own: asks through both doors, and stops without reading the answers."""
+
+    def stream():
+        for step in range(100):
+            yield pb.StreamRequest(step=step, request=_wire.request_to_proto(request_from_dict(observation(step))))
+        sent.set()
+        threading.Event().wait()
+
+    sent = threading.Event()
+    with grpc.insecure_channel(grpc_address) as channel, connect(f"ws://{openpi_address}", proxy=None) as websocket:
+        call = PolicyServiceStub(channel).Stream(stream())
+        sent.wait(10)
+        for index in range(10):
+            websocket.send(msgpack_numpy.packb(observation(index)))
+        signal.raise_signal(signal.SIGSTOP)
+        call.cancel()
+
+
+@contextmanager
+def frozen_client(server):
+    command = [sys.executable, "-m", "tests.benchmarks.soak", "--freeze", server.grpc_address, server.openpi_address]
+    with subprocess.Popen(command, cwd=ROOT) as process:
+        try:
+            while psutil.Process(process.pid).status() != psutil.STATUS_STOPPED:
+                if process.poll() is not None:
+                    sys.exit("the client that should freeze has exited")
+                time.sleep(0.05)
+            yield
+        finally:
+            process.kill()
+
+
+def send(server, indices, after_swap, on_answer):
+    remaining, lost = iter(indices), threading.Event()
+
+    def work(_):
+        robot, outcomes = Robot(server), []
+        while not lost.is_set() and (index := next(remaining, None)) is not None:
+            outcomes.append(robot.ask(index, after_swap()))
+            if outcomes[-1].status == "answered":
+                on_answer(outcomes[-1])
+            if outcomes[-1].status.startswith(("lost", "DEADLINE")):  # a hung server must not hang the soak
+                lost.set()
+        robot.close()
+        return outcomes
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        return [outcome for outcomes in pool.map(work, range(CLIENTS)) for outcome in outcomes]
+
+
+def load(server, count, point_at_new_weights, on_answer):
+    """The outcomes, and the server's resident MiB at the end of each phase."""
+    process, swapped, outcomes, resident = psutil.Process(server.process.pid), threading.Event(), [], {}
+    warm, swap = int(count * WARM_SHARE), int(count * SWAP_SHARE)
+
+    def phase(name, start, stop):
+        outcomes.extend(send(server, range(start, stop), swapped.is_set, on_answer))
+        resident[name] = round(process.memory_info().rss / 2**20, 1)
+        print(f"{name}: {stop} of {count} requests, {resident[name]} MiB", file=sys.stderr)
+
+    phase("warm", 0, warm)
+    with frozen_client(server), ThreadPoolExecutor(1) as pool:
+        phase("before_swap", warm, swap)
+        point_at_new_weights()
+        server.process.send_signal(signal.SIGHUP)
+        during = pool.submit(phase, "after_swap", swap, count - warm)
+        server.wait_for_log("swapped from|swap failed")
+        swapped.set()
+        during.result()
+        phase("end", count - warm, count)
+    return outcomes, resident
+
+
+@cache
+def references(folder):
+    """The weights before and after the swap, without a server, a scheduler or shared calls."""
+    from evenstep_engines.startup import load_policy
+
+    options = EngineOptions(**ENGINE, cache_dir=folder)
+    paths = {"old": TINY_EDGE, "new": folder / "other"}
+    return {name: load_policy(path, SETTINGS, options, warm=False) for name, path in paths.items()}
+
+
+def check(outcome, folder):
+    """Which weights the answer's fingerprint names, its error against them, and now and then against the others."""
+    sent = observation(outcome.index)
+    state = {"joint_position": sent[_wire.JOINTS][None], "gripper_position": np.array([sent[_wire.GRIPPER]])}
+    result = {"weights": None, "after_swap": outcome.after_swap}
+    for name, loaded in references(folder).items():
+        if (is_named := loaded.fingerprint == outcome.fingerprint) or outcome.index % 100 == 0:
+            chunk = loaded.policy.infer(Observation(sent["prompt"], sent[_wire.IMAGE], **state), sent["seed"])
+            error = float(relative_error(outcome.actions, chunk.actions))
+            result |= {"weights": name, "error": error} if is_named else {"other_error": error}
+    return result
+
+
+def soak(count, folder):
+    from tests.support.weights import nudged_copy
+
+    link, other = folder / "current", nudged_copy(TINY_EDGE, folder / "other")
+    link.symlink_to(TINY_EDGE)
+    options = SETTINGS | ENGINE | {"record": folder / "recordings", "record_max_bytes": RECORD_MAX_BYTES}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    pending = []
+
+    def point_at_new_weights():
+        link.unlink()
+        link.symlink_to(other)
+
+    # Answers are checked while the load runs, on whatever processor time the server leaves.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.nice, (5,)) as checker:
+        with Server("--checkpoint", link, *flags, cache_dir=folder) as server:
+            started = time.monotonic()
+            outcomes, resident = load(
+                server, count, point_at_new_weights, lambda each: pending.append(checker.submit(check, each, folder))
+            )
+            seconds, metrics = time.monotonic() - started, server.metrics()
+        return summary(count, seconds, outcomes, [each.result() for each in pending], metrics, resident)
+
+
+def summary(count, seconds, outcomes, checks, metrics, resident):
+    weights = Counter(each["weights"] for each in checks)
+    errors, others = ([each[key] for each in checks if key in each] for key in ("error", "other_error"))
+    unexpected = [each for each in outcomes if each.status != expected_status(each.index)]
+    return {
+        "requests": len(outcomes),
+        "load_seconds": round(seconds, 1),
+        "outcomes": dict(sorted(Counter(f"{door_of(each.index)} {each.status}" for each in outcomes).items())),
+        "unexpected_outcomes": len(unexpected) + count - len(outcomes),
+        "checked_before_and_after_swap": [weights["old"], weights["new"]],
+        "unknown_fingerprints": weights[None],
+        "old_weights_after_swap": sum(each["after_swap"] and each["weights"] == "old" for each in checks),
+        "wrong_answers": sum(not error <= TOLERANCE for error in errors),
+        "largest_error": max(errors, default=0.0),
+        "error_against_the_other_weights": min(others, default=0.0),
+        "internal_errors": metrics.total("evenstep_requests_total", code="INTERNAL"),
+        "recompiles": metrics.total("evenstep_recompiles_total"),
+        "cancelled_on_the_server": metrics.total("evenstep_requests_total", code="CANCELLED"),
+        "recorded": metrics.total("evenstep_recorded_requests_total"),
+        "dropped_records": metrics.total("evenstep_dropped_records_total"),
+        "resident_mib": resident,
+        "memory_growth": resident["end"] / resident["warm"] - 1,
+    }
+
+
+def breaches(report):
+    zeros = "unexpected_outcomes unknown_fingerprints old_weights_after_swap wrong_answers internal_errors recompiles"
+    found = [name for name in zeros.split() if report[name]]
+    if not report["error_against_the_other_weights"] > 100 * TOLERANCE:
+        found.append("error_against_the_other_weights")  # the check could not have told them apart
+    return found + ["memory_growth"] * (report["memory_growth"] >= MAX_GROWTH)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--freeze", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.freeze:
+        return freeze(*arguments.freeze)
+    if arguments.requests < 100:
+        parser.error("--requests: need at least 100")
+    with tempfile.TemporaryDirectory(prefix="evenstep-soak-") as folder:
+        report = soak(arguments.requests, Path(folder))
+    print(json.dumps(report, indent=2))
+    if found := breaches(report):
+        sys.exit(f"FAILED: {', '.join(found)}")
+    print("passed")
+
+
+if __name__ == "__main__":
+    main()
