@@ -5,6 +5,7 @@ import logging
 import math
 import secrets
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -45,7 +46,8 @@ class Lane:
     """One robot's stream. Give each request a new `settled`, and wait for that before giving the next."""
 
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # the latest is queued, or has failed
-    last: Work | None = None
+    # The latest work, held weakly: an idle stream must not keep a policy that has been swapped out.
+    last: Callable[[], Work | None] = lambda: None
 
 
 @dataclass(eq=False)
@@ -207,9 +209,9 @@ class Core:
         try:
             if call.result.cancelled():
                 return
-            previous, work = call.lane.last if call.lane else None, self._prepare(installed, call)
+            previous, work = call.lane.last() if call.lane else None, self._prepare(installed, call)
             if call.lane is not None:
-                call.lane.last = work
+                call.lane.last = weakref.ref(work)
             self.scheduler.submit(work, previous)
             if call.prepared and call.prepared[0].seed is None:
                 work.policy.expect_seed(self._seeds.following)
