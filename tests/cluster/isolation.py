@@ -19,7 +19,7 @@ from tests.support.server import Metrics, environment
 
 # When the first process of a PID namespace ends, the kernel ends all the others. The shell stays to reap orphans.
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
-_ISOLATED = [*_UNSHARE, "sh", "-c", 'ip link set lo up && "$@"; exit $?', "isolated"]
+_ISOLATED = ["setpriv", "--pdeathsig", "KILL", *_UNSHARE, "sh", "-c", 'ip link set lo up && "$@"; exit $?', "isolated"]
 PATIENCE_SECONDS = 400
 
 
@@ -31,7 +31,7 @@ def run_isolated(scenario):
         subprocess.run([*_ISOLATED, "true"], check=True, capture_output=True, text=True)
     except (OSError, subprocess.CalledProcessError) as error:
         why = getattr(error, "stderr", error)
-        pytest.skip(f"Ray runs only in a network namespace, which needs unshare, ip and permission: {why}")
+        pytest.skip(f"Ray runs only in a network namespace, which needs util-linux, ip and permission: {why}")
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as home:  # short, for the paths of Ray's sockets
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         inherited = {name: value for name, value in environment().items() if not name.startswith(("RAY_", "PYTEST_"))}
@@ -45,7 +45,7 @@ def run_isolated(scenario):
             "OMP_NUM_THREADS": "1",
             "no_proxy": "*",
         }
-        flags = ["-x", "-q", "--tb=short", "--durations=8", "-p", "no:cacheprovider", f"--basetemp={home}/tests"]
+        flags = ["-rP", "-q", "--tb=short", "--durations=8", "-p", "no:cacheprovider", f"--basetemp={home}/tests"]
         command = [*_ISOLATED, sys.executable, "-m", "pytest", *flags, Path(__file__).with_name(scenario)]
         done = subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True)
     print(done.stdout, done.stderr)

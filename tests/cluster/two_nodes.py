@@ -114,7 +114,7 @@ def test_one_proxy_reaches_both_replicas_and_both_are_exact(client):
 
     eventually(both_have_answered, "both replicas to answer")
     assert totals("evenstep_recompiles_total") == [0, 0]
-    assert client.info()["settings"]["image_height"] == 96
+    assert client.info()["settings"]["action_space"] == "joint_pos"
 
 
 def test_batch_and_stream(client):

@@ -20,7 +20,9 @@ def announce(replica_id: str, port: int) -> None:
 def targets(asked_host: str | None) -> list[dict[str, Any]]:
     """A cluster on one machine knows itself as loopback, so its replicas are named as the caller named the machine."""
     actors = store._internal_kv_list(b"", namespace=_NAMESPACE)
-    alive, found = set(ray.util.list_named_actors()), []  # in this order, so that no newcomer is taken for dead
+    # Asked second, so that no newcomer is taken for dead.
+    alive = {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
+    found = []
     for actor in sorted(actors):
         if actor.decode() not in alive:
             store._internal_kv_del(actor, namespace=_NAMESPACE)

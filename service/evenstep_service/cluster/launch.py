@@ -12,6 +12,7 @@ import socket
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,7 @@ def _prepare_environment(home: Path, access: Access) -> None:
 def _serve(options: ReplicaOptions, scaling: Scaling, grpc_port: int, openpi_port: int, users_home: str) -> None:
     import ray
     from ray import serve
+    from ray.serve.exceptions import RayServeException
 
     from evenstep_service.cluster.deployment import bind
 
@@ -118,6 +120,8 @@ def _serve(options: ReplicaOptions, scaling: Scaling, grpc_port: int, openpi_por
             time.sleep(3600)
     finally:
         logger.info("stopping")
+        with suppress(RayServeException, TimeoutError):  # Serve may not have started
+            serve.delete(_APPLICATION)  # first, because `shutdown` kills the proxies before the replicas have drained
         serve.shutdown()
         ray.shutdown()
 

@@ -6,7 +6,6 @@ actors when one dies. Its handlers are wrapped here to put that right, through a
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
@@ -27,6 +26,7 @@ _Health = health_pb2.HealthCheckResponse
 _CHECK, _WATCH = (f"/{health.SERVICE_NAME}/{method}" for method in ("Check", "Watch"))
 _PROBE_INTERVAL_SECONDS = 1
 _PROBE_TIMEOUT_SECONDS = 5
+_PROBE_LIFE_SECONDS = 30  # one waits in Ray's queue while replicas load, and Ray logs a traceback when it is cancelled
 _NOT_READY = grpc.StatusCode.UNAVAILABLE, "NOT_READY", "no replica is ready; wait for health to report SERVING"
 # The codes of Ray's own failures, and what a client is told instead: code, reason, details.
 _RAY_FAILURES = {
@@ -113,7 +113,8 @@ class _ReplicaHealth:
     """SERVING while a replica answers. A watch stays here: on a replica it would count as load, and die with it."""
 
     def __init__(self) -> None:
-        self._answered = -math.inf
+        self._probe: asyncio.Future[bytes] | None = None  # all callers share it
+        self._probed = 0.0
 
     def check(self, probe: Unary) -> Unary:
         async def handle(request: Any, context: Any) -> bytes:
@@ -140,13 +141,14 @@ class _ReplicaHealth:
     async def _status(self, probe: Unary, request: Any, context: Any) -> Any:
         if request.service not in (health.OVERALL_HEALTH, SERVICE_NAME):
             return _Health.SERVICE_UNKNOWN
-        if time.monotonic() - self._answered > _PROBE_INTERVAL_SECONDS:
-            asking = asyncio.ensure_future(probe(b"", context))  # a task of its own, because Ray swallows cancellation
-            try:
-                await asyncio.wait([asking], timeout=_PROBE_TIMEOUT_SECONDS)
-                if not asking.done() or _Health.FromString(asking.result()).status != _Health.SERVING:
-                    return _Health.NOT_SERVING
-            finally:
-                asking.cancel()
-            self._answered = time.monotonic()
-        return _Health.SERVING
+        if self._probe is None or self._is_stale(self._probe):
+            if self._probe is not None:
+                self._probe.cancel()
+            self._probe, self._probed = asyncio.ensure_future(probe(b"", context)), time.monotonic()
+        asking = self._probe
+        await asyncio.wait([asking], timeout=_PROBE_TIMEOUT_SECONDS)
+        answer = asking.result() if asking.done() and not asking.cancelled() else b""
+        return _Health.SERVING if _Health.FromString(answer).status == _Health.SERVING else _Health.NOT_SERVING
+
+    def _is_stale(self, probe: asyncio.Future[bytes]) -> bool:
+        return time.monotonic() - self._probed > (_PROBE_INTERVAL_SECONDS if probe.done() else _PROBE_LIFE_SECONDS)

@@ -1,9 +1,9 @@
 """One replica: a core, its metrics port and the gRPC methods as Ray Serve calls them. It needs no running Ray."""
 
 import asyncio
-import logging
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -20,8 +20,6 @@ from evenstep_service.loading import Loader
 from evenstep_service.metrics import Metrics
 from evenstep_service.monitoring import MonitoringServer
 from evenstep_service.policy_rpcs import PolicyRpcs, status_details
-
-logger = logging.getLogger(__name__)
 
 _METRICS_PORTS = 64  # tried in turn, since replicas may share a machine
 Timed = tuple[bytes, float | None]  # a message, and the seconds left of its call's deadline
@@ -65,7 +63,7 @@ class Replica:
         return await self._unary(self._rpcs.get_policy_info, request, grpc_context)
 
     async def Stream(self, messages: AsyncIterable[bytes], grpc_context: Any) -> AsyncIterator[pb.StreamResponse]:
-        responses: Any = self._rpcs.stream(messages)
+        responses: Any = self._rpcs.stream(_until_broken(messages))
         try:
             self._authenticate(grpc_context)
             async for response in responses:
@@ -105,3 +103,9 @@ class Replica:
                 if port == ports[-1]:
                     raise
         raise AssertionError("there is at least one port")
+
+
+async def _until_broken(messages: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    with suppress(Exception):  # the proxy has died, which is a client that has gone and no fault of this replica
+        async for message in messages:
+            yield message

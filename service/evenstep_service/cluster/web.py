@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 
+from ray.exceptions import RayActorError
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
@@ -65,7 +66,7 @@ def _screen(replica: Replica, socket: WebSocket, connections: int) -> tuple[HTTP
 
 
 async def _converse(replica: Replica, socket: WebSocket) -> None:
-    with suppress(WebSocketDisconnect):
+    with suppress(WebSocketDisconnect, RayActorError):  # the client has gone, or its proxy
         await socket.accept()
         await serve_connection(replica.core, socket.url.path, partial(_receive, socket), partial(_send, socket))
         if socket.client_state is WebSocketState.CONNECTED:
