@@ -6,6 +6,7 @@ actors when one dies. Its handlers are wrapped here to put that right, through a
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
@@ -25,8 +26,9 @@ Streaming = Callable[[Any, Any], AsyncIterator[bytes]]
 _Health = health_pb2.HealthCheckResponse
 _CHECK, _WATCH = (f"/{health.SERVICE_NAME}/{method}" for method in ("Check", "Watch"))
 _PROBE_INTERVAL_SECONDS = 1
-_PROBE_TIMEOUT_SECONDS = 5
-_PROBE_LIFE_SECONDS = 30  # one waits in Ray's queue while replicas load, and Ray logs a traceback when it is cancelled
+_MAX_PROBES = 4
+_PATIENCE_SECONDS = 5  # how long an answer counts, and then how long to wait for another
+_POLL_SECONDS = 0.1
 _NOT_READY = grpc.StatusCode.UNAVAILABLE, "NOT_READY", "no replica is ready; wait for health to report SERVING"
 # The codes of Ray's own failures, and what a client is told instead: code, reason, details.
 _RAY_FAILURES = {
@@ -113,8 +115,8 @@ class _ReplicaHealth:
     """SERVING while a replica answers. A watch stays here: on a replica it would count as load, and die with it."""
 
     def __init__(self) -> None:
-        self._probe: asyncio.Future[bytes] | None = None  # all callers share it
-        self._probed = 0.0
+        self._probes: set[asyncio.Future[bytes]] = set()  # all callers share them
+        self._probed = self._answered = -math.inf
 
     def check(self, probe: Unary) -> Unary:
         async def handle(request: Any, context: Any) -> bytes:
@@ -141,14 +143,28 @@ class _ReplicaHealth:
     async def _status(self, probe: Unary, request: Any, context: Any) -> Any:
         if request.service not in (health.OVERALL_HEALTH, SERVICE_NAME):
             return _Health.SERVICE_UNKNOWN
-        if self._probe is None or self._is_stale(self._probe):
-            if self._probe is not None:
-                self._probe.cancel()
-            self._probe, self._probed = asyncio.ensure_future(probe(b"", context)), time.monotonic()
-        asking = self._probe
-        await asyncio.wait([asking], timeout=_PROBE_TIMEOUT_SECONDS)
-        answer = asking.result() if asking.done() and not asking.cancelled() else b""
-        return _Health.SERVING if _Health.FromString(answer).status == _Health.SERVING else _Health.NOT_SERVING
+        give_up = time.monotonic() + (_PATIENCE_SECONDS if self._has_served else _POLL_SECONDS)
+        while True:
+            self._probe_if_due(probe, context)
+            if time.monotonic() - self._answered < _PATIENCE_SECONDS:
+                return _Health.SERVING
+            if time.monotonic() > give_up:
+                return _Health.NOT_SERVING
+            await asyncio.sleep(_POLL_SECONDS)
 
-    def _is_stale(self, probe: asyncio.Future[bytes]) -> bool:
-        return time.monotonic() - self._probed > (_PROBE_INTERVAL_SECONDS if probe.done() else _PROBE_LIFE_SECONDS)
+    @property
+    def _has_served(self) -> bool:
+        return self._answered > -math.inf
+
+    def _probe_if_due(self, probe: Unary, context: Any) -> None:
+        """Probes overlap, since one may have gone to a dying replica. Until a replica has loaded, one waits for it."""
+        room = len(self._probes) < (_MAX_PROBES if self._has_served else 1)
+        if room and time.monotonic() - self._probed >= _PROBE_INTERVAL_SECONDS:
+            self._probed, task = time.monotonic(), asyncio.ensure_future(probe(b"", context))
+            self._probes.add(task)
+            task.add_done_callback(self._note_answer)
+
+    def _note_answer(self, task: asyncio.Future[bytes]) -> None:
+        self._probes.discard(task)
+        if not task.cancelled() and _Health.FromString(task.result()).status == _Health.SERVING:
+            self._answered = time.monotonic()
