@@ -114,7 +114,7 @@ def _serve(options: ReplicaOptions, scaling: Scaling, grpc_port: int, openpi_por
         try:
             serve.run(bind(options, scaling, ray_actor_options=actor, max_constructor_retry_count=1), name=_APPLICATION)
         except RuntimeError as error:
-            raise EvenstepError(f"the replicas did not start: {_cause(error)}") from None
+            raise EvenstepError(f"the replicas did not start: {_cause(error, serve.status())}") from None
         logger.info("ready")
         while True:
             time.sleep(3600)
@@ -144,7 +144,8 @@ def _share(resources: dict[str, float], options: ReplicaOptions, scaling: Scalin
     return share | {"num_gpus": 1}
 
 
-def _cause(error: Exception) -> str:
-    """Ray's message holds the replica's traceback, which the log has already shown."""
-    raised = re.findall(r"^evenstep_\w+\.[\w.]+: (.+)", str(error), re.MULTILINE)
-    return raised[-1] if raised else str(error).strip().splitlines()[-1]
+def _cause(error: Exception, status: Any) -> str:
+    """Ray's status holds the replica's traceback, which the log has already shown."""
+    deployments = [each for application in status.applications.values() for each in application.deployments.values()]
+    raised = re.findall(r"^evenstep_\w+\.[\w.]+: (.+)", "\n".join(each.message for each in deployments), re.MULTILINE)
+    return raised[-1] if raised else f"{error} The log has the cause."
