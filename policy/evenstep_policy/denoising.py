@@ -64,12 +64,17 @@ class Trajectory:
         return [branch for branch in self.branches if branch.weights[step] and branch not in answered]
 
     def accept(self, branch: Branch, velocity: Tensor, free: Tensor) -> None:
+        """Overwrites `velocity`."""
         self._velocities[branch] = velocity
         self.timesteps_run.append(self.solver.timesteps[self.step])
         if self.waiting(self.step):
             return
-        first, *others = (result * each.weights[self.step] for each, result in self._velocities.items())
-        combined = sum(others, first).mul_(free)
+        (weight, combined), *others = ((each.weights[self.step], result) for each, result in self._velocities.items())
+        if weight != 1:
+            combined.mul_(weight)
+        for weight, result in others:
+            combined.add_(result, alpha=weight)
+        combined.mul_(free)
         if self._pinned is not None:
             combined[self._pinned[0]] = self._pinned[1]
         self.state = self.solver.advance(self.step, self.state, combined)

@@ -30,7 +30,7 @@ class _Row(NamedTuple):
 
     sigma: float
     corrector: tuple[float, ...]  # on the last step's corrected state; empty on the first step
-    predictor: tuple[float, ...]  # on this step's corrected state
+    predictor: tuple[float, ...]  # on this step's corrected state; empty on the last step
 
 
 class UniPC:
@@ -43,6 +43,8 @@ class UniPC:
     def advance(self, index: int, state: Tensor, velocity: Tensor) -> Tensor:
         row = self._table[index]
         estimates = [torch.add(state, velocity, alpha=-row.sigma), *self._memory[1:]]
+        if index == len(self._table) - 1:
+            return estimates[0]  # no noise is left to keep
         corrected = _mix(row.corrector, [self._memory[0], *estimates]) if index else state
         self._memory = [corrected, *estimates[:2]]
         return _mix(row.predictor, self._memory)
@@ -64,7 +66,7 @@ def _table(steps: int, shift: float) -> tuple[_Row, ...]:
 
 def _predictor(sigmas: list[float], index: int) -> tuple[float, ...]:
     if index == len(sigmas) - 1:
-        return 0.0, 1.0  # with no noise left, the answer is the newest estimate
+        return ()
     keep, gain, _, ratio = _interval(sigmas, index)
     slope = 0.5 / ratio if index else 0.0
     return (keep, gain * (1 - slope), gain * slope)[: 3 if index else 2]

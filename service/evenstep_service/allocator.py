@@ -4,13 +4,23 @@ import ctypes
 import os
 import platform
 
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 # By default such a buffer goes back to the kernel when it is freed, and each of its pages faults in again next time.
-# mallopt's parameter: (the variable that a user may set instead, bytes)
-_THRESHOLDS = {-3: ("MALLOC_MMAP_THRESHOLD_", 32 << 20), -1: ("MALLOC_TRIM_THRESHOLD_", 256 << 20)}
+# mallopt's parameter: (the variable that a user may set instead, value)
+_SETTINGS = {
+    -8: ("MALLOC_ARENA_MAX", 1),  # a thread's own arena cannot hold a buffer of more than 64 MiB
+    -4: ("MALLOC_MMAP_MAX_", 0),
+    -1: ("MALLOC_TRIM_THRESHOLD_", 2**30),
+}
 
 
 def keep_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        for parameter, (variable, size) in _THRESHOLDS.items():
-            if variable not in os.environ:
-                ctypes.CDLL(None).mallopt(parameter, size)
+    for parameter, (variable, value) in _SETTINGS.items():
+        if _IS_GLIBC and variable not in os.environ:
+            ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def return_freed_memory() -> None:
+    """After a load or a swap, which leave behind far more than requests will use again."""
+    if _IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)

@@ -17,6 +17,7 @@ from evenstep_client._wire import IMAGE_KEYS, Reply, Request
 from evenstep_policy.observation import ActionChunk, Observation
 from evenstep_policy.settings import Sampling
 from evenstep_service.admission import Admission
+from evenstep_service.allocator import return_freed_memory
 from evenstep_service.estimates import Estimates
 from evenstep_service.failures import Failure, describe, out_of_time, shutting_down
 from evenstep_service.limits import check_actions
@@ -282,6 +283,7 @@ class Core:
     def _close_if_retired(self, installed: _Installed) -> None:
         if installed is not self._installed and not installed.in_flight and self.ready:
             self.scheduler.call_when_idle(installed.loaded.close)
+            self.scheduler.call_when_idle(return_freed_memory)
 
 
 def observation_of(request: Request) -> Observation:

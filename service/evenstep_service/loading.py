@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from evenstep_engines.events import Observer
 from evenstep_policy.errors import EvenstepError, SettingsError
+from evenstep_service.allocator import return_freed_memory
 from evenstep_service.core import Core
 from evenstep_service.metrics import CountingObserver, Metrics
 from evenstep_service.source import PolicySource
@@ -45,7 +46,9 @@ class Loader:
 
     async def load_first(self) -> None:
         with StartupProgress() as display:
-            self._core.install(await self._in_background(lambda: self._load(self._source, display)))
+            loaded = await self._in_background(lambda: self._load(self._source, display))
+        return_freed_memory()
+        self._core.install(loaded)
 
     async def swap(self) -> None:
         """Loads the checkpoint again. Whatever goes wrong, the old policy goes on serving."""
@@ -65,6 +68,7 @@ class Loader:
             return
         self._core.scheduler.check_device(old.graphs.engine)
         self._core.scheduler.call_when_idle(gc.collect)  # the traceback held whatever had been loaded
+        self._core.scheduler.call_when_idle(return_freed_memory)
 
     def _load_successor(self, old: "LoadedPolicy") -> "LoadedPolicy":
         from evenstep_engines.memory import require_host_memory
