@@ -10,7 +10,7 @@ from torch import Tensor
 from evenstep_policy.checkpoint.config import ModelConfig
 from evenstep_policy.graphs import Graphs, Shape, Tensors
 from evenstep_policy.layout import Layout
-from evenstep_policy.prompts import Prefill, PromptCache, Slot
+from evenstep_policy.prompts import Prefill, PromptCache, Slot, prefill_shapes
 from evenstep_policy.rope import Rope
 from evenstep_policy.sampler import Solver
 from evenstep_policy.tokenizer import Tokens
@@ -101,8 +101,8 @@ class Denoiser:
             branch.slot = branch.slot or self._cache.get(branch.tokens)
         return [branch for branch in trajectory.branches if branch.slot is None]
 
-    def prefill_shape(self, branch: Branch) -> Shape:
-        return Shape("prefill", 1, self._graphs.plan.capacity(len(branch.tokens)))
+    def prefill_shapes(self, branch: Branch) -> list[Shape]:
+        return prefill_shapes(self._graphs.plan, len(branch.tokens), branch.prefill.written if branch.prefill else 0)
 
     def prefill(self, branch: Branch) -> None:
         branch.cached = False
@@ -132,10 +132,7 @@ class Denoiser:
 
     def remaining_shapes(self, trajectory: Trajectory) -> list[Shape]:
         """The calls that `trajectory` still needs if it shares none."""
-        shapes = []
-        for branch in self.unfilled(trajectory):
-            left = len(branch.tokens) - (branch.prefill.written if branch.prefill else 0)
-            shapes += [self.prefill_shape(branch)] * -(-left // self._graphs.plan.prefill_chunk)
+        shapes = [shape for branch in self.unfilled(trajectory) for shape in self.prefill_shapes(branch)]
         for step in range(trajectory.step, len(trajectory.solver.timesteps)):
             waiting = [(trajectory, branch) for branch in trajectory.waiting(step)]
             while waiting:

@@ -147,7 +147,7 @@ class Policy:
         if first.canvas is not None:
             return Step(Shape("encode"), [first])
         if unfilled := denoiser.unfilled(first.trajectory):
-            return Step(denoiser.prefill_shape(unfilled[0]), [first], [(first.trajectory, unfilled[0])])
+            return Step(denoiser.prefill_shapes(unfilled[0])[0], [first], [(first.trajectory, unfilled[0])])
         ready = {job.trajectory: job for job in jobs if job.canvas is None and not denoiser.unfilled(job.trajectory)}
         rows = denoiser.choose_rows([(each, branch) for each in ready for branch in each.waiting(each.step)])
         return Step(denoiser.denoise_shape(rows), list(dict.fromkeys(ready[each] for each, _ in rows)), rows)

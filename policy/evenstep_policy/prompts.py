@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from evenstep_policy.checkpoint.config import ModelConfig
-from evenstep_policy.graphs import Graphs, Shape
+from evenstep_policy.graphs import Graphs, Shape, TextPlan
 from evenstep_policy.rope import Rope
 from evenstep_policy.tokenizer import Tokens
 
@@ -30,13 +30,23 @@ class Slot(NamedTuple):
         return Slot(*(F.pad(tensor, (0, 0, 0, extra)) for tensor in self)) if extra else self
 
 
+def prefill_shapes(plan: TextPlan, length: int, written: int = 0) -> list[Shape]:
+    """The slot grows with the text, so that the first chunks of a long prompt do not attend to all of its padding."""
+    chunk = plan.prefill_chunk
+    return [Shape("prefill", 1, plan.capacity(min(start + chunk, length))) for start in range(written, length, chunk)]
+
+
 class Prefill:
     """One prompt on its way through the text tower."""
 
     def __init__(self, tokens: Tokens, config: ModelConfig, graphs: Graphs, rope: Rope) -> None:
         self._tokens, self._graphs, self._rope = tokens, graphs, rope
-        self._shape = Shape("prefill", 1, graphs.plan.capacity(len(tokens)))
-        size = (config.num_hidden_layers, config.num_key_value_heads, self._shape.capacity, config.head_dim)
+        size = (
+            config.num_hidden_layers,
+            config.num_key_value_heads,
+            prefill_shapes(graphs.plan, len(tokens))[0].capacity,
+            config.head_dim,
+        )
         names = ("text_keys", "keys", "values")
         self._slot = {name: torch.zeros(size, dtype=graphs.dtype, device=graphs.device) for name in names}
         self.written = 0
@@ -49,7 +59,10 @@ class Prefill:
         host = {"tokens": tokens + (0,) * (chunk - len(tokens)), "write_index": [start], "valid_length": [end]}
         feed = {name: graphs.upload(torch.tensor(values)) for name, values in host.items()}
         feed["rope_cos"], feed["rope_sin"] = self._rope.text(start, chunk)
-        result = graphs.run(self._shape, feed | {name: self._slot[name] for name in ("text_keys", "values")})
+        shape = prefill_shapes(graphs.plan, end, start)[0]
+        if extra := shape.capacity - self._slot["keys"].shape[2]:
+            self._slot = {name: F.pad(tensor, (0, 0, 0, extra)) for name, tensor in self._slot.items()}
+        result = graphs.run(shape, feed | {name: self._slot[name] for name in ("text_keys", "values")})
         for name, tensor in self._slot.items():
             tensor[:, :, start:end] = result[f"new_{name}"][:, :, : len(tokens)]
         self.written = end
