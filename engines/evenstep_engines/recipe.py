@@ -13,7 +13,7 @@ from evenstep_engines.identity import Identity, execution_identity
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.plan import Plan
 from evenstep_policy.checkpoint import Checkpoint
-from evenstep_policy.errors import SettingsError
+from evenstep_policy.errors import CheckpointError, SettingsError
 from evenstep_policy.graphs import GraphName
 from evenstep_policy.policy import policy_geometry
 from evenstep_policy.settings import PolicySettings, resolve_settings
@@ -23,13 +23,19 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Recipe:
+    """The graphs of one engine."""
+
     checkpoint: Checkpoint
-    settings: PolicySettings
     options: EngineOptions
     backend: Backend
     precision: str
     specs: list[GraphSpec]
     identities: dict[str, Identity]  # by graph
+
+
+@dataclass(frozen=True)
+class PolicyRecipe(Recipe):
+    settings: PolicySettings
     costs: Costs | None
 
 
@@ -58,18 +64,27 @@ def chosen_precision(options: EngineOptions, backend: Backend) -> str:
 
 
 def chosen_settings(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> PolicySettings:
+    if checkpoint.not_a_policy:
+        raise CheckpointError(f"{checkpoint.not_a_policy}; `serve --world-model` and `generate` can use it")
     return resolve_settings(checkpoint.config.family, checkpoint.stored_settings, overrides)
+
+
+def chosen_plan(options: EngineOptions) -> Plan:
+    chosen: dict[str, Any] = {"buckets": options.prompt_buckets, "max_rows": options.max_rows}
+    return Plan(**{name: value for name, value in chosen.items() if value is not None})
+
+
+def base_precision(options: EngineOptions, backend: Backend) -> str:
+    """FP8 touches only the policy's generation tower's linear layers; all else keeps the backend's default."""
+    precision = chosen_precision(options, backend)
+    return backend.precisions[0] if precision == "fp8" else precision
 
 
 def make_recipe(
     checkpoint: Checkpoint, settings: PolicySettings, options: EngineOptions, backend: Backend, scales: Scales | None
-) -> Recipe:
-    """FP8 touches only the generation tower's linear layers; all else keeps the backend's default precision."""
-    precision = chosen_precision(options, backend)
-    chosen: dict[str, Any] = {"buckets": options.prompt_buckets, "max_rows": options.max_rows}
-    plan = Plan(**{name: value for name, value in chosen.items() if value is not None})
+) -> PolicyRecipe:
+    precision, base, plan = chosen_precision(options, backend), base_precision(options, backend), chosen_plan(options)
     geometry = policy_geometry(checkpoint.config, settings)
-    base = backend.precisions[0] if precision == "fp8" else precision
     specs = [
         GraphSpec(graph, checkpoint, geometry, plan, base, scales if graph == "denoise" else None)
         for graph in get_args(GraphName)
@@ -78,4 +93,4 @@ def make_recipe(
         spec.graph: execution_identity(spec, backend, options.cache_folder) for spec in specs
     }
     costs = None if options.costs is None else read_costs(options.costs, identities, plan.shapes())
-    return Recipe(checkpoint, settings, options, backend, precision, specs, identities, costs)
+    return PolicyRecipe(checkpoint, options, backend, precision, specs, identities, settings, costs)

@@ -1,30 +1,36 @@
-"""From a checkpoint to a warm policy: build, load, verify, and run every planned shape once."""
+"""From a checkpoint to a warm policy, on the best backend that works."""
 
 import gc
 import logging
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 from evenstep_engines.backends.base import Backend, Engine, HostEngine
-from evenstep_engines.builder import Builder
-from evenstep_engines.cache import EngineCache, Entry
+from evenstep_engines.cache import Entry
 from evenstep_engines.calibration import find_scales
+from evenstep_engines.codecs import DiffusersCodecs
 from evenstep_engines.costs import Costs
 from evenstep_engines.errors import EngineError, ParityError
 from evenstep_engines.events import Observer, OnDevice, run_here
 from evenstep_engines.graphs import PlannedGraphs
 from evenstep_engines.identity import Identity, policy_fingerprint
+from evenstep_engines.launch import build_recipe, launch, load_engine, runnable, timed
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.parity.gate import judge, require_passed
+from evenstep_engines.parity.gate import judge
 from evenstep_engines.parity.verdict import Verdict
-from evenstep_engines.recipe import Recipe, candidate_backends, chosen_precision, chosen_settings, make_recipe
+from evenstep_engines.recipe import (
+    PolicyRecipe,
+    Recipe,
+    candidate_backends,
+    chosen_precision,
+    chosen_settings,
+    make_recipe,
+)
 from evenstep_policy.checkpoint import Checkpoint, open_checkpoint
-from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import Observation
 from evenstep_policy.policy import Policy
 from evenstep_policy.prompts import PromptCache
@@ -48,11 +54,13 @@ class LoadedPolicy:
     identities: Mapping[str, Identity]  # by graph
     verdicts: Mapping[str, Verdict]  # by graph; empty where the backend is the reference itself
     costs: Costs | None
+    codecs: DiffusersCodecs  # loads nothing until it is used
     fingerprint: str
     startup_seconds: Mapping[str, float]  # by phase
 
     def close(self) -> None:
         self.policy.cache.clear()
+        self.codecs.close()
         self.graphs.engine.close()
 
 
@@ -71,14 +79,14 @@ def load_policy(
     All computing on the device goes through `on_device` in short pieces, so another policy can serve meanwhile.
     """
     backends, seconds = candidate_backends(options), dict[str, float]()
-    backend = _runnable(next(backends))
+    backend = runnable(next(backends))
     chosen_precision(options, backend)
-    with _timed(seconds, "open"):
+    with timed(seconds, "open"):
         opened = _open(checkpoint, revision)
         tokenizer = load_tokenizer(opened)  # before the build, which may take minutes
     while True:
         try:
-            with _timed(seconds, "identity"):
+            with timed(seconds, "identity"):
                 recipe = _recipe(opened, settings, options, backend, calibration, observer, on_device)
             return _load(recipe, tokenizer, observer, warm, on_device, seconds)
         except EngineError as error:
@@ -101,7 +109,9 @@ def build_engines(
     """The backend need not be able to run them here."""
     backend = next(candidate_backends(options))
     chosen_precision(options, backend)
-    return _build(_recipe(_open(checkpoint, revision), settings, options, backend, calibration, observer), observer)
+    return build_recipe(
+        _recipe(_open(checkpoint, revision), settings, options, backend, calibration, observer), observer
+    )
 
 
 def verify_engines(
@@ -113,10 +123,10 @@ def verify_engines(
     calibration: Sequence[Observation] = (),
 ) -> tuple[Recipe, dict[str, Verdict]]:
     """Judges the engines that `load_policy` would try first, whatever verdicts are stored, and stores the new ones."""
-    backend = _runnable(next(candidate_backends(options)))
+    backend = runnable(next(candidate_backends(options)))
     recipe = _recipe(_open(checkpoint, revision), settings, options, backend, calibration, observer)
-    entries = _build(recipe, observer)
-    engine = _load_engine(recipe, entries)
+    entries = build_recipe(recipe, observer)
+    engine = load_engine(recipe, entries)
     try:
         return recipe, judge(recipe, engine, entries, observer, run_here, again=True)
     finally:
@@ -138,24 +148,16 @@ def outline_policy(
 
 
 def _load(
-    recipe: Recipe, tokenizer: Tokenizer, observer: Observer, warm: bool, on_device: OnDevice, seconds: dict[str, float]
+    recipe: PolicyRecipe,
+    tokenizer: Tokenizer,
+    observer: Observer,
+    warm: bool,
+    on_device: OnDevice,
+    seconds: dict[str, float],
 ) -> LoadedPolicy:
-    with _timed(seconds, "engines"):
-        entries = _build(recipe, observer)
     with ExitStack() as on_failure:
-        with _timed(seconds, "load"):
-            engine = _load_engine(recipe, entries)
-        on_failure.callback(engine.close)
-        with _timed(seconds, "verify"):
-            is_reference = recipe.backend.is_eager and recipe.precision == "fp32"
-            verdicts = {} if is_reference else judge(recipe, engine, entries, observer, on_device)
-            require_passed(recipe, verdicts)
-        graphs = PlannedGraphs(engine, recipe.specs, observer)
-        with _timed(seconds, "warm"):
-            shapes = graphs.plan.shapes() if warm else []
-            for done, shape in enumerate(shapes, 1):
-                on_device(partial(graphs.warm, shape))
-                observer.progress("warming shapes", done, len(shapes))
+        graphs, verdicts = launch(recipe, observer, warm, on_device, seconds)
+        on_failure.callback(graphs.engine.close)
         cache = PromptCache(recipe.options.prompt_cache_bytes)
         policy = on_device(partial(Policy, recipe.checkpoint.config, recipe.settings, tokenizer, graphs, cache))
         on_failure.pop_all()
@@ -169,15 +171,10 @@ def _load(
         identities=recipe.identities,
         verdicts=verdicts,
         costs=recipe.costs,
+        codecs=DiffusersCodecs(recipe.checkpoint, graphs.device, graphs.dtype),
         fingerprint=policy_fingerprint(list(recipe.identities.values()), tokenizer.digest, recipe.settings),
         startup_seconds=seconds,
     )
-
-
-def _runnable(backend: Backend) -> Backend:
-    if reason := backend.unavailable():
-        raise SettingsError(f"backend {backend.name} cannot run here: {reason}")
-    return backend
 
 
 def _open(source: CheckpointSource, revision: str | None) -> Checkpoint:
@@ -192,35 +189,8 @@ def _recipe(
     calibration: Sequence[Observation],
     observer: Observer,
     on_device: OnDevice = run_here,
-) -> Recipe:
+) -> PolicyRecipe:
     settings = chosen_settings(checkpoint, overrides)
     is_fp8 = options.precision == "fp8"
     scales = find_scales(checkpoint, settings, options, calibration, observer, on_device) if is_fp8 else None
     return make_recipe(checkpoint, settings, options, backend, scales)
-
-
-def _build(recipe: Recipe, observer: Observer) -> list[Entry]:
-    if not recipe.backend.builds:
-        return []
-    cache, entries = EngineCache(recipe.options.cache_folder, observer, recipe.options.build), []
-    with ExitStack() as stack:
-        builder = Builder(stack)
-        observer.progress("building engines", 0, len(recipe.specs))
-        for spec in recipe.specs:
-            entries.append(cache.fetch(spec, recipe.identities[spec.graph], builder))
-            observer.progress("building engines", len(entries), len(recipe.specs))
-    return entries
-
-
-def _load_engine(recipe: Recipe, entries: list[Entry]) -> Engine:
-    folders = [entry.path for entry in entries] or [Path()] * len(recipe.specs)
-    return recipe.backend.load(list(zip(recipe.specs, folders, strict=True)))
-
-
-@contextmanager
-def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
-    started = time.perf_counter()
-    try:
-        yield
-    finally:
-        seconds[phase] = seconds.get(phase, 0.0) + time.perf_counter() - started

@@ -55,16 +55,21 @@ class Canvas:
 def choose_canvas(resolution: str, height: int, width: int) -> Canvas:
     """For pictures of `height` x `width`, which shrink to fit and never grow."""
     if resolution in _TIERS:
-        aspect_ratio = _nearest(_TIERS[resolution], height / width)
-        full_width, full_height = _TIERS[resolution][aspect_ratio]
+        name = _nearest(_TIERS[resolution], height / width)
+        full_width, full_height = _TIERS[resolution][name]
     else:
         full_width, full_height = _named_size(resolution)
-        aspect_ratio = _nearest(_TIERS["480"], full_height / full_width)
+        name = aspect_ratio(full_height, full_width)
     scale = min(full_height / height, full_width / width, 1.0)
-    canvas = Canvas(full_height, full_width, aspect_ratio, int(height * scale + 0.5), int(width * scale + 0.5))
+    canvas = Canvas(full_height, full_width, name, int(height * scale + 0.5), int(width * scale + 0.5))
     if not all(canvas.latent_size):
         raise SettingsError(f"resolution: a {width}x{height} picture would be under {LATENT_SCALE} pixels across on it")
     return canvas
+
+
+def aspect_ratio(height: int, width: int) -> str:
+    """The nearest that captions have a name for."""
+    return _nearest(_TIERS["480"], height / width)
 
 
 def resize(picture: NDArray[Any], height: int, width: int) -> NDArray[Any]:

@@ -22,6 +22,7 @@ class Branch:
 
     tokens: Tokens
     weights: tuple[float, ...]  # one a step; a branch sits out the steps where it is 0
+    context: Tensor | None = None  # clean values that it sees ahead of the state, as the start of its layout
     slot: Slot | None = None
     prefill: Prefill | None = None
     cached: bool = True  # false once a chunk of it had to be computed
@@ -89,7 +90,7 @@ class Denoiser:
     """Only the thread that owns the device may use it."""
 
     def __init__(self, config: ModelConfig, layout: Layout, graphs: Graphs, cache: PromptCache) -> None:
-        self._config, self._layout, self._graphs, self._cache = config, layout, graphs, cache
+        self._config, self.layout, self._graphs, self._cache = config, layout, graphs, cache
         self._rope = Rope(config, graphs.device)
         self._noisy, self._free = graphs.upload(layout.noisy), graphs.upload(layout.free)
         positions, rope = graphs.upload(layout.positions), self._rope
@@ -126,9 +127,10 @@ class Denoiser:
     def denoise(self, rows: Sequence[Row]) -> None:
         shape = self.denoise_shape(rows)
         result = self._graphs.run(shape, self._feed(rows, shape.capacity))
-        velocities = torch.cat([result[f"{name}_velocity"].flatten(1) for name in self._layout.shapes], 1)
+        velocities = torch.cat([result[f"{name}_velocity"].flatten(1) for name in self.layout.shapes], 1)
         for (trajectory, branch), velocity in zip(rows, velocities, strict=True):
-            trajectory.accept(branch, velocity, self._free)
+            moving = slice(-len(trajectory.state), None)
+            trajectory.accept(branch, velocity[moving], self._free[moving])
 
     def remaining_shapes(self, trajectory: Trajectory) -> list[Shape]:
         """The calls that `trajectory` still needs if it shares none."""
@@ -147,7 +149,8 @@ class Denoiser:
         for trajectory, branch in rows:
             assert branch.slot is not None
             cos, sin = self._tables(len(branch.tokens))
-            tokens, text = self._layout.split(trajectory.state), branch.slot.padded(capacity)._asdict()
+            state = trajectory.state if branch.context is None else torch.cat([branch.context, trajectory.state])
+            tokens, text = self.layout.split(state), branch.slot.padded(capacity)._asdict()
             each_row.append({**tokens, **text, "noisy": self._noisy, "rope_cos": cos, "rope_sin": sin})
         feed = {name: _stack([row[name] for row in each_row]) for name in each_row[0]}
         numbers: dict[str, list[float]] = {

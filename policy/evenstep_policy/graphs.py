@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 
 Tensors = Mapping[str, torch.Tensor]
+TokenCounts = tuple[tuple[str, int], ...]  # (modality, token count), in sequence order
 GraphName = Literal["encode", "prefill", "denoise"]
 
 # Raise this when a graph's inputs, outputs or arithmetic change: it outdates every stored engine.
@@ -30,7 +31,7 @@ class Geometry:
 
     canvas_height: int
     canvas_width: int
-    tokens: tuple[tuple[str, int], ...]  # (modality, token count), in sequence order
+    tokens: TokenCounts
 
 
 class TextPlan(Protocol):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from evenstep_policy.checkpoint.config import FRAMES_PER_LATENT, PATCH, ModelConfig
-from evenstep_policy.graphs import Tensors
+from evenstep_policy.graphs import Tensors, TokenCounts
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Layout:
         return shapes
 
     @property
-    def tokens(self) -> tuple[tuple[str, int], ...]:
+    def tokens(self) -> TokenCounts:
         return tuple((modality, count) for modality, (count, _) in self.shapes.items())
 
     @property
@@ -83,3 +83,9 @@ def patchify(latent: Tensor) -> Tensor:
     latent = F.pad(latent, (0, -latent.shape[3] % PATCH, 0, -latent.shape[2] % PATCH))
     cells = latent.unflatten(3, (-1, PATCH)).unflatten(2, (-1, PATCH))
     return cells.permute(1, 2, 4, 3, 5, 0).reshape(-1, PATCH * PATCH * len(latent))
+
+
+def unpatchify(tokens: Tensor, height: int, width: int) -> Tensor:
+    """The inverse of `patchify`, for a latent of `height` x `width` cells."""
+    cells = tokens.unflatten(0, (-1, -(-height // PATCH), -(-width // PATCH))).unflatten(3, (PATCH, PATCH, -1))
+    return cells.permute(5, 0, 1, 3, 2, 4).flatten(4).flatten(2, 3)[:, :, :height, :width].contiguous()

@@ -16,7 +16,7 @@ from evenstep_policy.checkpoint.config import FRAMES_PER_LATENT, ModelConfig
 from evenstep_policy.denoising import Denoiser, Row, Trajectory, guided_branches
 from evenstep_policy.errors import CheckpointError, InvalidInput, NonFiniteOutput, SettingsError
 from evenstep_policy.graphs import Geometry, Graphs, Shape
-from evenstep_policy.layout import Layout, media_time, patchify, row_segment, video_segment
+from evenstep_policy.layout import Layout, media_time, patchify, row_segment, unpatchify, video_segment
 from evenstep_policy.noise import Noise
 from evenstep_policy.observation import ActionChunk, Observation
 from evenstep_policy.prompts import PromptCache
@@ -183,8 +183,12 @@ class Policy:
             raise NonFiniteOutput("the model produced NaN or infinity")
         return ActionChunk(actions, settings.action_space, settings.conditioning_fps, job.seed)
 
+    def predicted_latents(self, job: Job) -> torch.Tensor:
+        """The video that a finished job expects, as [C, T, h, w] on the host."""
+        return unpatchify(self.layout.split(job.trajectory.state)["video"].cpu(), *self.canvas.latent_size)
+
     def _caption(self, prompt: str) -> str:
-        return action_caption(_checked_prompt(prompt), droid.VIEW_DESCRIPTION, self.settings, self.canvas)
+        return action_caption(checked_prompt(prompt), droid.VIEW_DESCRIPTION, self.settings, self.canvas)
 
     def _trajectory(self, tokens: Tokens, sampling: Sampling) -> Trajectory:
         """Its state comes with the encoded picture."""
@@ -218,11 +222,11 @@ class Policy:
         job.canvas = None
 
 
-def _checked_prompt(prompt: str) -> str:
+def checked_prompt(prompt: str, name: str = "prompt") -> str:
     try:
         size = len(prompt.encode())
     except UnicodeError:
-        raise InvalidInput("prompt", "got text that is not valid Unicode, need UTF-8") from None
+        raise InvalidInput(name, "got text that is not valid Unicode, need UTF-8") from None
     if size > MAX_PROMPT_BYTES:
-        raise InvalidInput("prompt", f"got {size} bytes, need at most {MAX_PROMPT_BYTES}")
+        raise InvalidInput(name, f"got {size} bytes, need at most {MAX_PROMPT_BYTES}")
     return prompt

@@ -1,6 +1,7 @@
-"""The noise schedule and its solver, second-order UniPC (bh2), as a table of coefficients."""
+"""Noise schedules and their solvers. The usual one is second-order UniPC (bh2), as a table of coefficients."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
@@ -48,6 +49,20 @@ class UniPC:
         corrected = _mix(row.corrector, [self._memory[0], *estimates]) if index else state
         self._memory = [corrected, *estimates[:2]]
         return _mix(row.predictor, self._memory)
+
+
+class Renoising:
+    """A distilled model's solver: each step jumps to its estimate of the data, and adds fresh noise to that."""
+
+    def __init__(self, sigmas: Sequence[float], free: Tensor, draw_noise: Callable[[], Tensor]) -> None:
+        self._sigmas, self._free, self._draw_noise = (*sigmas, 0.0), free.bool(), draw_noise
+        self.timesteps = tuple((torch.tensor(sigmas) * 1000).tolist())
+        self.first_sigma = sigmas[0]
+
+    def advance(self, index: int, state: Tensor, velocity: Tensor) -> Tensor:
+        estimate = torch.add(state, velocity, alpha=-self._sigmas[index])
+        renoised = estimate.lerp(self._draw_noise().to(state.device), self._sigmas[index + 1])
+        return renoised.where(self._free.to(state.device), state)
 
 
 def _mix(weights: tuple[float, ...], terms: list[Tensor]) -> Tensor:

@@ -23,7 +23,7 @@ class Tokenizer(Protocol):
     @property
     def digest(self) -> str: ...
 
-    def encode(self, caption: str) -> Tokens: ...
+    def encode(self, caption: str, system: str | None = None) -> Tokens: ...
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
@@ -69,22 +69,22 @@ class ChatTokenizer:
         self.digest = hashlib.sha256(f"{definition}{self._render(_MARKER)}{self._ending}".encode()).hexdigest()
         self._cached = lru_cache(maxsize=32)(self._encode)  # a robot repeats its prompt for a whole episode
 
-    def encode(self, caption: str) -> Tokens:
-        return self._cached(caption)
+    def encode(self, caption: str, system: str | None = None) -> Tokens:
+        return self._cached(caption, system)
 
-    def _encode(self, caption: str) -> Tokens:
-        text = self._render(caption)
-        pieces = self._isolate_caption(text) if self._control.search(caption) else [(self._exact, text)]
+    def _encode(self, caption: str, system: str | None) -> Tokens:
+        text = self._render(caption, system)
+        pieces = self._isolate_caption(text, system) if self._control.search(caption) else [(self._exact, text)]
         ids = [token for reader, piece in pieces for token in reader.encode(piece, add_special_tokens=False).ids]
         return _within_limit((*ids, *self._ending))
 
-    def _render(self, caption: str) -> str:
-        messages = [{"role": "user", "content": caption}]
+    def _render(self, caption: str, system: str | None = None) -> str:
+        messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": caption}]
         return str(self._chat.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
 
-    def _isolate_caption(self, text: str) -> list[tuple[Any, str]]:
+    def _isolate_caption(self, text: str, system: str | None) -> list[tuple[Any, str]]:
         """Cuts at the template's control tokens nearest the caption, so that those typed in it are read as letters."""
-        before, _, after = self._render(_MARKER).partition(_MARKER)
+        before, _, after = self._render(_MARKER, system).partition(_MARKER)
         head = before[: max((match.end() for match in self._control.finditer(before)), default=0)]
         tail = after[min((match.start() for match in self._control.finditer(after)), default=len(after)) :]
         if not (text.startswith(head) and text.endswith(tail)):
@@ -101,8 +101,8 @@ class HashingTokenizer:
     def __init__(self, vocabulary_size: int) -> None:
         self._vocabulary_size = vocabulary_size
 
-    def encode(self, caption: str) -> Tokens:
-        words = re.findall(r"[^\W\d]{1,7}|\d|[^\w\s]{1,2}", caption)
+    def encode(self, caption: str, system: str | None = None) -> Tokens:
+        words = re.findall(r"[^\W\d]{1,7}|\d|[^\w\s]{1,2}", (system or "") + caption)
         ids = [zlib.crc32(word.encode()) % self._vocabulary_size for word in words]
         return _within_limit((*range(self._TEMPLATE_TOKENS), *ids))
 

@@ -16,7 +16,8 @@ from tests.support.cases import ROOT, TINY_EDGE
 
 COMMIT = "a1" * 20
 FILES = {path.relative_to(TINY_EDGE).as_posix(): path.read_bytes() for path in TINY_EDGE.rglob("*") if path.is_file()}
-NEEDED = {name for name in FILES if name.startswith(("transformer/", "vae/", "text_tokenizer/", "checkpoint.json"))}
+PARTS = ("transformer/", "vae/", "text_tokenizer/", "scheduler/", "checkpoint.json")
+NEEDED = {name for name in FILES if name.startswith(PARTS)}
 FILES |= dict.fromkeys(["vision_encoder/model.safetensors", "transformer/cosmos_framework_model.safetensors"], b"big")
 REPOSITORIES = {"lab/policy": FILES, "lab/other": {"config.json": b"{}", "model.safetensors": b"big"}}
 

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_policy.checkpoint import hub, schema
-from evenstep_policy.checkpoint.config import ModelConfig, VaeConfig, read_json, read_model_config, read_vae_config
+from evenstep_policy.checkpoint.config import (
+    ModelConfig,
+    VaeConfig,
+    read_distilled_sigmas,
+    read_json,
+    read_model_config,
+    read_vae_config,
+)
 from evenstep_policy.checkpoint.weights import FileWeights, Weights
 from evenstep_policy.errors import CheckpointError
 
@@ -25,6 +32,14 @@ class Checkpoint:
     transformer: Weights
     vae: Weights
     stored_settings: Mapping[str, Any]
+    distilled_sigmas: tuple[float, ...] | None = None  # the only noise levels that a distilled model knows
+
+    @property
+    def not_a_policy(self) -> str | None:
+        """Why it cannot drive a robot."""
+        if self.distilled_sigmas is not None:
+            return "this checkpoint is distilled for pictures and video, so it is not a policy"
+        return None if self.config.action_gen else "this checkpoint has no action weights, so it is not a policy"
 
 
 def open_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoint:
@@ -56,6 +71,7 @@ def _open_folder(name: str, folder: Path) -> Checkpoint:
         FileWeights(folder / "transformer", schema.transformer_shapes(config), schema.TRANSFORMER_UNREAD),
         FileWeights(folder / "vae", schema.encoder_shapes(vae_config), schema.VAE_UNREAD),
         _stored_settings(folder / "checkpoint.json"),
+        read_distilled_sigmas(folder / "scheduler/scheduler_config.json"),
     )
 
 

@@ -25,6 +25,10 @@ _TRANSFORMER_FIXED = {
     "unified_3d_mrope_reset_spatial_ids": True,
     "video_temporal_causal": False,
 }
+_SCHEDULE_OPTIONS = (
+    "use_dynamic_shifting", "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "invert_sigmas",
+    "shift_terminal",
+)  # fmt: skip
 _VAE_FIXED = {"attn_scales": [], "in_channels": 12, "is_residual": True, "patch_size": 2, "scale_factor_spatial": 16}
 
 
@@ -120,6 +124,22 @@ def read_vae_config(path: Path) -> VaeConfig:
     if min(config.latents_std) <= 0:
         raise CheckpointError(f"{path}: latents_std must be positive")
     return config
+
+
+def read_distilled_sigmas(path: Path) -> tuple[float, ...] | None:
+    """From the scheduler's file. None for an ordinary checkpoint, whose schedule is ours to choose."""
+    values = read_json(path) if path.exists() else {}
+    if values.get("_class_name") != "FlowMatchEulerDiscreteScheduler":
+        return None
+    sampler, shift = values.get("fixed_step_sampler_config"), values.get("shift", 1)
+    levels: Any = sampler.get("t_list") if isinstance(sampler, dict) and sampler.get("sample_type") == "sde" else None
+    if not (
+        levels and _fits(levels, tuple[float, ...]) and 0 < min(levels) <= max(levels) <= 1 and _fits(shift, float)
+    ):
+        raise CheckpointError(f"{path}: need fixed_step_sampler_config with sample_type sde and a t_list within 0 to 1")
+    if option := next(filter(values.get, _SCHEDULE_OPTIONS), None):
+        raise CheckpointError(f"{path}: {option} is set, and is not supported")
+    return tuple(shift * level / (1 + (shift - 1) * level) for level in levels)
 
 
 def _read_supported(path: Path, class_name: str, fixed: Mapping[str, Any]) -> dict[str, Any]:

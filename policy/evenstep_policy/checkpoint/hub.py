@@ -8,7 +8,7 @@ from evenstep_policy.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
-_SMALL_FILES = ["checkpoint.json", "text_tokenizer/*", "transformer/config.json", "vae/config.json"]
+_SMALL_FILES = ["checkpoint.json", "scheduler/*.json", "text_tokenizer/*", "transformer/config.json", "vae/config.json"]
 _PARTS = ("transformer", "vae")
 
 
@@ -24,6 +24,11 @@ def download(repository: str, revision: str | None) -> Path:
         # The folder is named after the commit, so a push between two downloads cannot mix revisions.
         _fetch(repository, folder.name, [name])
     return folder
+
+
+def download_part(repository: str, folder: Path, part: str) -> None:
+    """Adds a subfolder that a policy does not need to a `folder` from `download`."""
+    _fetch(repository, folder.name, [f"{part}/config.json", f"{part}/diffusion_pytorch_model*.safetensors*"])
 
 
 def _fetch(repository: str, revision: str | None, patterns: list[str]) -> Path:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -130,7 +131,7 @@ class GenerationTower(Tower):
         return GenerationLayer(self.source.at(f"layers.{index}"), self.config, linear)
 
     def enter(self, feed: Tensors) -> State:
-        ends: dict[str, Modality] = dict(self.modalities.items())  # type: ignore[arg-type]
+        ends = self._ends(feed)
         x = torch.cat([end.embed(feed[name], feed.get("domain")) for name, end in ends.items()], 1)
         x = x.to(self.source.residual_dtype)
         x = x + feed["noisy"][..., None].to(x.dtype) * self.time(feed["timestep"])[:, None].to(x.dtype)
@@ -149,9 +150,13 @@ class GenerationTower(Tower):
         state["x"] = layer(state["x"], *state["rope"], *text, state["mask"])
 
     def leave(self, state: State) -> dict[str, Tensor]:
-        ends: dict[str, Modality] = dict(self.modalities.items())  # type: ignore[arg-type]
+        ends = self._ends(state)
         parts = self.norm(state["x"]).split([state[name].shape[1] for name in ends], 1)
         return {
             f"{name}_velocity": end.project_out(part, state.get("domain")).float()
             for (name, end), part in zip(ends.items(), parts, strict=True)
         }
+
+    def _ends(self, feed: Tensors) -> dict[str, Modality]:
+        """A layout need not have tokens of every modality."""
+        return {name: cast(Modality, end) for name, end in self.modalities.items() if name in feed}

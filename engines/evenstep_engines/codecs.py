@@ -1,0 +1,106 @@
+"""The video VAE and the sound codec. They come from diffusers, and are loaded when first used."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.checkpoint.weights import stamp
+from evenstep_policy.errors import CheckpointError, NonFiniteOutput
+from evenstep_policy.world.model import SOUND_FOLDER, Turn
+
+logger = logging.getLogger(__name__)
+
+
+class DiffusersCodecs:
+    """Any thread but the device's may use it. The VAE takes a turn on the device for each latent frame."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self._checkpoint, self._device = checkpoint, device
+        self._dtype = torch.bfloat16 if dtype == torch.float16 else dtype  # nothing bounds their activations
+        self._modules: dict[str, Any] = {}
+        self._lock = threading.Lock()  # the VAE carries state from one frame to the next
+        config = checkpoint.vae_config
+        self._mean, self._std = (
+            torch.tensor(x)[:, None, None, None] for x in (config.latents_mean, config.latents_std)
+        )
+
+    def encode_video(self, pixels: Tensor, turn: Turn) -> Tensor:
+        with self._vae_taking_turns(turn) as vae:
+            means = vae.encode(pixels.to(self._device, self._dtype).permute(3, 0, 1, 2)[None]).latent_dist.mode()
+        return (_on_host(means[0]) - self._mean) / self._std
+
+    def decode_video(self, latents: Tensor, turn: Turn) -> Tensor:
+        with self._vae_taking_turns(turn) as vae:
+            pixels = vae.decode((latents * self._std + self._mean).to(self._device, self._dtype)[None]).sample
+        return _on_host(pixels[0]).permute(1, 2, 3, 0)
+
+    def decode_sound(self, latents: Tensor, turn: Turn) -> Tensor:
+        with self._lock:
+            codec = self._module("Cosmos3AVAEAudioTokenizer", SOUND_FOLDER)
+        return _on_host(turn(lambda: codec.decode(latents.to(self._device, self._dtype)).cpu()))
+
+    def load_vae(self) -> None:
+        with self._lock:
+            self._module("AutoencoderKLWan", "vae")
+
+    def close(self) -> None:
+        self._modules.clear()
+
+    @contextmanager
+    def _vae_taking_turns(self, turn: Turn) -> Iterator[Any]:
+        with self._lock:
+            vae = self._module("AutoencoderKLWan", "vae")
+            for half in (vae.encoder, vae.decoder):
+                half.forward = partial(_in_turn, turn, half.forward)
+            try:
+                yield vae
+            finally:
+                del vae.encoder.forward, vae.decoder.forward
+                vae.clear_cache()
+
+    def _module(self, class_name: str, part: str) -> Any:
+        if part not in self._modules:
+            self._modules[part] = self._load(class_name, part).to(self._device).eval().requires_grad_(False)
+        return self._modules[part]
+
+    def _load(self, class_name: str, part: str) -> Any:
+        import diffusers
+
+        checkpoint = self._checkpoint
+        if checkpoint.folder is None:
+            raise CheckpointError(f"random weights come without a {part}")
+        logger.info("loading %s", part)
+        try:
+            module, report = getattr(diffusers, class_name).from_pretrained(
+                checkpoint.folder / part,
+                torch_dtype=self._dtype,
+                use_safetensors=True,
+                local_files_only=True,
+                low_cpu_mem_usage=False,  # otherwise the weights stay mapped, and follow a file that is overwritten
+                output_loading_info=True,
+            )
+        except Exception as error:
+            raise CheckpointError(f"cannot load {part}: {' '.join(str(error).split())[:300]}") from None
+        if missing := report["missing_keys"]:  # diffusers would leave them random
+            raise CheckpointError(f"{part} lacks {len(missing)} of its tensors, starting with {min(missing)}")
+        if any(stamp(path) != opened for path, opened in checkpoint.vae.files.items()):
+            raise CheckpointError("the checkpoint has changed since it was loaded; send SIGHUP to load all of it again")
+        return module
+
+
+def _in_turn(turn: Turn, work: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    return turn(partial(work, *arguments, **options))
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    tensor = tensor.cpu().float()
+    if not tensor.isfinite().all():
+        raise NonFiniteOutput("the codec produced NaN or infinity")
+    return tensor

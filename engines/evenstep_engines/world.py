@@ -1,0 +1,169 @@
+"""The world model's graphs: the policy's text tower, an engine for each named geometry, and eager torch for others."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from evenstep_engines.backends import get_backend
+from evenstep_engines.backends.base import Backend, GraphSpec
+from evenstep_engines.cache import Entry
+from evenstep_engines.codecs import DiffusersCodecs
+from evenstep_engines.errors import EngineError, ParityError
+from evenstep_engines.events import Observer, OnDevice, run_here
+from evenstep_engines.graphs import PlannedGraphs
+from evenstep_engines.identity import execution_identity
+from evenstep_engines.launch import build_recipe, launch, runnable
+from evenstep_engines.options import EngineOptions
+from evenstep_engines.recipe import Recipe, base_precision, candidate_backends, chosen_plan
+from evenstep_engines.startup import LoadedPolicy
+from evenstep_policy.checkpoint import Checkpoint, hub
+from evenstep_policy.errors import SettingsError
+from evenstep_policy.graphs import Geometry, GraphName, Graphs, Shape, Tensors, TokenCounts
+from evenstep_policy.prompts import PromptCache
+from evenstep_policy.tokenizer import load_tokenizer
+from evenstep_policy.world.geometries import JobGeometry
+from evenstep_policy.world.model import SOUND_FOLDER, SoundFormat, WorldModel, read_sound_format
+from evenstep_policy.world.selection import obstacle_to, possible_modes
+
+logger = logging.getLogger(__name__)
+
+_MODE_OF_KIND = {"sound": "video_with_sound", "dynamics": "forward_dynamics", "transfer": "transfer"}
+
+
+class _Joined:
+    """One graph from each of two engines."""
+
+    def __init__(self, text: PlannedGraphs, denoise: Callable[[Shape, Tensors], Tensors]) -> None:
+        self._text, self._denoise = text, denoise
+        self.plan, self.device, self.dtype, self.upload = text.plan, text.device, text.dtype, text.upload
+
+    def run(self, shape: Shape, feed: Tensors) -> Tensors:
+        return (self._denoise if shape.graph == "denoise" else self._text.run)(shape, feed)
+
+
+class LoadedWorld:
+    """With a `policy`, it shares that one's text tower, prompt cache and backend, and must be closed first."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: EngineOptions,
+        backend: Backend,
+        geometries: Sequence[JobGeometry],
+        policy: LoadedPolicy | None,
+        start: Callable[[Recipe], PlannedGraphs],
+    ) -> None:
+        self.backend, self.device_name = backend.name, backend.device_name()
+        self.precision, self.geometries = base_precision(options, backend), geometries
+        self._recipe, sound = partial(_recipe, checkpoint, options, backend), _sound_format(checkpoint)
+        self.checkpoint, self.modes = checkpoint, possible_modes(checkpoint, sound)
+        self._eager: torch.nn.Module | None = None
+        self._loading = threading.Lock()
+        planned = _token_counts(geometries, checkpoint, sound)
+        tokenizer = policy.policy.tokenizer if policy else load_tokenizer(checkpoint)
+        with ExitStack() as stack:
+
+            def owned(recipe: Recipe) -> PlannedGraphs:
+                graphs = start(recipe)
+                stack.callback(graphs.engine.close)
+                return graphs
+
+            # These hold the text tower.
+            self.graphs = policy.graphs if policy else owned(self._recipe("prefill", ()))
+            self._planned = {tokens: owned(self._recipe("denoise", tokens)) for tokens in planned}
+            self._engines = stack.pop_all()
+        codecs = policy.codecs if policy else DiffusersCodecs(checkpoint, self.graphs.device, self.graphs.dtype)
+        cache = policy.policy.cache if policy else PromptCache(options.prompt_cache_bytes)
+        self._engines.callback(codecs.close)
+        self.model = WorldModel(checkpoint, tokenizer, cache, codecs, sound, self._graphs_for)
+
+    def is_planned(self, geometry: JobGeometry) -> bool:
+        return all(tokens in self._planned for tokens in geometry.token_counts(self.model.sound))
+
+    def close(self) -> None:
+        self._eager = None
+        self._engines.close()
+
+    def _graphs_for(self, tokens: TokenCounts) -> Graphs:
+        if tokens in self._planned:
+            return _Joined(self.graphs, self._planned[tokens].run)
+        with self._loading:
+            tower = self._eager = self._load_eager() if self._eager is None else self._eager
+        return _Joined(self.graphs, lambda _, feed: tower(feed))
+
+    def _load_eager(self) -> torch.nn.Module:
+        """One tower takes any number of tokens, and compiles nothing."""
+        logger.info("loading the generation tower for geometries that were not planned")
+        config = self.model.checkpoint.config
+        modalities = ["video"] + ["sound"] * config.sound_gen + ["action"] * config.action_gen
+        geometry = Geometry(0, 0, tuple((name, 0) for name in modalities))
+        return replace(self.graphs.specs["prefill"], graph="denoise", geometry=geometry).module(self.graphs.device)
+
+
+def load_world(
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    geometries: Sequence[JobGeometry],
+    policy: LoadedPolicy | None,
+    observer: Observer,
+    warm: bool = True,
+    on_device: OnDevice = run_here,
+) -> LoadedWorld:
+    def start(recipe: Recipe) -> PlannedGraphs:
+        return launch(recipe, observer, warm, on_device, {})[0]
+
+    backends = iter([get_backend(policy.backend, options.compile)]) if policy else candidate_backends(options)
+    backend = runnable(next(backends))
+    while True:
+        try:
+            return LoadedWorld(checkpoint, options, backend, geometries, policy, start)
+        except EngineError as error:
+            if (following := next(backends, None)) is None:
+                raise
+            logger.error("FALLING BACK from %s to %s: %s", backend.name, following.name, error)
+            observer.fell_back(backend.name, "parity" if isinstance(error, ParityError) else "engine")
+            backend = following
+
+
+def build_world_engines(
+    checkpoint: Checkpoint, options: EngineOptions, geometries: Sequence[JobGeometry], observer: Observer
+) -> list[Entry]:
+    """Those that the checkpoint's policy, if it has one, does not bring."""
+    recipe = partial(_recipe, checkpoint, options, next(candidate_backends(options)))
+    recipes = [recipe("denoise", each) for each in _token_counts(geometries, checkpoint, _sound_format(checkpoint))]
+    recipes += [recipe("prefill", ())] if checkpoint.not_a_policy else []
+    return [entry for each in recipes for entry in build_recipe(each, observer)]
+
+
+def _recipe(
+    checkpoint: Checkpoint, options: EngineOptions, backend: Backend, graph: GraphName, tokens: TokenCounts
+) -> Recipe:
+    plan, precision = chosen_plan(options), base_precision(options, backend)
+    if graph == "denoise":  # a row at a time, so that a robot waits for one pass; and far too long to gain by capture
+        plan = replace(plan, max_rows=1, batched_up_to=0)
+    spec = GraphSpec(graph, checkpoint, Geometry(0, 0, tokens), plan, precision)
+    identity = execution_identity(spec, backend, options.cache_folder)
+    return Recipe(checkpoint, options, backend, precision, [spec], {graph: identity})
+
+
+def _token_counts(
+    geometries: Sequence[JobGeometry], checkpoint: Checkpoint, sound: SoundFormat | None
+) -> list[TokenCounts]:
+    for geometry in geometries:
+        if geometry.kind in _MODE_OF_KIND and (
+            obstacle := obstacle_to(_MODE_OF_KIND[geometry.kind], checkpoint, sound)
+        ):
+            raise SettingsError(f"--geometries: got {geometry}, but {obstacle}")
+    return list(dict.fromkeys(tokens for geometry in geometries for tokens in geometry.token_counts(sound)))
+
+
+def _sound_format(checkpoint: Checkpoint) -> SoundFormat | None:
+    if checkpoint.config.sound_gen and checkpoint.folder and not Path(checkpoint.name).is_absolute():
+        hub.download_part(checkpoint.name, checkpoint.folder, SOUND_FOLDER)
+    return read_sound_format(checkpoint)

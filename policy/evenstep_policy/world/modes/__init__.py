@@ -1,0 +1,1 @@
+"""Each mode is a layout and its defaults. `selection` picks one for a task."""

@@ -1,0 +1,146 @@
+"""One job at work: the steps that every mode is made of. It has a thread of its own, and takes turns on the device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from evenstep_policy.checkpoint.config import LATENT_SCALE
+from evenstep_policy.denoising import Branch, Denoiser, Trajectory
+from evenstep_policy.errors import NonFiniteOutput
+from evenstep_policy.layout import Layout, Segment, patchify, unpatchify, video_segment
+from evenstep_policy.sampler import Renoising, Solver, UniPC
+from evenstep_policy.world.captions import Captions
+from evenstep_policy.world.model import Turn, WorldModel
+from evenstep_policy.world.pictures import Frames, latent_count
+from evenstep_policy.world.task import Settings
+
+Progress = Callable[[str, int, int], None]  # stage, done, total
+
+
+class Part(NamedTuple):
+    """A segment of the layout, with its values at the start: clean or noise."""
+
+    segment: Segment
+    values: Tensor  # [tokens, width]
+
+
+class Run:
+    """Noise comes from torch's CPU generator in the order in which diffusers draws it, so a seed carries over."""
+
+    def __init__(self, model: WorldModel, settings: Settings, seed: int, turn: Turn, progress: Progress) -> None:
+        self.model, self.config, self.settings = model, model.checkpoint.config, settings
+        self.forward_passes = 0
+        self.chunks = 1  # how many times the mode will call `sample`
+        self._turn, self._progress = turn, progress
+        self._random = torch.Generator().manual_seed(seed)
+        cells = settings.height // LATENT_SCALE, settings.width // LATENT_SCALE
+        self._latent_shape = (self.config.latent_channel, latent_count(settings.frames), *cells)
+
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._random)
+
+    def encode(self, frames: Frames | Tensor) -> Tensor:
+        """Takes uint8 frames, or pixels from `decode`. Whatever lies beyond the job's size is cut off the latents."""
+        self._progress("encoding", 0, 1)
+        pixels = frames if isinstance(frames, Tensor) else torch.from_numpy(frames.astype(np.float32)) / 127.5 - 1
+        latents = self.model.codecs.encode_video(pixels, self._turn)
+        self._progress("encoding", 1, 1)
+        return latents[:, :, : self._latent_shape[2], : self._latent_shape[3]]
+
+    def video_part(self, latents: Tensor | None = None, clean: Sequence[int] = ()) -> Part:
+        """Noise, but for the latent frames listed in `clean`, which come from `latents`."""
+        values = self.noise(*self._latent_shape)
+        if latents is not None:
+            values[:, list(clean)] = latents[:, list(clean)]
+        return Part(self._video_segment(clean), patchify(values))
+
+    def clean_part(self, latents: Tensor) -> Part:
+        return Part(self._video_segment(range(latents.shape[1])), patchify(latents))
+
+    def sample(
+        self, parts: Sequence[Part], captions: Captions, domain: int = 0, controls: Sequence[Part] = ()
+    ) -> Mapping[str, Tensor]:
+        """The finished values of `parts`, by modality. `controls` are clean parts that guide them."""
+        layout = Layout(tuple(part.segment for part in parts))
+        solver = self._solver(layout)
+        denoisers = self._branches(layout, solver, captions, controls)
+        graphs = self.model.graphs_for(next(iter(denoisers.values())).layout.tokens)
+        state = self._turn(partial(graphs.upload, _joined(parts)))
+        trajectory = Trajectory(state, list(denoisers), solver, domain)
+        total = self.chunks * sum(bool(weight) for branch in denoisers for weight in branch.weights)
+        self._progress("denoising", self.forward_passes, total)
+        while not trajectory.done:
+            branch = trajectory.waiting(trajectory.step)[0]
+            if self._turn(partial(_advance, denoisers[branch], trajectory, branch)):
+                self.forward_passes += 1
+                self._progress("denoising", self.forward_passes, total)
+        state = self._turn(trajectory.state.cpu)
+        if not state.isfinite().all():
+            raise NonFiniteOutput("the model produced NaN or infinity")
+        return layout.split(state)
+
+    def latents(self, tokens: Tensor) -> Tensor:
+        return unpatchify(tokens, *self._latent_shape[2:])
+
+    def decode(self, latents: Tensor) -> Tensor:
+        self._progress("decoding", 0, 1)
+        pixels = self.model.codecs.decode_video(latents, self._turn)
+        self._progress("decoding", 1, 1)
+        return pixels
+
+    def decode_sound(self, tokens: Tensor) -> NDArray[Any]:
+        return self.model.codecs.decode_sound(tokens.T, self._turn).numpy()
+
+    def _video_segment(self, clean: Sequence[int]) -> Segment:
+        _, frames, height, width = self._latent_shape
+        return video_segment(self.config, [index in clean for index in range(frames)], height, width, self.settings.fps)
+
+    def _solver(self, layout: Layout) -> Solver:
+        if (sigmas := self.model.checkpoint.distilled_sigmas) is None:
+            return UniPC(self.settings.num_steps, self.settings.shift)
+        return Renoising(sigmas, layout.free, lambda: patchify(self.noise(*self._latent_shape)).flatten())
+
+    def _branches(
+        self, layout: Layout, solver: Solver, captions: Captions, controls: Sequence[Part]
+    ) -> dict[Branch, Denoiser]:
+        """Guidance is linear, so each branch's share of the velocity is a number for each step."""
+        settings, model = self.settings, self.model
+        low, high = settings.guidance_interval or (-np.inf, np.inf)
+        text = np.array([settings.guidance if low <= timestep <= high else 1.0 for timestep in solver.timesteps])
+        control = settings.control_guidance if controls else 1.0
+        branches = {}
+        for caption, weights, shown in (
+            (captions.prompt, text * control, controls),
+            (captions.prompt, text * (1 - control), ()),
+            (captions.negative, 1 - text, controls),
+        ):
+            if weights.any():
+                whole = Layout((*(part.segment for part in shown), *layout.segments))
+                graphs = model.graphs_for(whole.tokens)
+                context = self._turn(partial(graphs.upload, _joined(shown))) if shown else None
+                branch = Branch(model.tokenizer.encode(caption, captions.system), tuple(weights.tolist()), context)
+                branches[branch] = self._turn(partial(Denoiser, self.config, whole, graphs, model.cache))
+        return branches
+
+
+def to_frames(pixels: Tensor) -> Frames:
+    return pixels.add(1).mul_(127.5).round_().to(torch.uint8).contiguous().numpy()
+
+
+def _joined(parts: Sequence[Part]) -> Tensor:
+    return torch.cat([part.values.flatten() for part in parts])
+
+
+@torch.no_grad()
+def _advance(denoiser: Denoiser, trajectory: Trajectory, branch: Branch) -> bool:
+    """One call of one graph. True if it was a denoise pass."""
+    if branch in denoiser.unfilled(trajectory):
+        denoiser.prefill(branch)
+        return False
+    denoiser.denoise([(trajectory, branch)])
+    return True

@@ -1,0 +1,113 @@
+"""Which mode a task asks for, and every reason to refuse it that needs no decoding."""
+
+from dataclasses import dataclass, replace
+
+from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.errors import InvalidInput
+from evenstep_policy.policy import checked_prompt
+from evenstep_policy.settings import DOMAIN_IDS
+from evenstep_policy.world.geometries import JobGeometry
+from evenstep_policy.world.model import SoundFormat, WorldModel
+from evenstep_policy.world.modes import (
+    dynamics,
+    forward_dynamics,
+    image_to_video,
+    inverse_dynamics,
+    text_to_image,
+    text_to_video,
+    transfer,
+    video_to_video,
+    video_with_sound,
+)
+from evenstep_policy.world.modes.base import Mode
+from evenstep_policy.world.task import Limits, Settings, Task
+
+_ON_EDGE = ("text_to_image", "text_to_video", "image_to_video", "forward_dynamics", "inverse_dynamics")
+_MODES = (*_ON_EDGE, "video_to_video", video_with_sound.NAME, "transfer")
+_DISTILLED = ("text_to_image", "image_to_video")
+
+
+@dataclass(frozen=True)
+class Order:
+    """A task that has been accepted."""
+
+    task: Task
+    mode: Mode
+    settings: Settings
+    geometry: JobGeometry
+
+
+def accept(task: Task, model: WorldModel, limits: Limits) -> Order:
+    checked_prompt(task.prompt)
+    checked_prompt(task.negative_prompt, "negative_prompt")
+    mode = _mode_of(task)
+    if obstacle := obstacle_to(mode.name, model.checkpoint, model.sound):
+        raise InvalidInput("mode", f"got {mode.name}, but {obstacle}")
+    if unread := sorted(set(task.options) - mode.options):
+        raise InvalidInput(unread[0], f"{mode.name} does not use it; its options are {', '.join(sorted(mode.options))}")
+    settings = mode.settle(task, model.checkpoint.config.family)
+    if (interval := settings.guidance_interval) and not interval[0] <= interval[1]:
+        raise InvalidInput("guidance_interval", f"got {interval}, need the lower timestep first")
+    if model.checkpoint.distilled_sigmas is not None:
+        settings = _as_distilled(task, settings, len(model.checkpoint.distilled_sigmas))
+    if settings.domain_name:
+        _check_robot(task, settings, model, limits)
+    limits.check(settings.width, settings.height, max(settings.frames, task.options.get("frames", 0)))
+    return Order(task, mode, settings, mode.geometry(task, settings))
+
+
+def possible_modes(checkpoint: Checkpoint, sound: SoundFormat | None) -> list[str]:
+    return [name for name in _MODES if obstacle_to(name, checkpoint, sound) is None]
+
+
+def obstacle_to(mode: str, checkpoint: Checkpoint, sound: SoundFormat | None) -> str | None:
+    if checkpoint.distilled_sigmas is not None and mode not in _DISTILLED:
+        return f"a distilled checkpoint does only {' and '.join(_DISTILLED)}"
+    if checkpoint.config.family == "edge" and mode not in _ON_EDGE:
+        return "Edge was not trained for it"
+    if mode.endswith("dynamics") and not checkpoint.config.action_gen:
+        return "this checkpoint has no action weights"
+    if mode == video_with_sound.NAME and sound is None:
+        return "this checkpoint has no sound weights"
+    return None
+
+
+def _mode_of(task: Task) -> Mode:
+    acts, is_image = task.actions is not None or task.infers_actions, task.options.get("frames") == 1
+    has_image, has_video, transfers = task.image is not None, task.video is not None, bool(task.controls)
+    for field, wanted, clash, other in (
+        ("sound", task.sound, is_image, "image output (one frame)"),
+        ("sound", task.sound, acts, "actions"),
+        ("sound", task.sound, transfers, "transfer"),
+        ("controls", transfers, acts, "actions"),
+        ("controls", transfers, has_image, "an image input"),
+        ("image", has_image, has_video and not acts, "a video input, outside dynamics"),
+        ("actions", task.actions is not None, task.infers_actions, "inverse dynamics, which finds them"),
+        ("frames", is_image, (has_image or has_video) and not (acts or transfers), "an input; need more than 1"),
+    ):
+        if wanted and clash:
+            raise InvalidInput(field, f"cannot be combined with {other}")
+    if acts:
+        return inverse_dynamics.MODE if task.infers_actions else forward_dynamics.MODE
+    if transfers or is_image:
+        return transfer.MODE if transfers else text_to_image.MODE
+    module = video_to_video if has_video else image_to_video if has_image else text_to_video
+    return video_with_sound.with_sound(module.MODE, module.video_part) if task.sound else module.MODE
+
+
+def _as_distilled(task: Task, settings: Settings, steps: int) -> Settings:
+    for name, fixed in (("num_steps", steps), ("guidance", 1), ("guidance_interval", None), ("shift", None)):
+        if task.options.get(name, fixed) != fixed:
+            raise InvalidInput(name, f"a distilled checkpoint takes its own {steps} steps, unguided; leave it out")
+    if task.negative_prompt:
+        raise InvalidInput("negative_prompt", "a distilled checkpoint is unguided, and would ignore it; leave it out")
+    return replace(settings, num_steps=steps, guidance=1)
+
+
+def _check_robot(task: Task, settings: Settings, model: WorldModel, limits: Limits) -> None:
+    config, canvas = model.checkpoint.config, dynamics.canvas_of(task, settings)
+    if DOMAIN_IDS[settings.domain_name] >= config.num_embodiment_domains:
+        raise InvalidInput("domain_name", f"this checkpoint has no weights for {settings.domain_name}")
+    if settings.action_width > config.action_dim:
+        raise InvalidInput("action_width", f"got {settings.action_width}, need at most {config.action_dim}")
+    limits.check(canvas.width, canvas.height, settings.frames, "resolution")

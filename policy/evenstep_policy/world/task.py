@@ -1,0 +1,105 @@
+"""What a world model is asked, and what it answers. Importing this does not import torch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from evenstep_policy.errors import InvalidInput
+from evenstep_policy.settings import MAX_SEED, MAX_STEPS, check_number
+
+CONTROLS = ("edge", "blur", "depth", "seg", "wsm")  # in the order of their tokens
+_MAX_COUNT = 100_000
+
+
+class Clip(Protocol):
+    """A video that is decoded only as it is read. Frames are uint8 RGB [height, width, 3]."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(height, width)"""
+
+    @property
+    def fps(self) -> float | None: ...
+
+    def __iter__(self) -> Iterator[NDArray[Any]]: ...
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: str
+    seed: int
+    negative_prompt: str = ""
+    image: Clip | None = None  # of one frame
+    video: Clip | None = None
+    controls: Mapping[str, Clip | None] = field(default_factory=dict)  # None: compute it from `video`
+    actions: NDArray[Any] | None = None  # [rows, width], in the model's own units
+    sound: bool = False
+    infers_actions: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)  # fields of `Settings`; the mode decides the others
+
+    def __post_init__(self) -> None:
+        check_number("seed", self.seed, 0, MAX_SEED, whole=True)
+        for name, value in self.options.items():
+            if name in _RANGES:
+                check_number(name, value, *_RANGES[name])
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults are those of text to video."""
+
+    width: int = 1280
+    height: int = 720
+    frames: int = 189
+    fps: float = 24.0
+    num_steps: int = 35
+    guidance: float = 6.0
+    guidance_interval: tuple[float, float] | None = None  # inclusive, unlike the policy's
+    shift: float = 10.0
+    describe_format: bool = False
+    system_prompt: bool = False
+    clean_latent_frames: tuple[int, ...] = (0, 1)
+    from_end: bool = False
+    control_guidance: float = 1.5
+    chunk_frames: int = 93
+    domain_name: str = ""
+    action_width: int = 0
+    chunk_size: int = 16
+    action_offset: int = 1
+    resolution: str = "480"
+    view: str = "ego_view"
+
+
+# name: (lowest, highest, whole numbers only)
+_RANGES: dict[str, tuple[float, float, bool]] = {
+    **dict.fromkeys(("width", "height"), (16, _MAX_COUNT, True)),
+    **dict.fromkeys(("frames", "action_width", "chunk_size"), (1, _MAX_COUNT, True)),
+    **dict.fromkeys(("guidance", "control_guidance"), (0, 100, False)),
+    "chunk_frames": (2, _MAX_COUNT, True),
+    "fps": (1, 240, False),
+    "num_steps": (1, MAX_STEPS, True),
+    "shift": (0.01, 100, False),
+    "action_offset": (0, 1, True),
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_pixels: int  # in one frame
+    max_frames: int
+
+    def check(self, width: int, height: int, frames: int, size_field: str = "width and height") -> None:
+        if width * height > self.max_pixels:
+            raise InvalidInput(size_field, f"got {width}x{height}, need at most {self.max_pixels} pixels a frame")
+        if frames > self.max_frames:
+            raise InvalidInput("frames", f"got {frames} once rounded up to 4k + 1, need at most {self.max_frames}")
+
+
+@dataclass(frozen=True)
+class Output:
+    video: NDArray[Any] | None = None  # uint8 [frames, height, width, 3]
+    sound: NDArray[Any] | None = None  # float32 [channels, samples]
+    actions: NDArray[Any] | None = None  # float32 [rows, width]
+    latents: NDArray[Any] | None = None  # float32 [channels, latent frames, height / 16, width / 16]
