@@ -2,6 +2,7 @@
 
 from evenstep_client._client import AsyncPolicyClient, PolicyClient
 from evenstep_client._errors import PolicyError
+from evenstep_client._generation import Generation
 from evenstep_client._runner import ChunkRunner, Tick
 from evenstep_client._stream import AsyncPolicyStream, PolicyStream
 
@@ -9,6 +10,7 @@ __all__ = [
     "AsyncPolicyClient",
     "AsyncPolicyStream",
     "ChunkRunner",
+    "Generation",
     "PolicyClient",
     "PolicyError",
     "PolicyStream",

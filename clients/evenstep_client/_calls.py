@@ -116,7 +116,9 @@ class GetPolicyInfo(Call):
     def read(self, answer: bytes) -> dict[str, Any]:
         message = pb.GetPolicyInfoResponse.FromString(answer)
         info = MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
-        settings = info.setdefault("settings", {})
+        if not message.HasField("settings"):  # a world model alone
+            return info
+        settings = info["settings"]
         settings.setdefault("guidance_interval", None)
         settings["action_space"] = _wire.ACTION_SPACE_NAMES.get(message.settings.action_space)
         return info

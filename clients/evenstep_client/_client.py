@@ -14,6 +14,7 @@ from evenstep_client._calls import Outcome, Result
 from evenstep_client._channel import SERVICE, File, open_channel, tls_credentials, token_metadata
 from evenstep_client._encoding import Encoder, InferOptions
 from evenstep_client._stream import AsyncPolicyStream, PolicyStream
+from evenstep_client._world_calls import AsyncWorldCalls, WorldCalls
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -59,7 +60,7 @@ class _Client:
         return self._channel.stream_stream(f"/{SERVICE}/Stream")(messages, metadata=self._metadata)
 
 
-class PolicyClient(_Client):
+class PolicyClient(_Client, WorldCalls):
     """A connection to one server or several. Threads may share it. A failed call raises `PolicyError`."""
 
     def infer(self, observation: Mapping[str, Any], **options: Unpack[InferOptions]) -> Result:
@@ -68,6 +69,7 @@ class PolicyClient(_Client):
         `actions` is float32 [chunk, 8]: absolute targets in `action_space`, one row per tick of `rate_hz`, with the
         gripper last (0 open, 1 closed). It is the only array in the result. The options are `seed`, `num_steps`,
         `guidance`, `shift`, `on_limit`, and `timeout`, which is in seconds and tells the server too when to give up.
+        `return_video` adds `video`, the uint8 frames that the policy expects to see.
         """
         return self._run(_calls.Infer(self._encoder, observation, options))
 
@@ -111,7 +113,7 @@ class PolicyClient(_Client):
                 time.sleep(call.pause_after(error))
 
 
-class AsyncPolicyClient(_Client):
+class AsyncPolicyClient(_Client, AsyncWorldCalls):
     """`PolicyClient` for asyncio. Create it in the event loop that will use it."""
 
     async def infer(self, observation: Mapping[str, Any], **options: Unpack[InferOptions]) -> Result:

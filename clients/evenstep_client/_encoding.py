@@ -33,6 +33,7 @@ class InferOptions(TypedDict, total=False):
     guidance: float | None
     shift: float | None
     on_limit: str | None  # report, clamp or refuse
+    return_video: bool | None
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Encoder:
                 "guidance": real_number("guidance", options.get("guidance")),
                 "shift": real_number("shift", options.get("shift")),
                 "on_limit": on_limit,
+                "return_video": bool(options.get("return_video")),
             }
         except InputError as error:
             raise refusal(error) from None

@@ -78,6 +78,7 @@ class Request:
     committed_actions: NDArray[Any] | None = None  # [rows, 8], as in `Reply.actions`
     committed_action_space: str = "joint_pos"
     on_limit: str | None = None  # a key of ON_LIMIT
+    return_video: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,10 +106,11 @@ class Reply:
     request_id: str = ""
     violations: tuple[Violation, ...] = ()
     clamped: bool = False
+    video: NDArray[Any] | None = None  # uint8 [chunk + 1, height, width, 3]
 
 
 def reply_to_dict(reply: Reply) -> dict[str, Any]:
-    """`actions` must stay the only array: OpenPI's ActionChunkBroker indexes every array that it finds."""
+    """Unless asked for video, `actions` must stay the only array: OpenPI's ActionChunkBroker indexes them all."""
     timing = {f"{stage}_ms": seconds * 1000 for stage, seconds in reply.timings_s.items()}
     return {
         "actions": reply.actions,
@@ -122,7 +124,7 @@ def reply_to_dict(reply: Reply) -> dict[str, Any]:
         "limit_violations": "; ".join(map(str, reply.violations)),
         "clamped": reply.clamped,
         "server_timing": timing | {"infer_ms": timing.get("total_ms", 0.0)},
-    }
+    } | ({} if reply.video is None else {"video": reply.video})
 
 
 def proto_field(key: str) -> str:
@@ -131,15 +133,15 @@ def proto_field(key: str) -> str:
 
 
 def request_to_proto(request: Request) -> pb.InferRequest:
-    message = pb.InferRequest(seed=request.seed)
+    message = pb.InferRequest(seed=request.seed, return_video=request.return_video)
     observation = message.observation
     observation.prompt = request.prompt
     if request.image is not None:
-        _write_image(observation.composite_image, request.image)
+        write_image(observation.composite_image, request.image)
     else:
-        _write_image(observation.views.wrist, request.wrist_image)
-        _write_image(observation.views.exterior_1, request.exterior_image_1)
-        _write_image(observation.views.exterior_2, request.exterior_image_2)
+        write_image(observation.views.wrist, request.wrist_image)
+        write_image(observation.views.exterior_1, request.exterior_image_1)
+        write_image(observation.views.exterior_2, request.exterior_image_2)
     _write_states(observation, request)
     if request.time_budget_s is not None:
         message.time_budget.FromNanoseconds(max(1, round(request.time_budget_s * 1e9)))
@@ -168,13 +170,14 @@ def request_from_proto(message: pb.InferRequest) -> Request:
         raise InputError("on_limit", f"got {message.on_limit}, need a value of OnLimit that this server knows")
     return Request(
         prompt=observation.prompt,
-        image=_read_image(IMAGE, observation.composite_image),
-        wrist_image=_read_image(WRIST, observation.views.wrist),
-        exterior_image_1=_read_image(EXTERIOR_1, observation.views.exterior_1),
-        exterior_image_2=_read_image(EXTERIOR_2, observation.views.exterior_2),
+        image=read_image(IMAGE, observation.composite_image),
+        wrist_image=read_image(WRIST, observation.views.wrist),
+        exterior_image_1=read_image(EXTERIOR_1, observation.views.exterior_1),
+        exterior_image_2=read_image(EXTERIOR_2, observation.views.exterior_2),
         seed=message.seed if message.HasField("seed") else None,
         time_budget_s=budget,
         on_limit=_ON_LIMIT_NAMES.get(message.on_limit),
+        return_video=message.return_video,
         **_read_committed(message.committed_actions),
         **_read_states(observation),
         **options,
@@ -193,6 +196,8 @@ def reply_to_proto(reply: Reply) -> pb.InferResponse:
         clamped=reply.clamped,
     )
     _write_actions(message.actions, reply.actions, reply.action_space)
+    if reply.video is not None:
+        write_video(message.video, reply.video)
     for violation in reply.violations:
         message.limit_violations.add(**vars(violation) | {"kind": LIMIT_KINDS[violation.kind]})
     for stage, seconds in reply.timings_s.items():
@@ -219,6 +224,7 @@ def reply_from_proto(message: pb.InferResponse) -> Reply:
             for each in message.limit_violations
         ),
         clamped=message.clamped,
+        video=read_video("video", message.video) if message.HasField("video") else None,
     )
 
 
@@ -254,7 +260,7 @@ def _seconds(duration: Any) -> float:
     return duration.seconds + duration.nanos / 1e9
 
 
-def _write_image(message: pb.Image, picture: Picture | None) -> None:
+def write_image(message: pb.Image, picture: Picture | None) -> None:
     if isinstance(picture, bytes):
         message.encoded = picture
     elif picture is not None:
@@ -262,7 +268,7 @@ def _write_image(message: pb.Image, picture: Picture | None) -> None:
         message.raw.rgb = picture.tobytes()
 
 
-def _read_image(key: str, message: pb.Image) -> Picture | None:
+def read_image(key: str, message: pb.Image) -> Picture | None:
     if message.HasField("encoded"):
         return message.encoded
     if not message.HasField("raw"):
@@ -274,6 +280,18 @@ def _read_image(key: str, message: pb.Image) -> Picture | None:
     if len(pixels) != height * width * 3:
         raise InputError(key, f"got {len(pixels)} bytes, need {height * width * 3} for {width}x{height} RGB pixels")
     return np.frombuffer(pixels, np.uint8).reshape(height, width, 3)
+
+
+def write_video(message: pb.RawVideo, frames: NDArray[Any]) -> None:
+    message.frame_count, message.height_px, message.width_px = frames.shape[:3]
+    message.rgb = frames.tobytes()
+
+
+def read_video(key: str, message: pb.RawVideo) -> NDArray[Any]:
+    count, height, width, pixels = message.frame_count, message.height_px, message.width_px, message.rgb
+    if not pixels or len(pixels) != count * height * width * 3:
+        raise InputError(key, f"got {len(pixels)} bytes for {count} RGB frames of {width}x{height}, need 3 a pixel")
+    return np.frombuffer(pixels, np.uint8).reshape(count, height, width, 3)
 
 
 def _write_position(pose: pb.Pose, row: Sequence[float]) -> None:

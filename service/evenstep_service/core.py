@@ -6,32 +6,35 @@ import math
 import secrets
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from evenstep_client._images import decode_image
-from evenstep_client._wire import IMAGE_KEYS, Reply, Request
+from evenstep_client._wire import IMAGE_KEYS, InputError, Reply, Request
 from evenstep_policy.observation import ActionChunk, Observation
 from evenstep_policy.settings import Sampling
 from evenstep_service.admission import Admission
 from evenstep_service.allocator import return_freed_memory
 from evenstep_service.estimates import Estimates
 from evenstep_service.failures import Failure, describe, out_of_time, shutting_down
+from evenstep_service.installed import Installed
 from evenstep_service.limits import check_actions
 from evenstep_service.metrics import STAGES, Metrics
 from evenstep_service.options import ServingOptions
 from evenstep_service.ordering import Work
 from evenstep_service.recording.messages import Exchange
 from evenstep_service.recording.recorder import Recorder
+from evenstep_service.rollout import check_rollout, decode_rollout
 from evenstep_service.scheduler import Scheduler, fail
 from evenstep_service.seeds import Seeds
 from evenstep_service.terminal import one_line
 
 if TYPE_CHECKING:
     from evenstep_engines.startup import LoadedPolicy
+    from evenstep_engines.world import LoadedWorld
 
 logger = logging.getLogger(__name__)
 
@@ -51,13 +54,6 @@ class Lane:
     last: Callable[[], Work | None] = lambda: None
 
 
-@dataclass(eq=False)
-class _Installed:
-    loaded: "LoadedPolicy"
-    estimates: Estimates
-    in_flight: int = 0
-
-
 @dataclass
 class _Call:
     read: Read
@@ -65,6 +61,7 @@ class _Call:
     deadline: float
     lane: Lane | None = None
     settled: asyncio.Event | None = None  # its own: by the time it ends, the lane has the next request's
+    batched: bool = False
     request_id: str = field(default_factory=lambda: secrets.token_hex(8))
     result: Future[ActionChunk] = field(default_factory=Future)
     prepared: tuple[Request, Work] | None = None
@@ -77,12 +74,12 @@ class Core:
     def __init__(self, metrics: Metrics, options: ServingOptions = _DEFAULT_OPTIONS) -> None:
         self.metrics, self.scheduler = metrics, Scheduler(metrics)
         self.stopping = asyncio.Event()
-        self._options, self._limits = options, options.robot_limits()
+        self.options, self._limits = options, options.robot_limits()
         self._recorder = None if options.record is None else Recorder(options, self._limits, metrics)
         self._admission = Admission(options.max_queued_requests, options.max_queued_bytes)
         self._seeds = Seeds(options.seed, options.deterministic_seed)
         self._pool = ThreadPoolExecutor(_PREPARE_THREADS, thread_name_prefix="prepare")
-        self._installed: _Installed | None = None
+        self._installed: Installed | None = None
         self._started = asyncio.Event()
         metrics.ready.set_function(lambda: self.ready)
         metrics.queued_requests.set_function(lambda: self._admission.requests)
@@ -96,25 +93,37 @@ class Core:
         """Until the first policy is installed, or the server gives up on that."""
         await self._started.wait()
 
-    def install(self, loaded: "LoadedPolicy") -> None:
-        """Later requests go to `loaded`, which must be warm. The core closes it."""
-        self._options.check_action_space(loaded.policy.settings.action_space)
-        # A GPU runs behind the host, so the time that a step takes there says little about that step.
-        learns, measured = loaded.graphs.device.type == "cpu", loaded.costs is not None
-        estimates = Estimates(loaded.costs or loaded.graphs.warmup_seconds, learns, measured)
-        old, self._installed = self._installed, _Installed(loaded, estimates)
-        self.metrics.describe_policy(loaded)
+    def install(self, loaded: "LoadedPolicy | None", world: "LoadedWorld | None" = None) -> None:
+        """Later requests go to these, which must be warm. The core closes them."""
+        estimates = Estimates({}, learns=False)
+        if loaded is not None:
+            self.options.check_action_space(loaded.policy.settings.action_space)
+            # A GPU runs behind the host, so the time that a step takes there says little about that step.
+            learns, measured = loaded.graphs.device.type == "cpu", loaded.costs is not None
+            estimates = Estimates(loaded.costs or loaded.graphs.warmup_seconds, learns, measured)
+            self.metrics.describe_policy(loaded)
+        old, self._installed = self._installed, Installed(loaded, world, estimates)
         self._started.set()
         if old is not None:
             self._close_if_retired(old)
 
-    def current(self) -> "LoadedPolicy":
+    def installed(self) -> Installed:
         """Raises `Failure` unless the server is ready."""
         if self.stopping.is_set():
             raise shutting_down()
         if self._installed is None:
             raise Failure("NOT_READY", "the server is still loading the policy; wait for health to report SERVING")
-        return self._installed.loaded
+        return self._installed
+
+    def current(self) -> "LoadedPolicy":
+        return self.installed().as_policy()
+
+    @contextmanager
+    def world(self) -> Iterator["LoadedWorld"]:
+        """A swap leaves it open until the block ends."""
+        with self._holding(self.installed()) as installed:
+            assert installed.world is not None
+            yield installed.world
 
     async def infer(
         self, read: Read, size: int = 0, timeout: float | None = None, wait: bool = False, lane: Lane | None = None
@@ -136,7 +145,7 @@ class Core:
 
         async def outcome(read: Read) -> Reply | Failure:
             try:
-                return await self._counted(_call(read, timeout), nullcontext)
+                return await self._counted(replace(_call(read, timeout), batched=True), nullcontext)
             except Failure as failure:
                 return failure
 
@@ -173,7 +182,7 @@ class Core:
         if self._recorder is not None:
             self._recorder.close()
         if idle and self._installed is not None:
-            self._installed.loaded.close()
+            self._installed.close()
         return idle
 
     def _admit(self, requests: int, size: int, wait: bool) -> AbstractAsyncContextManager[None]:
@@ -192,20 +201,30 @@ class Core:
             raise self.refusal(error, call.request_id) from None
 
     async def _answer(self, call: _Call) -> Reply:
-        installed = self._installed
-        assert installed is not None
+        assert self._installed is not None
+        with self._holding(self._installed) as installed:
+            try:
+                self._pool.submit(self._enqueue, installed, call, asyncio.get_running_loop())
+                chunk = await asyncio.wrap_future(call.result)
+            finally:
+                if call.timer is not None:
+                    call.timer.cancel()
+            assert call.prepared is not None
+            (request, work), loaded = call.prepared, installed.as_policy()
+            video = await decode_rollout(self.scheduler, loaded, work) if request.return_video else None
+            reply = self._recorded_reply(call, chunk, loaded)
+            return reply if video is None else replace(reply, video=video)
+
+    @contextmanager
+    def _holding(self, installed: Installed) -> Iterator[Installed]:
         installed.in_flight += 1
         try:
-            self._pool.submit(self._enqueue, installed, call, asyncio.get_running_loop())
-            chunk = await asyncio.wrap_future(call.result)
-            return self._recorded_reply(call, chunk, installed.loaded)
+            yield installed
         finally:
-            if call.timer is not None:
-                call.timer.cancel()
             installed.in_flight -= 1
             self._close_if_retired(installed)
 
-    def _enqueue(self, installed: _Installed, call: _Call, loop: asyncio.AbstractEventLoop) -> None:
+    def _enqueue(self, installed: Installed, call: _Call, loop: asyncio.AbstractEventLoop) -> None:
         """Goes straight on to the scheduler: a detour through the event loop would cost another thread's waking."""
         try:
             if call.result.cancelled():
@@ -221,8 +240,12 @@ class Core:
         except Exception as error:
             fail(call.result, error)
 
-    def _prepare(self, installed: _Installed, call: _Call) -> Work:
-        started, request, policy = time.monotonic(), call.read(), installed.loaded.policy
+    def _prepare(self, installed: Installed, call: _Call) -> Work:
+        started, request, policy = time.monotonic(), call.read(), installed.as_policy().policy
+        if request.return_video:
+            if call.lane is not None or call.batched:
+                raise InputError("return_video", "only Infer returns video, not a batch or a stream")
+            check_rollout(policy)
         if request.time_budget_s is not None:
             call.deadline = min(call.deadline, call.arrived + request.time_budget_s)
         if started >= call.deadline:
@@ -231,7 +254,9 @@ class Core:
         seed = self._seeds.take() if request.seed is None else request.seed
         job = policy.prepare(observation_of(request), seed, sampling)
         due = call.arrived + policy.settings.chunk_seconds if call.deadline == math.inf else call.deadline
-        work = Work(policy, installed.loaded.graphs.engine, installed.estimates, job, call.result, due, call.deadline)
+        work = Work(
+            policy, installed.as_policy().graphs.engine, installed.estimates, job, call.result, due, call.deadline
+        )
         work.seconds["prepare"] = time.monotonic() - started
         without_pictures: dict[str, Any] = dict.fromkeys(IMAGE_KEYS)  # only the canvas counts as queued
         call.prepared = request if self._recorder else replace(request, **without_pictures), work
@@ -257,7 +282,7 @@ class Core:
         assert call.prepared is not None
         request, work = call.prepared
         actions, violations, clamped = check_actions(
-            chunk, request, self._limits, self._options.on_limit, self.metrics.count_violation
+            chunk, request, self._limits, self.options.on_limit, self.metrics.count_violation
         )
         total = time.monotonic() - call.arrived
         timings = dict.fromkeys(STAGES, 0.0) | work.seconds
@@ -280,9 +305,9 @@ class Core:
             clamped=clamped,
         )
 
-    def _close_if_retired(self, installed: _Installed) -> None:
+    def _close_if_retired(self, installed: Installed) -> None:
         if installed is not self._installed and not installed.in_flight and self.ready:
-            self.scheduler.call_when_idle(installed.loaded.close)
+            self.scheduler.call_when_idle(installed.close)
             self.scheduler.call_when_idle(return_freed_memory)
 
 

@@ -1,6 +1,8 @@
 """The gRPC front door, with standard health and reflection."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from itertools import starmap
 from typing import Any, NoReturn
 
 import grpc
@@ -8,12 +10,14 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from evenstep_client import _wire
+from evenstep_client._world_wire import SERVICE as WORLD_SERVICE
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_service.access import Access
 from evenstep_service.core import Core
 from evenstep_service.failures import Failure
 from evenstep_service.listening import MAX_CONNECTIONS, check_free, join_address, listen_error, resolve
 from evenstep_service.policy_rpcs import PolicyRpcs, status_details
+from evenstep_service.world_rpcs import RPCS, WorldRpcs
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
 _OPTIONS = (
@@ -32,7 +36,7 @@ _OPTIONS = (
 
 
 class GrpcDoor:
-    def __init__(self, core: Core, access: Access) -> None:
+    def __init__(self, core: Core, access: Access, world: WorldRpcs | None = None) -> None:
         self._core, self._access = core, access
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=_OPTIONS)
@@ -40,12 +44,21 @@ class GrpcDoor:
         methods = {
             "Infer": self._unary(rpcs.infer),
             "InferBatch": self._unary(rpcs.infer_batch),
-            "Stream": self._streaming(rpcs.stream),
+            "Stream": grpc.stream_stream_rpc_method_handler(self._streaming(rpcs.stream)),
             "GetPolicyInfo": self._unary(rpcs.get_policy_info),
         }
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, methods)])
+        self._services = {SERVICE_NAME: methods}
+        if world is not None:
+            self._services[WORLD_SERVICE] = {
+                rpc: grpc.unary_stream_rpc_method_handler(self._streaming(partial(world.serve, rpc))) for rpc in RPCS
+            }
+        self._server.add_generic_rpc_handlers(
+            list(starmap(grpc.method_handlers_generic_handler, self._services.items()))
+        )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server)
+        reflection.enable_server_reflection(
+            (*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server
+        )
 
     async def start(self, host: str, port: int) -> int:
         """Listens, with health NOT_SERVING. Returns the port that was bound."""
@@ -68,7 +81,7 @@ class GrpcDoor:
         await self._server.stop(grace_seconds)
 
     async def _set_health(self, status: int) -> None:
-        for service in (health.OVERALL_HEALTH, SERVICE_NAME):
+        for service in (health.OVERALL_HEALTH, *self._services):
             await self._health.set(service, status)
 
     def _unary(self, rpc: Callable[[bytes, float | None], Awaitable[Any]]) -> grpc.RpcMethodHandler:
@@ -83,9 +96,9 @@ class GrpcDoor:
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
-    def _streaming(self, rpc: Callable[[AsyncIterator[bytes]], Any]) -> grpc.RpcMethodHandler:
-        async def handle(messages: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> None:
-            responses = rpc(messages)
+    def _streaming(self, rpc: Callable[[Any], Any]) -> Callable[..., Awaitable[None]]:
+        async def handle(incoming: bytes | AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> None:
+            responses = rpc(incoming)
             try:
                 self._authenticate(context)
                 async for response in responses:
@@ -95,7 +108,7 @@ class GrpcDoor:
             finally:
                 await responses.aclose()
 
-        return grpc.stream_stream_rpc_method_handler(handle)
+        return handle
 
     def _authenticate(self, context: grpc.aio.ServicerContext) -> None:
         try:

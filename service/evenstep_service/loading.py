@@ -1,24 +1,28 @@
 """Puts policies into service: the first, and each one that replaces it while requests go on."""
 
-import asyncio
 import gc
 import logging
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
+from evenstep_client._wire import InputError
 from evenstep_engines.events import Observer
 from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_service.allocator import return_freed_memory
+from evenstep_service.background import start_thread
 from evenstep_service.core import Core
+from evenstep_service.installed import Installed
 from evenstep_service.metrics import CountingObserver, Metrics
+from evenstep_service.rollout import check_rollout
 from evenstep_service.source import PolicySource
 from evenstep_service.terminal import StartupProgress, one_line
+from evenstep_service.world_options import WorldOptions
 
 if TYPE_CHECKING:
     from evenstep_engines.startup import LoadedPolicy
+    from evenstep_engines.world import LoadedWorld
 
 logger = logging.getLogger(__name__)
 
@@ -33,78 +37,92 @@ _FIXED_WHILE_SERVING = (
     "history_length",
     "use_state",
 )
+_NO_WORLD = WorldOptions()
+
+Loaded = tuple["LoadedPolicy | None", "LoadedWorld | None"]
 
 
 class Loader:
-    def __init__(self, core: Core, source: PolicySource, metrics: Metrics) -> None:
-        self._core, self._source, self._metrics = core, source, metrics
-        self._thread: threading.Thread | None = None
-
-    @property
-    def busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
+    def __init__(self, core: Core, source: PolicySource, metrics: Metrics, world: WorldOptions = _NO_WORLD) -> None:
+        self._core, self._source, self._metrics, self._world = core, source, metrics, world
 
     async def load_first(self) -> None:
         with StartupProgress() as display:
-            loaded = await self._in_background(lambda: self._load(self._source, display))
+            loaded = await start_thread(lambda: self._load(self._source, display))
         return_freed_memory()
-        self._core.install(loaded)
+        self._core.install(*loaded)
 
     async def swap(self) -> None:
-        """Loads the checkpoint again. Whatever goes wrong, the old policy goes on serving."""
-        old = self._core.current()
+        """Loads the checkpoint again. Whatever goes wrong, the old one goes on serving."""
+        old = self._core.installed()
         logger.info("swap: loading the checkpoint again")
         try:
-            new = await self._in_background(lambda: self._load_successor(old))
+            new = await start_thread(lambda: self._load_successor(old))
         except Exception as error:
             cause = one_line(str(error) or type(error).__name__)
             unexpected = None if isinstance(error, EvenstepError | MemoryError) else error
             self._metrics.swaps.labels("failed").inc()
-            logger.error("swap failed, still serving %s: %s", old.fingerprint, cause, exc_info=unexpected)
+            logger.error("swap failed, still serving %s: %s", _name(old.loaded), cause, exc_info=unexpected)
         else:
-            self._core.install(new)
+            self._core.install(*new)
             self._metrics.swaps.labels("ok").inc()
-            logger.info("swapped from %s to %s", old.fingerprint, new.fingerprint)
+            logger.info("swapped from %s to %s", _name(old.loaded), _name(new[0]))
             return
-        self._core.scheduler.check_device(old.graphs.engine)
+        self._core.scheduler.check_device(_running(old).graphs.engine)
         self._core.scheduler.call_when_idle(gc.collect)  # the traceback held whatever had been loaded
         self._core.scheduler.call_when_idle(return_freed_memory)
 
-    def _load_successor(self, old: "LoadedPolicy") -> "LoadedPolicy":
+    def _load_successor(self, old: Installed) -> Loaded:
         from evenstep_engines.memory import require_host_memory
         from evenstep_engines.recipe import chosen_settings
-        from evenstep_policy.checkpoint import Checkpoint, open_checkpoint
 
-        source = self._source
-        checkpoint = source.checkpoint
-        if not isinstance(checkpoint, Checkpoint):
-            checkpoint = open_checkpoint(checkpoint, source.revision)
-        settings = chosen_settings(checkpoint, source.settings)
-        for name in _FIXED_WHILE_SERVING:
-            before, after = getattr(old.policy.settings, name), getattr(settings, name)
-            if before != after:
+        source, running = self._source, _running(old)
+        checkpoint = source.open()
+        for name in _FIXED_WHILE_SERVING if old.loaded else ():
+            before = getattr(old.as_policy().policy.settings, name)
+            if before != (after := getattr(chosen_settings(checkpoint, source.settings), name)):
                 raise SettingsError(f"{name} would change from {before} to {after} under running robots; restart")
-        if old.graphs.device.type == "cpu":
-            require_host_memory(checkpoint, old.graphs.dtype.itemsize)
+        if running.graphs.device.type == "cpu":
+            require_host_memory(checkpoint, running.graphs.dtype.itemsize)
         # Under `auto`, a failing engine would otherwise put a slower backend in the place of a sound one.
-        options = replace(source.options, backend=old.backend)
+        options = replace(source.options, backend=running.backend)
         return self._load(replace(source, checkpoint=checkpoint, options=options), StartupProgress())
 
-    def _load(self, source: PolicySource, display: Observer) -> "LoadedPolicy":
+    def _load(self, source: PolicySource, display: Observer) -> Loaded:
         observer = CountingObserver(self._metrics, display)
-        return source.load(observer, on_device=lambda work: self._core.scheduler.call_when_idle(work).result())
+        if not self._world.world_model:
+            return self._load_policy(source, observer), None
+        from evenstep_engines.world import load_world
 
-    async def _in_background(self, work: Callable[[], T]) -> T:
-        """On a daemon thread: an executor's would hold up shutdown for as long as a build takes."""
-        result: Future[T] = Future()
-        result.set_running_or_notify_cancel()
+        geometries, checkpoint = self._world.planned(), source.open()
+        policy = (
+            None if checkpoint.not_a_policy else self._load_policy(replace(source, checkpoint=checkpoint), observer)
+        )
+        with ExitStack() as on_failure:
+            if policy is not None:
+                on_failure.callback(policy.close)
+            world = load_world(checkpoint, source.options, geometries, policy, observer, on_device=self._on_device)
+            on_failure.pop_all()
+        logger.info("world model: %s; planned: %s", ", ".join(world.modes), ", ".join(map(str, geometries)) or "none")
+        return policy, world
 
-        def run() -> None:
+    def _load_policy(self, source: PolicySource, observer: Observer) -> "LoadedPolicy":
+        loaded = source.load(observer, on_device=self._on_device)
+        if self._core.options.decode_video:  # every OpenPI request will need it
             try:
-                result.set_result(work())
-            except Exception as error:
-                result.set_exception(error)
+                check_rollout(loaded.policy)
+            except InputError as error:
+                raise SettingsError(f"--decode-video: {error.problem}") from None
+            loaded.codecs.load_vae()
+        return loaded
 
-        self._thread = threading.Thread(target=run, name="loader", daemon=True)
-        self._thread.start()
-        return await asyncio.wrap_future(result)
+    def _on_device(self, work: Callable[[], T]) -> T:
+        return self._core.scheduler.call_when_idle(work).result()
+
+
+def _running(installed: Installed) -> "LoadedPolicy | LoadedWorld":
+    return installed.world or installed.as_policy()
+
+
+def _name(loaded: "LoadedPolicy | None") -> str:
+    return loaded.fingerprint if loaded else "a world model"

@@ -91,6 +91,10 @@ class Metrics:
         )
         for reason in DROP_REASONS:
             self.dropped_records.labels(reason)
+        self._jobs = Counter(
+            "evenstep_generation_jobs_total", "World-model jobs, by how they ended.", ["reason"], registry=registry
+        )
+        self.queued_jobs = Gauge("evenstep_queued_generation_jobs", "Those waiting or running.", registry=registry)
         for kind in LIMIT_KINDS:
             self._violations.labels(kind)
         for labels in product(BACKENDS, FALLBACK_REASONS):
@@ -99,6 +103,7 @@ class Metrics:
             self.swaps.labels(result)
         for reason, code in CODES.items():
             self._requests.labels(code, reason)
+            self._jobs.labels(reason)
         for stage in STAGES:
             self._stage_seconds.labels(stage)
         for bucket, prompt in product(_PROMPT_BUCKETS, ("new", "cached")):
@@ -120,6 +125,9 @@ class Metrics:
 
     def count_request(self, reason: str, count: int = 1) -> None:
         self._requests.labels(CODES[reason], reason).inc(count)
+
+    def count_job(self, reason: str) -> None:
+        self._jobs.labels(reason).inc()
 
     def count_violation(self, kind: str) -> None:
         self._violations.labels(kind).inc()

@@ -72,7 +72,7 @@ async def _greeting(core: Core) -> bytes | None:
     await core.wait_until_started()
     if not core.ready:
         return None
-    if core.current().policy.settings.action_space == "joint_pos":
+    if (loaded := core.installed().loaded) is None or loaded.policy.settings.action_space == "joint_pos":
         return pack(METADATA)
     return pack(METADATA | {"action_space": "cartesian_position"})
 
@@ -84,8 +84,9 @@ async def _answer(core: Core, frame: Frame, bare: bool) -> Frame:
             return _RESET_REPLY
     except Exception as error:
         return _error_frame(str(core.refusal(error)), bare)
+    with_video = core.options.decode_video and not bare  # a bare array has no place for it
     try:
-        reply = await core.infer(partial(_read_request, message), len(frame), wait=True)
+        reply = await core.infer(partial(_read_request, message, with_video), len(frame), wait=True)
     except Failure as failure:
         return _error_frame(_in_the_clients_terms(failure), bare)
     return pack(reply.actions if bare else _wire.reply_to_dict(reply) | {"action": reply.actions})
@@ -115,11 +116,12 @@ def _endpoint(message: dict[Any, Any]) -> str:
     raise _wire.InputError("endpoint", f"got {got}, need infer or reset")
 
 
-def _read_request(message: dict[Any, Any]) -> _wire.Request:
+def _read_request(message: dict[Any, Any], with_video: bool) -> _wire.Request:
     prompt = message.get("prompt")
     if isinstance(prompt, bytes) and len(prompt) > MAX_PROMPT_BYTES:  # decoding could make it four times as large
         raise _wire.InputError("prompt", f"got {len(prompt)} bytes, need at most {MAX_PROMPT_BYTES}")
     request = request_from_dict(message)
+    request = replace(request, return_video=True) if with_video else request
     if request.image is None and message.get(EXTERIOR_0) is not None:
         # Decoded later, a damaged file would be reported under the key of the other numbering.
         views = {"exterior_image_1": EXTERIOR_0, "exterior_image_2": _wire.EXTERIOR_1}

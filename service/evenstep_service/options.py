@@ -23,6 +23,7 @@ class ServingOptions:
     on_limit: str = setting("report", "For a chunk beyond the limits: report, clamp or refuse.")
     record: Path | None = setting(None, "Record requests and replies, with their pictures and prompts, in this folder.")
     record_max_bytes: int = setting(10 * 2**30, "Most that the folder's recordings may hold; the oldest are deleted.")
+    decode_video: bool = setting(False, "Add the predicted video to each OpenPI reply, which makes it far slower.")
 
     def __post_init__(self) -> None:
         if self.seed is not None and not 0 <= self.seed <= MAX_SEED:

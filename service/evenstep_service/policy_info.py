@@ -10,16 +10,11 @@ from evenstep_policy.settings import MAX_PROMPT_BYTES, MAX_PROMPT_TOKENS, MAX_ST
 
 if TYPE_CHECKING:
     from evenstep_engines.startup import LoadedPolicy
+    from evenstep_engines.world import LoadedWorld
 
 
-def policy_info(loaded: "LoadedPolicy") -> pb.GetPolicyInfoResponse:
-    return pb.GetPolicyInfoResponse(
-        family=loaded.checkpoint.config.family,
-        backend=loaded.backend,
-        precision=loaded.precision,
-        device=loaded.device_name,
-        policy_fingerprint=loaded.fingerprint,
-        settings=_settings_to_proto(loaded.policy.settings),
+def policy_info(loaded: "LoadedPolicy | None", world: "LoadedWorld | None" = None) -> pb.GetPolicyInfoResponse:
+    info = pb.GetPolicyInfoResponse(
         limits=pb.Limits(
             max_prompt_tokens=MAX_PROMPT_TOKENS,
             max_prompt_bytes=MAX_PROMPT_BYTES,
@@ -30,6 +25,17 @@ def policy_info(loaded: "LoadedPolicy") -> pb.GetPolicyInfoResponse:
         ),
         server_version=_SERVER_VERSION,
     )
+    if loaded is not None:
+        info.policy_fingerprint = loaded.fingerprint
+        info.settings.CopyFrom(_settings_to_proto(loaded.policy.settings))
+        info.modes.extend(["policy", "rollout"])
+    if world is not None:
+        info.modes.extend(world.modes)
+    main = loaded or world
+    assert main is not None
+    info.family, info.backend = main.checkpoint.config.family, main.backend
+    info.precision, info.device = main.precision, main.device_name
+    return info
 
 
 def _settings_to_proto(settings: PolicySettings) -> pb.PolicySettings:

@@ -53,7 +53,8 @@ class PolicyRpcs:
             serving.cancel()
 
     async def get_policy_info(self, message: bytes, timeout: float | None) -> pb.GetPolicyInfoResponse:
-        return policy_info(self._core.current())
+        installed = self._core.installed()
+        return policy_info(installed.loaded, installed.world)
 
     async def _serve_stream(
         self, messages: AsyncIterable[bytes], responses: asyncio.Queue[Any], room: asyncio.Semaphore

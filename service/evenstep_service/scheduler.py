@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_Chore = tuple[Callable[[], Any], Future[Any]]
 
 _CHORE_SHARE = 0.1  # of the time of a device that is never idle; with none, a swap under full load would never end
 
@@ -28,7 +29,8 @@ class Scheduler:
         self._metrics = metrics
         self._changed = threading.Condition()
         self._queue: list[Work] = []
-        self._chores: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._chores: deque[_Chore] = deque()
+        self._spare_time: deque[_Chore] = deque()
         self._next_chore_due = 0.0
         self._closed: Failure | None = None
         self.device_lost: Future[None] = Future()
@@ -51,10 +53,17 @@ class Scheduler:
 
     def call_when_idle(self, chore: Callable[[], T]) -> Future[T]:
         """Runs `chore` on the device's thread. Warm-up belongs there: math libraries keep their state per thread."""
+        return self._add_chore(self._chores, chore)
+
+    def call_in_spare_time(self, chore: Callable[[], T]) -> Future[T]:
+        """Likewise, but never while a request is waiting, however long that takes."""
+        return self._add_chore(self._spare_time, chore)
+
+    def _add_chore(self, chores: deque[_Chore], chore: Callable[[], T]) -> Future[T]:
         result: Future[T] = Future()
         with self._changed:
             self._refuse_if_closed()
-            self._chores.append((chore, result))
+            chores.append((chore, result))
             self._changed.notify()
         return result
 
@@ -71,7 +80,9 @@ class Scheduler:
     def _fail_everything(self, failure: Failure) -> None:
         with self._changed:
             self._closed = failure
-            for result in [work.result for work in self._queue] + [result for _, result in self._chores]:
+            for result in [work.result for work in self._queue] + [
+                result for _, result in self._chores + self._spare_time
+            ]:
                 fail(result, failure)
             self._changed.notify()
 
@@ -92,17 +103,19 @@ class Scheduler:
                 return False
             now = time.monotonic()
             self._drop_unwanted(now)
-            if not self._queue and not self._chores:
+            if not self._queue and not self._chores and not self._spare_time:
                 self._changed.wait()
                 return True
             is_chores_turn = self._chores and (not self._queue or now >= self._next_chore_due)
-            group = [] if is_chores_turn else choose(self._queue, now)
+            group = choose(self._queue, now) if self._queue and not is_chores_turn else []
+            chore = None if group else (self._chores or self._spare_time).popleft()
             for work in group:
                 work.started = True
-        if group:
+        if chore is None:
             self._advance(group)
         else:
-            _run_chore(*self._chores.popleft())
+            _run_chore(*chore)
+        if is_chores_turn:
             self._next_chore_due = now + (time.monotonic() - now) / _CHORE_SHARE
         return True
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from evenstep_service.access import Access
 from evenstep_service.allocator import keep_freed_memory
+from evenstep_service.background import has_background_work
 from evenstep_service.core import Core
 from evenstep_service.grpc_door import GrpcDoor
 from evenstep_service.listening import Listening, join_address, resolve
@@ -18,13 +19,17 @@ from evenstep_service.monitoring import MonitoringServer
 from evenstep_service.openpi_door import OpenPiDoor
 from evenstep_service.options import ServingOptions
 from evenstep_service.source import PolicySource
+from evenstep_service.world_options import WorldOptions
+from evenstep_service.world_rpcs import WorldRpcs
 
 logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 10
 
 
-async def run_server(source: PolicySource, listening: Listening, access: Access, options: ServingOptions) -> None:
+async def run_server(
+    source: PolicySource, listening: Listening, access: Access, options: ServingOptions, world: WorldOptions
+) -> None:
     """Returns after SIGTERM or SIGINT. The ports open first, so that probes can tell starting from dead."""
     keep_freed_memory()
     stop, reload = asyncio.Event(), asyncio.Event()
@@ -32,11 +37,11 @@ async def run_server(source: PolicySource, listening: Listening, access: Access,
         asyncio.get_running_loop().add_signal_handler(number, event.set)
     metrics = Metrics()
     core = Core(metrics, options)
-    loader = Loader(core, source, metrics)
+    loader, jobs = Loader(core, source, metrics, world), WorldRpcs(core, world) if world.world_model else None
     async with AsyncExitStack() as stack:
         monitoring = MonitoringServer(listening.host, listening.metrics_port, metrics.registry, lambda: core.ready)
         stack.callback(monitoring.stop)
-        host, door, openpi = listening.host, GrpcDoor(core, access), OpenPiDoor(core, access)
+        host, door, openpi = listening.host, GrpcDoor(core, access, jobs), OpenPiDoor(core, access)
         grpc_port = await door.start(host, listening.grpc_port)
         stack.push_async_callback(_drain, core, door, openpi)
         openpi_port = await openpi.start(host, listening.openpi_port)
@@ -45,16 +50,20 @@ async def run_server(source: PolicySource, listening: Listening, access: Access,
         logger.info("metrics on http://%s/metrics", join_address(host, monitoring.port))
         if warning := access.exposure(resolve(host, 0)[1][0]):
             logger.warning(warning)
-        await _first_of(_serve(loader, door, reload), stop.wait(), asyncio.wrap_future(core.scheduler.device_lost))
+        await _first_of(
+            _serve(loader, jobs, door, reload), stop.wait(), asyncio.wrap_future(core.scheduler.device_lost)
+        )
         logger.info("stopping")
     if core.scheduler.device_lost.done():
         os._exit(1)  # freeing anything on a lost device can hang or abort
-    if not core.close(timeout=1) or loader.busy:
+    if not core.close(timeout=1) or has_background_work():
         # A thread cannot be interrupted, and loading may take minutes more. The engine builder exits when we do.
         os._exit(0)
 
 
-async def _serve(loader: Loader, door: GrpcDoor, reload: asyncio.Event) -> None:
+async def _serve(loader: Loader, jobs: WorldRpcs | None, door: GrpcDoor, reload: asyncio.Event) -> None:
+    if jobs is not None:
+        await jobs.load_guardrail()
     await loader.load_first()
     await door.set_serving()
     logger.info("ready")

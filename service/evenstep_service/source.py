@@ -25,6 +25,12 @@ class PolicySource:
     settings: Mapping[str, Any]  # only those that the user set; the checkpoint decides the rest
     options: EngineOptions
 
+    def open(self) -> "Checkpoint":
+        from evenstep_policy.checkpoint import Checkpoint, open_checkpoint
+
+        checkpoint = self.checkpoint
+        return checkpoint if isinstance(checkpoint, Checkpoint) else open_checkpoint(checkpoint, self.revision)
+
     def calibration(self) -> Sequence[Observation]:
         if self.options.calibration is None:
             return ()

@@ -77,7 +77,6 @@ def test_values_and_variables_are_not_taken_for_nvidias_flags(parse):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--decode-video", "--decode-video cannot be honoured"),
         ("--guardrails True", "--guardrails cannot be honoured"),
         ("--sampler edm", "the only sampler is unipc"),
         ("--allow-dcp-checkpoint", "export_model"),

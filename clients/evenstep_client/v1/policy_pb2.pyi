@@ -39,23 +39,25 @@ ACTION_SPACE_JOINT_POSITION: ActionSpace
 ACTION_SPACE_END_EFFECTOR_POSE: ActionSpace
 
 class InferRequest(_message.Message):
-    __slots__ = ("observation", "seed", "time_budget", "sampling", "committed_actions", "on_limit")
+    __slots__ = ("observation", "seed", "time_budget", "sampling", "committed_actions", "on_limit", "return_video")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     TIME_BUDGET_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     COMMITTED_ACTIONS_FIELD_NUMBER: _ClassVar[int]
     ON_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    RETURN_VIDEO_FIELD_NUMBER: _ClassVar[int]
     observation: Observation
     seed: int
     time_budget: _duration_pb2.Duration
     sampling: SamplingOptions
     committed_actions: _containers.RepeatedCompositeFieldContainer[Action]
     on_limit: OnLimit
-    def __init__(self, observation: _Optional[_Union[Observation, _Mapping]] = ..., seed: _Optional[int] = ..., time_budget: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., committed_actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ...) -> None: ...
+    return_video: bool
+    def __init__(self, observation: _Optional[_Union[Observation, _Mapping]] = ..., seed: _Optional[int] = ..., time_budget: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., committed_actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ..., return_video: bool = ...) -> None: ...
 
 class InferResponse(_message.Message):
-    __slots__ = ("actions", "action_space", "rate_hz", "seed", "timings", "prompt_token_count", "forward_pass_count", "policy_fingerprint", "request_id", "limit_violations", "clamped")
+    __slots__ = ("actions", "action_space", "rate_hz", "seed", "timings", "prompt_token_count", "forward_pass_count", "policy_fingerprint", "request_id", "limit_violations", "clamped", "video")
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
     ACTION_SPACE_FIELD_NUMBER: _ClassVar[int]
     RATE_HZ_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +69,7 @@ class InferResponse(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     LIMIT_VIOLATIONS_FIELD_NUMBER: _ClassVar[int]
     CLAMPED_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_FIELD_NUMBER: _ClassVar[int]
     actions: _containers.RepeatedCompositeFieldContainer[Action]
     action_space: ActionSpace
     rate_hz: float
@@ -78,7 +81,8 @@ class InferResponse(_message.Message):
     request_id: str
     limit_violations: _containers.RepeatedCompositeFieldContainer[LimitViolation]
     clamped: bool
-    def __init__(self, actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., action_space: _Optional[_Union[ActionSpace, str]] = ..., rate_hz: _Optional[float] = ..., seed: _Optional[int] = ..., timings: _Optional[_Union[StageTimings, _Mapping]] = ..., prompt_token_count: _Optional[int] = ..., forward_pass_count: _Optional[int] = ..., policy_fingerprint: _Optional[str] = ..., request_id: _Optional[str] = ..., limit_violations: _Optional[_Iterable[_Union[LimitViolation, _Mapping]]] = ..., clamped: bool = ...) -> None: ...
+    video: RawVideo
+    def __init__(self, actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., action_space: _Optional[_Union[ActionSpace, str]] = ..., rate_hz: _Optional[float] = ..., seed: _Optional[int] = ..., timings: _Optional[_Union[StageTimings, _Mapping]] = ..., prompt_token_count: _Optional[int] = ..., forward_pass_count: _Optional[int] = ..., policy_fingerprint: _Optional[str] = ..., request_id: _Optional[str] = ..., limit_violations: _Optional[_Iterable[_Union[LimitViolation, _Mapping]]] = ..., clamped: bool = ..., video: _Optional[_Union[RawVideo, _Mapping]] = ...) -> None: ...
 
 class InferBatchRequest(_message.Message):
     __slots__ = ("requests",)
@@ -182,6 +186,18 @@ class RawImage(_message.Message):
     rgb: bytes
     def __init__(self, width_px: _Optional[int] = ..., height_px: _Optional[int] = ..., rgb: _Optional[bytes] = ...) -> None: ...
 
+class RawVideo(_message.Message):
+    __slots__ = ("width_px", "height_px", "frame_count", "rgb")
+    WIDTH_PX_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_PX_FIELD_NUMBER: _ClassVar[int]
+    FRAME_COUNT_FIELD_NUMBER: _ClassVar[int]
+    RGB_FIELD_NUMBER: _ClassVar[int]
+    width_px: int
+    height_px: int
+    frame_count: int
+    rgb: bytes
+    def __init__(self, width_px: _Optional[int] = ..., height_px: _Optional[int] = ..., frame_count: _Optional[int] = ..., rgb: _Optional[bytes] = ...) -> None: ...
+
 class RobotState(_message.Message):
     __slots__ = ("joint_positions_rad", "gripper_closed_fraction", "end_effector_pose")
     JOINT_POSITIONS_RAD_FIELD_NUMBER: _ClassVar[int]
@@ -265,7 +281,7 @@ class GetPolicyInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetPolicyInfoResponse(_message.Message):
-    __slots__ = ("family", "backend", "precision", "device", "policy_fingerprint", "settings", "limits", "server_version")
+    __slots__ = ("family", "backend", "precision", "device", "policy_fingerprint", "settings", "limits", "server_version", "modes")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
@@ -274,6 +290,7 @@ class GetPolicyInfoResponse(_message.Message):
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODES_FIELD_NUMBER: _ClassVar[int]
     family: str
     backend: str
     precision: str
@@ -282,7 +299,8 @@ class GetPolicyInfoResponse(_message.Message):
     settings: PolicySettings
     limits: Limits
     server_version: str
-    def __init__(self, family: _Optional[str] = ..., backend: _Optional[str] = ..., precision: _Optional[str] = ..., device: _Optional[str] = ..., policy_fingerprint: _Optional[str] = ..., settings: _Optional[_Union[PolicySettings, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ...) -> None: ...
+    modes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, family: _Optional[str] = ..., backend: _Optional[str] = ..., precision: _Optional[str] = ..., device: _Optional[str] = ..., policy_fingerprint: _Optional[str] = ..., settings: _Optional[_Union[PolicySettings, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ..., modes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PolicySettings(_message.Message):
     __slots__ = ("num_steps", "shift", "guidance", "guidance_interval", "prompt_format", "action_chunk_size", "rate_hz", "image_height_px", "image_width_px", "resolution", "domain_name", "action_space", "use_state", "history_length")

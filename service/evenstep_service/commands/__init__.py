@@ -5,7 +5,7 @@ import sys
 import typer
 
 from evenstep_policy.errors import EvenstepError
-from evenstep_service.commands import bench, build, cache, capacity, demo, infer, replay, serve, verify
+from evenstep_service.commands import bench, build, cache, capacity, demo, generate, infer, replay, serve, verify
 from evenstep_service.commands._flags import Command
 from evenstep_service.commands._nvidia_flags import ServeCommand
 from evenstep_service.terminal import one_line
@@ -18,7 +18,16 @@ app = typer.Typer(
     rich_markup_mode=None,  # the help panels cut long flag names short on an 80-column terminal
 )
 app.command(cls=ServeCommand)(serve.serve)
-for command in (build.build, demo.demo, infer.infer, verify.verify, bench.bench, capacity.capacity, replay.replay):
+for command in (
+    build.build,
+    demo.demo,
+    infer.infer,
+    verify.verify,
+    bench.bench,
+    capacity.capacity,
+    replay.replay,
+    generate.generate,
+):
     app.command(cls=Command)(command)
 app.add_typer(cache.app, name="cache")
 

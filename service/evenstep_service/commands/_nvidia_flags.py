@@ -19,8 +19,7 @@ _NONE_MEANS_UNSET = ("--resolution=None", "--conditioning-fps=None", "--action-c
 _EXPORT = "only safetensors checkpoints are read; convert this one with cosmos_framework.scripts.export_model"
 # flag: (the one value that is honoured, why no other is)
 _FIXED: dict[str, tuple[str, str]] = {
-    "--decode-video": ("false", "the server returns no video"),
-    "--guardrails": ("false", "evenstep has no content guardrails"),
+    "--guardrails": ("false", "a policy's requests are not checked; --guardrail is for --world-model"),
     "--sampler": ("unipc", "the only sampler is unipc"),
     "--allow-dcp-checkpoint": ("false", _EXPORT),
     "--experiment": ("none", _EXPORT),
@@ -34,7 +33,7 @@ _IGNORED = {
     "--use-cuda-graphs": "--backend chooses how the model runs",
 }
 _SWITCHES = (
-    "--format-prompt-as-json", "--decode-video", "--guardrails", "--allow-dcp-checkpoint", "--use-torch-compile",
+    "--format-prompt-as-json", "--guardrails", "--allow-dcp-checkpoint", "--use-torch-compile",
     "--use-cuda-graphs",
 )  # fmt: skip
 _KNOWN = {*_RENAMED, *_FIXED, *_IGNORED, *_SWITCHES, "--action-dim"}

@@ -4,20 +4,24 @@ import typer
 
 from evenstep_service.commands._flags import PolicyFlags, with_policy_flags
 from evenstep_service.terminal import StartupProgress, configure_logging
+from evenstep_service.world_options import WorldSizes
 
 
 @with_policy_flags
-def build(policy: PolicyFlags) -> None:
+def build(policy: PolicyFlags, world: WorldSizes) -> None:
     """Build a checkpoint's engines now, so that `serve` with the same flags builds nothing."""
     source = policy.source()
     configure_logging()
     calibration = source.calibration()
     from evenstep_engines.startup import build_engines
+    from evenstep_engines.world import build_world_engines
 
+    geometries, checkpoint, entries = world.planned(), source.open(), []
     with StartupProgress() as progress:
-        entries = build_engines(
-            source.checkpoint, source.settings, source.options, progress, source.revision, calibration
-        )
+        if not checkpoint.not_a_policy:
+            entries += build_engines(checkpoint, source.settings, source.options, progress, calibration=calibration)
+        if geometries or checkpoint.not_a_policy:
+            entries += build_world_engines(checkpoint, source.options, geometries, progress)
     if not entries:
         typer.echo("this backend has no engines to build")
     for entry in entries:

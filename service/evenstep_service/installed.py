@@ -1,0 +1,28 @@
+"""One checkpoint in service: as a policy, a world model, or both."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from evenstep_service.estimates import Estimates
+from evenstep_service.failures import Failure
+
+if TYPE_CHECKING:
+    from evenstep_engines.startup import LoadedPolicy
+    from evenstep_engines.world import LoadedWorld
+
+
+@dataclass(eq=False)
+class Installed:
+    loaded: "LoadedPolicy | None"
+    world: "LoadedWorld | None"
+    estimates: Estimates
+    in_flight: int = 0  # requests and jobs that keep it open after a swap
+
+    def as_policy(self) -> "LoadedPolicy":
+        if self.loaded is None:
+            raise Failure("NOT_A_POLICY", "this server has a world model, but its checkpoint cannot drive a robot")
+        return self.loaded
+
+    def close(self) -> None:
+        for part in filter(None, (self.world, self.loaded)):
+            part.close()

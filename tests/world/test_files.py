@@ -1,0 +1,159 @@
+"""Media files as users have them, and `evenstep generate`."""
+
+import io
+import json
+import shutil
+import wave
+
+import av
+import numpy as np
+import pytest
+import torch
+import typer
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from evenstep_client import Generation
+from evenstep_client._clips import FileClip
+from evenstep_client._errors import InputError
+from evenstep_engines.codecs import DiffusersCodecs
+from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.errors import CheckpointError, EvenstepError
+from evenstep_service.commands import app
+from tests.support.cases import TINY_EDGE, TINY_NANO
+from tests.support.server import QUICK_TORCH, Server, environment, run_evenstep
+from tests.support.world import clip
+
+SMALL = ["--size", "80x48", "--num-steps", 1, "--seed", 4]
+
+
+def encoded(frames, container="mov", codec="png", pixels="rgb24", rotation=0):
+    file = io.BytesIO()
+    with av.open(file, "w", container) as output:
+        stream = output.add_stream(codec, 15)
+        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pixels
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for frame in [*(av.VideoFrame.from_ndarray(np.ascontiguousarray(each), "rgb24") for each in frames), None]:
+            output.mux(stream.encode(frame))
+    return file.getvalue()
+
+
+def frames_of(data, max_frames=100):
+    return np.stack(list(FileClip("video", data, max_frames)))
+
+
+@pytest.fixture
+def generate(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("os.environ", environment({"EVENSTEP_CACHE_DIR": str(tmp_path)}))
+    monkeypatch.setattr("evenstep_service.commands.generate.configure_logging", lambda: None)
+    return lambda *words: typer.main.get_command(app).main(["generate", *map(str, words)], standalone_mode=False)
+
+
+@pytest.mark.parametrize(("container", "codec", "pixels"), [("mov", "png", "rgb24"), ("matroska", "ffv1", "bgr0")])
+def test_a_lossless_file_gives_its_frames(container, codec, pixels):
+    data = encoded(clip(), container, codec, pixels)
+    assert np.array_equal(frames_of(data), clip()) and FileClip("video", data, 9).fps == 15
+
+
+def test_a_phones_upright_video_is_read_upright():
+    lying = np.rot90(clip(), 1, (1, 2))  # as its sensor saw it, with a note to turn it clockwise
+    assert np.array_equal(frames_of(encoded(lying, rotation=-90)), clip())
+
+
+def test_reading_stops_at_the_limit():
+    with pytest.raises(InputError, match="more than 8 frames"):
+        frames_of(encoded(clip()), 8)
+
+
+def test_a_list_of_other_files_is_not_followed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private.mov").write_bytes(encoded(clip()))
+    with pytest.raises(InputError, match="do not decode"):
+        frames_of(b"ffconcat version 1.0\nfile private.mov\n")
+
+
+MP4 = encoded(clip(), "mp4", "libx264", "yuv420p")
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, len(MP4)), st.binary(max_size=8), st.booleans())
+def test_a_damaged_file_decodes_or_is_refused_cleanly(place, garbage, cut):
+    try:
+        assert frames_of(MP4[:place] + garbage + MP4[place + len(garbage) :] * (not cut)).shape[3] == 3
+    except InputError as error:
+        assert error.field == "video"
+
+
+def test_saved_files_hold_the_result(tmp_path):
+    tone = np.float32([[0.5], [0.25]]) * np.sin(np.arange(18000, dtype=np.float32) / 20)
+    result = Generation("video_with_sound", 1, 24.0, 1, "", clip(), tone, 48000)
+    for name in ("a.MP4", "a.wav"):
+        result.save(tmp_path / name)
+    assert np.abs(frames_of((tmp_path / "a.MP4").read_bytes()).astype(int) - clip()).mean() < 6
+    with av.open(tmp_path / "a.MP4") as file:
+        assert (file.streams.video[0].average_rate, file.streams.audio[0].rate) == (24, 48000)
+    with wave.open(str(tmp_path / "a.wav")) as file:
+        assert np.abs(np.frombuffer(file.readframes(10**6), "<i2").reshape(-1, 2).T / 2**15 - tone).max() < 1e-4
+    for name, cause in (("a.png", "one frame"), ("a.json", "no actions"), ("a.avi", "ends in one of")):
+        with pytest.raises(ValueError, match=cause):
+            result.save(tmp_path / name)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.MP4", "a.wav"]
+
+
+def test_the_command_gives_the_same_clip_alone_and_through_a_server(tmp_path, generate):
+    flags = ["--prompt", "a red cube", "--frames", 9, "--size", "96x64", "--num-steps", 3, "--seed", 4]
+    done = run_evenstep("generate", "--checkpoint", TINY_EDGE, *flags, "--output", "clip.mp4", "--output", "alone.npy")
+    assert done.stdout.startswith("wrote clip.mp4: text_to_video, seed 4\n") and "denoising: 6 of 6" in done.stderr
+    assert frames_of((tmp_path / "clip.mp4").read_bytes()).shape == (9, 64, 96, 3)
+    world = ["--world-model", "--guardrail", "none", "--resolution", "32x32"]
+    with Server("--checkpoint", TINY_EDGE, *QUICK_TORCH, *world) as server:
+        generate("--server", server.grpc_address, *flags, "--output", "served.npy")
+    np.testing.assert_allclose(np.load("served.npy"), np.load("alone.npy"), atol=1e-4)
+
+
+def test_the_command_reads_and_writes_each_kind_of_file(tmp_path, generate, sound_checkpoint):
+    here, robot = (
+        ["--checkpoint", sound_checkpoint],
+        ["--domain-name", "pusht", "--resolution", "80x48", "--num-steps", 1],
+    )
+    generate(*here, *SMALL, "--output", "first.png")
+    generate(*here, *SMALL, "--image", "first.png", "--frames", 5, "--output", "clip.mp4", "--output", "sound.wav")
+    generate(*here, *SMALL, "--video", "clip.mp4", "--control", "edge", "--frames", 5, "--output", "restyled.mp4")
+    generate(*here, *robot, "--inverse-dynamics", "--video", "clip.mp4", "--action-width", 2, "--output", "plan.json")
+    generate(*here, *robot, "--actions", "plan.json", "--image", "first.png", "--output", "future.mp4")
+    assert Image.open("first.png").size == (80, 48) and np.shape(json.loads((tmp_path / "plan.json").read_text())) == (
+        4,
+        2,
+    )
+    assert {frames_of((tmp_path / name).read_bytes()).shape for name in ("restyled.mp4", "future.mp4")} == {
+        (5, 48, 80, 3)
+    }
+    with wave.open("sound.wav") as file:
+        assert file.getnframes() >= 48000 * 5 / 24
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--output a.avi", "ends in .png or .mp4"),
+        ("--output nowhere/a.mp4", "cannot write nowhere/a.mp4"),
+        ("--output a.png --frames 9", "a PNG holds one frame"),
+        ("--output a.mp4 --size 96", "need WIDTHxHEIGHT"),
+        ("--output a.mp4 --history-length 2", "--history-length has no meaning"),
+        ("--output a.wav", "has no sound weights"),
+    ],
+)
+def test_the_command_refuses_before_it_works(generate, words, cause):
+    with pytest.raises(EvenstepError, match=cause):
+        generate("--checkpoint", TINY_NANO, *words.split())
+
+
+def test_a_vae_without_its_decoder_is_refused_rather_than_left_random(tmp_path):
+    path = shutil.copytree(TINY_EDGE, tmp_path / "copy") / "vae/diffusion_pytorch_model.safetensors"
+    save_file({name: each.clone() for name, each in load_file(path).items() if not name.startswith("decoder.")}, path)
+    with pytest.raises(CheckpointError, match=r"vae lacks \d+ of its tensors, starting with decoder"):
+        DiffusersCodecs(open_checkpoint(tmp_path / "copy"), torch.device("cpu"), torch.float32).load_vae()
