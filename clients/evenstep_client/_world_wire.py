@@ -175,7 +175,7 @@ class Receiver:
         if (header := self._header) is None:
             raise _incomplete()
         shapes = {each.part: tuple(each.dimensions) for each in header.shapes}
-        arrays = {
+        arrays: dict[str, Any] = {
             name: self._array(part, dtype, shapes[part]) for name, (part, dtype) in _PARTS.items() if part in shapes
         }
         facts = header.mode, header.seed, header.fps, header.forward_pass_count, header.request_id

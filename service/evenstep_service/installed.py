@@ -24,5 +24,6 @@ class Installed:
         return self.loaded
 
     def close(self) -> None:
-        for part in filter(None, (self.world, self.loaded)):
-            part.close()
+        for part in (self.world, self.loaded):
+            if part is not None:
+                part.close()

@@ -18,7 +18,7 @@ from evenstep_service.metrics import CountingObserver, Metrics
 from evenstep_service.rollout import check_rollout
 from evenstep_service.source import PolicySource
 from evenstep_service.terminal import StartupProgress, one_line
-from evenstep_service.world_options import WorldOptions
+from evenstep_service.world_options import NO_WORLD, WorldOptions
 
 if TYPE_CHECKING:
     from evenstep_engines.startup import LoadedPolicy
@@ -37,13 +37,12 @@ _FIXED_WHILE_SERVING = (
     "history_length",
     "use_state",
 )
-_NO_WORLD = WorldOptions()
 
 Loaded = tuple["LoadedPolicy | None", "LoadedWorld | None"]
 
 
 class Loader:
-    def __init__(self, core: Core, source: PolicySource, metrics: Metrics, world: WorldOptions = _NO_WORLD) -> None:
+    def __init__(self, core: Core, source: PolicySource, metrics: Metrics, world: WorldOptions = NO_WORLD) -> None:
         self._core, self._source, self._metrics, self._world = core, source, metrics, world
 
     async def load_first(self) -> None:

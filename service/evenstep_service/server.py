@@ -19,7 +19,7 @@ from evenstep_service.monitoring import MonitoringServer
 from evenstep_service.openpi_door import OpenPiDoor
 from evenstep_service.options import ServingOptions
 from evenstep_service.source import PolicySource
-from evenstep_service.world_options import WorldOptions
+from evenstep_service.world_options import NO_WORLD, WorldOptions
 from evenstep_service.world_rpcs import WorldRpcs
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ DRAIN_SECONDS = 10
 
 
 async def run_server(
-    source: PolicySource, listening: Listening, access: Access, options: ServingOptions, world: WorldOptions
+    source: PolicySource, listening: Listening, access: Access, options: ServingOptions, world: WorldOptions = NO_WORLD
 ) -> None:
     """Returns after SIGTERM or SIGINT. The ports open first, so that probes can tell starting from dead."""
     keep_freed_memory()

@@ -53,3 +53,6 @@ class WorldOptions(WorldSizes):
             raise SettingsError("--guardrail and --geometries are for the world model; add --world-model")
         if self.max_queued_jobs < 1:
             raise SettingsError("--max-queued-jobs must be at least 1")
+
+
+NO_WORLD = WorldOptions()

@@ -48,7 +48,7 @@ def run_cluster(
             f"accept that with --host 0.0.0.0, and set {TOKEN_VARIABLE}"
         )
     if importlib.util.find_spec("ray") is None:
-        raise SettingsError("--replicas needs Ray Serve: pip install 'evenstep[cluster]'")
+        raise SettingsError("--replicas needs Ray Serve: install evenstep with its `cluster` extra")
     ports = _port("--grpc-port", host, listening.grpc_port), _port("--openpi-port", host, listening.openpi_port)
     if ports[0] == ports[1]:
         raise SettingsError(f"--grpc-port and --openpi-port: got {ports[0]} for both, need two ports")
