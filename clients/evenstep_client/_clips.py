@@ -13,6 +13,7 @@ from evenstep_client._images import MAX_IMAGE_PIXELS
 
 # Other formats, such as playlists, make FFmpeg open the files and addresses that they name.
 _CONTAINERS = "mov,matroska,avi,gif"
+_LAST_FRAME_SECONDS = 0.25  # its duration is often not stored
 _NEED = "need a complete MP4, MOV, Matroska, WebM, AVI or GIF file"
 
 
@@ -28,7 +29,7 @@ class ArrayClip:
     fps = None
 
     def __init__(self, frames: NDArray[Any]) -> None:
-        self._frames = frames
+        self._frames, self.frame_count = frames, len(frames)
         self.size: tuple[int, int] = frames.shape[1], frames.shape[2]
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
@@ -42,6 +43,7 @@ class FileClip:
         self._key, self._data, self._max_frames = key, data, max_frames
         with self._stream() as stream:
             self.fps = float(stream.average_rate) if stream.average_rate else None
+            self.frame_count: int = stream.frames
         height, width, _ = next(self._decoded()).shape  # only a frame tells its rotation
         self.size = height, width
 
@@ -54,13 +56,20 @@ class FileClip:
             yield frame
 
     def _decoded(self) -> Iterator[NDArray[Any]]:
-        frame = None
+        frame, end, cut_off = None, 0.0, InputError(self._key, f"got a damaged or cut-off file, {_NEED}")
         with self._stream() as stream:
-            for packet in stream.container.demux(stream):
+            container, stretch = stream.container, min(max(stream.sample_aspect_ratio or 1, 0.5), 2)
+            for packet in container.demux():
                 if packet.is_corrupt:
-                    raise InputError(self._key, f"got a damaged or cut-off file, {_NEED}")
-                for frame in packet.decode():
-                    yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                    raise cut_off
+                if packet.pts is not None:
+                    end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
+                for frame in packet.decode() if packet.stream.index == stream.index else ():
+                    pixels = frame.to_ndarray(format="rgb24", width=max(round(frame.width * stretch), 1))
+                    yield np.rot90(pixels, round(frame.rotation / 90))
+            # The others have an index that shows what is missing. Matroska only ends early.
+            if "matroska" in container.format.name and end < (container.duration or 0) / 1e6 - _LAST_FRAME_SECONDS:
+                raise cut_off
         if frame is None:
             raise InputError(self._key, f"got a video without frames, {_NEED}")
 
@@ -68,7 +77,8 @@ class FileClip:
     def _stream(self) -> Iterator[Any]:
         av, bound = import_av(), {"max_pixels": str(MAX_IMAGE_PIXELS)}
         try:
-            with av.open(io.BytesIO(self._data), options={"format_whitelist": _CONTAINERS, **bound}) as container:
+            options = {"format_whitelist": _CONTAINERS, **bound}
+            with av.open(io.BytesIO(self._data), options=options, metadata_errors="ignore") as container:
                 if not container.streams.video or container.streams.video[0].codec_context is None:
                     raise InputError(self._key, f"got a file without a video that can be decoded, {_NEED}")
                 stream = container.streams.video[0]

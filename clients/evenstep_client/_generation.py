@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -42,7 +43,7 @@ class Generation:
             raise ValueError(f"{path}: this {self.mode} result has no {SAVED_AS[suffix]}")
         if suffix == ".png" and len(array) > 1:
             raise ValueError(f"{path}: a PNG holds one frame, and this result has {len(array)}; use .mp4")
-        draft = path.with_name(f".{os.getpid()}{suffix}")  # so that a failure leaves an earlier file whole
+        draft = path.with_name(f".{secrets.token_hex(8)}{suffix}")  # so that a failure leaves an earlier file whole
         try:
             with draft.open("wb") as file:
                 self._write(file, suffix, array)

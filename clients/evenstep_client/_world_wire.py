@@ -27,6 +27,13 @@ _PARTS = {
     "latents": (pb.RESULT_PART_LATENTS, "<f4"),
 }
 _PIECE_BYTES = 2**20
+_SWITCHES = ("sound", "return_latents", "describe_format", "system_prompt", "from_end")
+_NEEDS = {
+    "video": "a path, a file's bytes, or frames",
+    "controls": "a dict from each kind to its video, or to None",
+    "guidance_interval": "two timesteps",
+    "clean_latent_frames": "a list of whole numbers from 0",
+}
 
 Progress = Callable[[str, int, int], None]  # stage, done, total
 
@@ -57,7 +64,7 @@ class GenerationOptions(TypedDict, total=False):
     chunk_frames: int | None
     domain_name: str | None
     action_width: int | None
-    chunk_size: int | None
+    action_chunk_size: int | None
     action_offset: int | None
     resolution: str | None
     view: str | None
@@ -73,8 +80,8 @@ def task_to_proto(values: Mapping[str, Any]) -> pb.GenerationTask:
         except InputError:
             raise
         except (TypeError, ValueError, AttributeError):
-            kind = GenerationOptions.__annotations__.get(name, "text")
-            raise InputError(name, f"got {value!r:.60}, need {kind}") from None
+            need = _NEEDS.get(name, "True or False" if name in _SWITCHES else "text")
+            raise InputError(name, f"got {value!r:.60}, need {need}") from None
     return task
 
 
@@ -92,7 +99,7 @@ def _write(task: pb.GenerationTask, name: str, value: Any) -> None:
         rows = numeric_array(name, value, "numbers shaped [rows, values]")
         if rows.ndim != 2 or not rows.size:
             raise InputError(name, f"got shape {rows.shape}, need [rows, values]")
-        task.actions.extend(pb.ActionRow(values=row) for row in rows.tolist())
+        task.actions.extend(pb.ModelAction(values=row) for row in rows.tolist())
     elif name == "guidance_interval":
         task.options.guidance_interval.low, task.options.guidance_interval.high = value
     elif name == "clean_latent_frames":
@@ -106,7 +113,7 @@ def _write(task: pb.GenerationTask, name: str, value: Any) -> None:
         setattr(message, field.name, str(value) if name == "resolution" else read(name, value) if read else value)
 
 
-def _write_clip(message: pb.Video, name: str, value: Any) -> None:
+def _write_clip(message: pb.InputVideo, name: str, value: Any) -> None:
     value = _file_or(name, value)
     if isinstance(value, bytes | bytearray | memoryview):
         message.encoded = bytes(value)

@@ -1,9 +1,9 @@
 """The video VAE and the sound codec. They come from diffusers, and are loaded when first used."""
 
+import copy
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -25,50 +25,43 @@ class DiffusersCodecs:
         self._checkpoint, self._device = checkpoint, device
         self._dtype = torch.bfloat16 if dtype == torch.float16 else dtype  # nothing bounds their activations
         self._modules: dict[str, Any] = {}
-        self._lock = threading.Lock()  # the VAE carries state from one frame to the next
+        self._loading = threading.Lock()
         config = checkpoint.vae_config
         self._mean, self._std = (
             torch.tensor(x)[:, None, None, None] for x in (config.latents_mean, config.latents_std)
         )
 
     def encode_video(self, pixels: Tensor, turn: Turn) -> Tensor:
-        with self._vae_taking_turns(turn) as vae:
-            means = vae.encode(pixels.to(self._device, self._dtype).permute(3, 0, 1, 2)[None]).latent_dist.mode()
-        return (_on_host(means[0]) - self._mean) / self._std
+        means = self._vae_taking_turns(turn).encode(pixels.permute(3, 0, 1, 2)[None]).latent_dist.mode()
+        return (_finite(means[0]) - self._mean) / self._std
 
     def decode_video(self, latents: Tensor, turn: Turn) -> Tensor:
-        with self._vae_taking_turns(turn) as vae:
-            pixels = vae.decode((latents * self._std + self._mean).to(self._device, self._dtype)[None]).sample
-        return _on_host(pixels[0]).permute(1, 2, 3, 0)
+        pixels = self._vae_taking_turns(turn).decode((latents * self._std + self._mean)[None]).sample
+        return _finite(pixels[0]).permute(1, 2, 3, 0)
 
     def decode_sound(self, latents: Tensor, turn: Turn) -> Tensor:
-        with self._lock:
-            codec = self._module("Cosmos3AVAEAudioTokenizer", SOUND_FOLDER)
-        return _on_host(turn(lambda: codec.decode(latents.to(self._device, self._dtype)).cpu()))
+        return _finite(self._in_turn(turn, self._module("Cosmos3AVAEAudioTokenizer", SOUND_FOLDER).decode, latents))
 
-    def load_vae(self) -> None:
-        with self._lock:
-            self._module("AutoencoderKLWan", "vae")
+    def load_vae(self) -> Any:
+        return self._module("AutoencoderKLWan", "vae")
 
     def close(self) -> None:
         self._modules.clear()
 
-    @contextmanager
-    def _vae_taking_turns(self, turn: Turn) -> Iterator[Any]:
-        with self._lock:
-            vae = self._module("AutoencoderKLWan", "vae")
-            for half in (vae.encoder, vae.decoder):
-                half.forward = partial(_in_turn, turn, half.forward)
-            try:
-                yield vae
-            finally:
-                del vae.encoder.forward, vae.decoder.forward
-                vae.clear_cache()
+    def _vae_taking_turns(self, turn: Turn) -> Any:
+        """A shallow copy, because the VAE carries state from one frame to the next. The whole clip stays on the host."""
+        vae = copy.copy(self.load_vae())
+        vars(vae).update({name: partial(self._in_turn, turn, part) for name, part in vae.named_children()})
+        return vae
+
+    def _in_turn(self, turn: Turn, work: Callable[..., Tensor], tensor: Tensor, **options: Any) -> Tensor:
+        return turn(lambda: work(tensor.to(self._device, self._dtype), **options).cpu()).float()
 
     def _module(self, class_name: str, part: str) -> Any:
-        if part not in self._modules:
-            self._modules[part] = self._load(class_name, part).to(self._device).eval().requires_grad_(False)
-        return self._modules[part]
+        with self._loading:
+            if part not in self._modules:
+                self._modules[part] = self._load(class_name, part).to(self._device).eval().requires_grad_(False)
+            return self._modules[part]
 
     def _load(self, class_name: str, part: str) -> Any:
         import diffusers
@@ -95,12 +88,7 @@ class DiffusersCodecs:
         return module
 
 
-def _in_turn(turn: Turn, work: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    return turn(partial(work, *arguments, **options))
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    tensor = tensor.cpu().float()
+def _finite(tensor: Tensor) -> Tensor:
     if not tensor.isfinite().all():
         raise NonFiniteOutput("the codec produced NaN or infinity")
     return tensor

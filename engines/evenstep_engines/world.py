@@ -19,6 +19,7 @@ from evenstep_engines.events import Observer, OnDevice, run_here
 from evenstep_engines.graphs import PlannedGraphs
 from evenstep_engines.identity import execution_identity
 from evenstep_engines.launch import build_recipe, launch, runnable
+from evenstep_engines.memory import require_host_memory
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.recipe import Recipe, base_precision, candidate_backends, chosen_plan
 from evenstep_engines.startup import LoadedPolicy
@@ -83,6 +84,11 @@ class LoadedWorld:
         self._engines.callback(codecs.close)
         self.model = WorldModel(checkpoint, tokenizer, cache, codecs, sound, self._graphs_for)
 
+    @property
+    def engine_count(self) -> int:
+        """Each holds a copy of the generation tower."""
+        return len(self._planned)
+
     def is_planned(self, geometry: JobGeometry) -> bool:
         return all(tokens in self._planned for tokens in geometry.token_counts(self.model.sound))
 
@@ -100,7 +106,9 @@ class LoadedWorld:
     def _load_eager(self) -> torch.nn.Module:
         """One tower takes any number of tokens, and compiles nothing."""
         logger.info("loading the generation tower for geometries that were not planned")
-        config = self.model.checkpoint.config
+        config = self.checkpoint.config
+        if self.graphs.device.type == "cpu":  # or the kernel would end the robots' server
+            require_host_memory(self.checkpoint, self.graphs.dtype.itemsize)
         modalities = ["video"] + ["sound"] * config.sound_gen + ["action"] * config.action_gen
         geometry = Geometry(0, 0, tuple((name, 0) for name in modalities))
         return replace(self.graphs.specs["prefill"], graph="denoise", geometry=geometry).module(self.graphs.device)

@@ -222,11 +222,11 @@ class Policy:
         job.canvas = None
 
 
-def checked_prompt(prompt: str, name: str = "prompt") -> str:
+def checked_prompt(prompt: str) -> str:
     try:
         size = len(prompt.encode())
     except UnicodeError:
-        raise InvalidInput(name, "got text that is not valid Unicode, need UTF-8") from None
+        raise InvalidInput("prompt", "got text that is not valid Unicode, need UTF-8") from None
     if size > MAX_PROMPT_BYTES:
-        raise InvalidInput(name, f"got {size} bytes, need at most {MAX_PROMPT_BYTES}")
+        raise InvalidInput("prompt", f"got {size} bytes, need at most {MAX_PROMPT_BYTES}")
     return prompt

@@ -1,6 +1,7 @@
 """Bounds the requests inside the server, in count and in bytes."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,6 +16,8 @@ class Admission:
         self._max_requests, self._max_bytes = max_requests, max_bytes
         self._waiting: deque[tuple[int, int, asyncio.Future[None]]] = deque()
         self.requests = self.bytes = 0
+        self.empty = threading.Event()  # any thread may wait for this
+        self.empty.set()
 
     @asynccontextmanager
     async def hold(self, requests: int, size: int, wait: bool) -> AsyncIterator[None]:
@@ -47,6 +50,7 @@ class Admission:
     def _add(self, requests: int, size: int) -> None:
         self.requests += requests
         self.bytes += size
+        (self.empty.clear if self.requests else self.empty.set)()
 
     def _release(self, requests: int, size: int) -> None:
         self._add(-requests, -size)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _THREAD_NAME = "background"
+_STOP_CHECK_SECONDS = 0.05
 
 
 def has_background_work() -> bool:
@@ -31,6 +32,8 @@ def start_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
             result.set_result(work())
         except Exception as error:
             result.set_exception(error)
+        except BaseException as error:  # such as sys.exit in a guardrail; passed on as it is, it would end the loop
+            result.set_exception(RuntimeError(repr(error)))
 
     threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
     return asyncio.wrap_future(result)
@@ -49,10 +52,10 @@ async def in_thread(work: Callable[[], T], stop: Callable[[], None] = lambda: No
 
 
 class DeviceTurns:
-    """One job's way to the device."""
+    """One job's way to the device. It asks for a turn only while `may_ask`, if given, is set."""
 
-    def __init__(self, scheduler: Scheduler, engine: "Engine") -> None:
-        self._scheduler, self._engine = scheduler, engine
+    def __init__(self, scheduler: Scheduler, engine: "Engine", may_ask: threading.Event | None = None) -> None:
+        self._scheduler, self._engine, self._may_ask = scheduler, engine, may_ask
         self._stopped = False
         self._waiting: Future[Any] | None = None
 
@@ -62,6 +65,8 @@ class DeviceTurns:
             self._engine.synchronize()  # or a GPU could queue several passes ahead of a robot's
             return result
 
+        while self._may_ask and not self._stopped and not self._may_ask.wait(_STOP_CHECK_SECONDS):
+            pass
         if self._stopped:
             raise CancelledError
         self._waiting = turn = self._scheduler.call_in_spare_time(to_its_end)

@@ -27,7 +27,7 @@ from evenstep_service.options import ServingOptions
 from evenstep_service.ordering import Work
 from evenstep_service.recording.messages import Exchange
 from evenstep_service.recording.recorder import Recorder
-from evenstep_service.rollout import check_rollout, decode_rollout
+from evenstep_service.rollout import Rollouts, check_rollout
 from evenstep_service.scheduler import Scheduler, fail
 from evenstep_service.seeds import Seeds
 from evenstep_service.terminal import one_line
@@ -77,6 +77,8 @@ class Core:
         self.options, self._limits = options, options.robot_limits()
         self._recorder = None if options.record is None else Recorder(options, self._limits, metrics)
         self._admission = Admission(options.max_queued_requests, options.max_queued_bytes)
+        self.no_robot_waits = self._admission.empty  # not even for its preparation or its rollout
+        self._rollouts = Rollouts(self.scheduler)
         self._seeds = Seeds(options.seed, options.deterministic_seed)
         self._pool = ThreadPoolExecutor(_PREPARE_THREADS, thread_name_prefix="prepare")
         self._installed: Installed | None = None
@@ -211,7 +213,7 @@ class Core:
                     call.timer.cancel()
             assert call.prepared is not None
             (request, work), loaded = call.prepared, installed.as_policy()
-            video = await decode_rollout(self.scheduler, loaded, work) if request.return_video else None
+            video = await self._rollouts.decode(loaded, work) if request.return_video else None
             reply = self._recorded_reply(call, chunk, loaded)
             return reply if video is None else replace(reply, video=video)
 

@@ -1,5 +1,6 @@
 """The gRPC front door, with standard health and reflection."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from itertools import starmap
@@ -20,6 +21,7 @@ from evenstep_service.policy_rpcs import PolicyRpcs, status_details
 from evenstep_service.world_rpcs import RPCS, WorldRpcs
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
+_JOB_STALL_SECONDS = 120  # a client that stops reading must not keep its place among the jobs
 _OPTIONS = (
     ("grpc.max_receive_message_length", _wire.MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", _wire.MAX_MESSAGE_BYTES),
@@ -50,7 +52,10 @@ class GrpcDoor:
         self._services = {SERVICE_NAME: methods}
         if world is not None:
             self._services[WORLD_SERVICE] = {
-                rpc: grpc.unary_stream_rpc_method_handler(self._streaming(partial(world.serve, rpc))) for rpc in RPCS
+                rpc: grpc.unary_stream_rpc_method_handler(
+                    self._streaming(partial(world.serve, rpc), _JOB_STALL_SECONDS)
+                )
+                for rpc in RPCS
             }
         self._server.add_generic_rpc_handlers(
             list(starmap(grpc.method_handlers_generic_handler, self._services.items()))
@@ -96,13 +101,18 @@ class GrpcDoor:
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
-    def _streaming(self, rpc: Callable[[Any], Any]) -> Callable[..., Awaitable[None]]:
+    def _streaming(
+        self, rpc: Callable[[Any], Any], stall_seconds: float | None = None
+    ) -> Callable[..., Awaitable[None]]:
         async def handle(incoming: bytes | AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> None:
             responses = rpc(incoming)
             try:
                 self._authenticate(context)
                 async for response in responses:
-                    await context.write(response.SerializeToString())
+                    async with asyncio.timeout(stall_seconds):
+                        await context.write(response.SerializeToString())
+            except TimeoutError:
+                await _abort(context, Failure("CANCELLED", "the client stopped reading"))
             except Failure as failure:
                 await _abort(context, failure)
             finally:

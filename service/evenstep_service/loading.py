@@ -82,7 +82,8 @@ class Loader:
             if before != (after := getattr(chosen_settings(checkpoint, source.settings), name)):
                 raise SettingsError(f"{name} would change from {before} to {after} under running robots; restart")
         if running.graphs.device.type == "cpu":
-            require_host_memory(checkpoint, running.graphs.dtype.itemsize)
+            towers = 2 + (old.world.engine_count if old.world else 0)  # a checkpoint is two
+            require_host_memory(checkpoint, running.graphs.dtype.itemsize * towers // 2)
         # Under `auto`, a failing engine would otherwise put a slower backend in the place of a sound one.
         options = replace(source.options, backend=running.backend)
         return self._load(replace(source, checkpoint=checkpoint, options=options), StartupProgress())

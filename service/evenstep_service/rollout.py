@@ -26,18 +26,25 @@ def check_rollout(policy: "Policy") -> None:
         raise InputError("return_video", f"this policy's video has {size} bytes, and a reply holds {_MAX_VIDEO_BYTES}")
 
 
-async def decode_rollout(scheduler: Scheduler, loaded: "LoadedPolicy", work: Work) -> NDArray[Any]:
-    """Of a request whose actions are finished."""
-    turns, started = DeviceTurns(scheduler, work.engine), time.monotonic()
+class Rollouts:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._decoding = asyncio.Lock()  # one at a time bounds the decoder's memory
 
-    def decode() -> NDArray[Any]:
-        pixels = loaded.codecs.decode_video(turns.take(lambda: loaded.policy.predicted_latents(work.job)), turns.take)
-        return ((pixels + 1) * 127.5).byte().contiguous().numpy()  # truncated, as on NVIDIA's server
+    async def decode(self, loaded: "LoadedPolicy", work: Work) -> NDArray[Any]:
+        """Of a request whose actions are finished."""
+        turns, started = DeviceTurns(self._scheduler, work.engine), time.monotonic()
 
-    try:
-        async with asyncio.timeout(None if work.deadline == math.inf else work.deadline - started):
-            return await in_thread(decode, turns.stop)
-    except TimeoutError:
-        raise out_of_time() from None
-    finally:
-        work.seconds["finish"] += time.monotonic() - started
+        def decode() -> NDArray[Any]:
+            pixels = loaded.codecs.decode_video(
+                turns.take(lambda: loaded.policy.predicted_latents(work.job)), turns.take
+            )
+            return ((pixels + 1) * 127.5).byte().contiguous().numpy()  # truncated, as on NVIDIA's server
+
+        try:
+            async with asyncio.timeout(None if work.deadline == math.inf else work.deadline - started), self._decoding:
+                return await in_thread(decode, turns.stop)
+        except TimeoutError:
+            raise out_of_time() from None
+        finally:
+            work.seconds["finish"] += time.monotonic() - started

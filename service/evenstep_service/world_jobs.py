@@ -108,7 +108,7 @@ def _option(value: Any) -> Any:
     return (value.low, value.high) if hasattr(value, "low") else tuple(value[:1000])
 
 
-def _clip(key: str, message: pb.Video, max_frames: int) -> Clip | None:
+def _clip(key: str, message: pb.InputVideo, max_frames: int) -> Clip | None:
     if not message.HasField("raw"):
         return FileClip(key, message.encoded, max_frames) if message.HasField("encoded") else None
     frames = read_video(key, message.raw)

@@ -86,7 +86,7 @@ class WorldRpcs:
             if self._running.locked():
                 report("queued", 0, 1)
             async with self._running:
-                turns = DeviceTurns(self._core.scheduler, world.graphs.engine)
+                turns = DeviceTurns(self._core.scheduler, world.graphs.engine, self._core.no_robot_waits)
                 return await in_thread(partial(job.run, request_id, turns.take, report), turns.stop)
 
     def _accept(self, rpc: str, message: bytes, world: "LoadedWorld") -> WorldJob:

@@ -18,7 +18,13 @@ from tests.support.world import SIZE, clip
 OPTIONS = WorldOptions(
     "video:80x48x9 sound:80x48x9 dynamics:80x48x9", world_model=True, guardrail="none", unplanned_geometries=False
 )
-PLAN = {"image": clip()[0], "actions": [[0.5, 1]] * 8, "domain_name": "pusht", "chunk_size": 8, "resolution": "80x48"}
+PLAN = {
+    "image": clip()[0],
+    "actions": [[0.5, 1]] * 8,
+    "domain_name": "pusht",
+    "action_chunk_size": 8,
+    "resolution": "80x48",
+}
 JOBS = {
     "video": ("Generate", SIZE),
     "sound": ("Generate", SIZE | {"sound": True}),

@@ -64,6 +64,16 @@ def test_a_phones_upright_video_is_read_upright():
     assert np.array_equal(frames_of(encoded(lying, rotation=-90)), clip())
 
 
+def test_a_tag_that_is_not_utf8_does_not_matter():
+    assert np.array_equal(frames_of(encoded(clip()).replace(b"VideoHandler", b"Vid\xe9oHandler")), clip())
+
+
+def test_a_cut_off_matroska_file_is_refused_rather_than_shortened():
+    data = encoded(clip(20), "matroska", "ffv1", "bgr0")
+    with pytest.raises(InputError, match="cut-off"):
+        frames_of(data[: len(data) // 2])
+
+
 def test_reading_stops_at_the_limit():
     with pytest.raises(InputError, match="more than 8 frames"):
         frames_of(encoded(clip()), 8)
@@ -144,10 +154,16 @@ def test_the_command_reads_and_writes_each_kind_of_file(tmp_path, generate, soun
         ("--output a.png --frames 9", "a PNG holds one frame"),
         ("--output a.mp4 --size 96", "need WIDTHxHEIGHT"),
         ("--output a.mp4 --history-length 2", "--history-length has no meaning"),
+        ("--output a.mp4 --server 127.0.0.1:1 --guardrail cosmos", "are the server's"),
+        (
+            "--output a.json --inverse-dynamics --video a.mp4 --action-width 2 --domain-name pusht --max-frames 5 --action-chunk-size 4",
+            "got 9 frames",
+        ),
         ("--output a.wav", "has no sound weights"),
     ],
 )
-def test_the_command_refuses_before_it_works(generate, words, cause):
+def test_the_command_refuses_before_it_works(generate, tmp_path, words, cause):
+    (tmp_path / "a.mp4").write_bytes(MP4)
     with pytest.raises(EvenstepError, match=cause):
         generate("--checkpoint", TINY_NANO, *words.split())
 

@@ -190,7 +190,7 @@ def test_edges_outline_a_shape_and_blur_softens_it():
 @pytest.mark.parametrize("family", ["nano", "edge"])
 def test_forward_dynamics(request, family):
     client, oracle = request.getfixturevalue(family)
-    result = client.forward_dynamics(clip()[0], ACTIONS, PROMPT, chunk_size=8, **ROBOT, **OURS)
+    result = client.forward_dynamics(clip()[0], ACTIONS, PROMPT, action_chunk_size=8, **ROBOT, **OURS)
     action = CosmosActionCondition(
         "forward_dynamics", 8, ROBOT["domain_name"], 256, torch.tensor(ACTIONS), pil(clip())[0]
     )
@@ -207,7 +207,7 @@ def test_a_plan_of_any_length_gives_a_frame_for_each_action(edge):
 def test_inverse_dynamics_labels_a_long_video_a_chunk_at_a_time(edge):
     client, oracle = edge
     result = client.inverse_dynamics(
-        clip(14), PROMPT, chunk_size=8, action_width=10, view="wrist_view", **ROBOT, **OURS
+        clip(14), PROMPT, action_chunk_size=8, action_width=10, view="wrist_view", **ROBOT, **OURS
     )
     generator, expected = torch.Generator().manual_seed(SEED), []
     for frames in (clip(14)[:9], clip(14)[8:]):
@@ -224,7 +224,9 @@ def test_an_action_offset_of_zero_gives_each_frame_its_own_action(edge, monkeypa
     from diffusers.pipelines.cosmos import pipeline_cosmos3_omni as module
 
     client, oracle = edge
-    result = client.inverse_dynamics(clip(), PROMPT, chunk_size=9, action_offset=0, action_width=10, **ROBOT, **OURS)
+    result = client.inverse_dynamics(
+        clip(), PROMPT, action_chunk_size=9, action_offset=0, action_width=10, **ROBOT, **OURS
+    )
     # diffusers has only offset 1. So move its actions back a tick, and hand it noise for one more of them.
     positions, prepare = module.get_3d_mrope_ids_vae_tokens, module.Cosmos3OmniPipeline.prepare_latents
 
@@ -334,12 +336,12 @@ REFUSED = [
     ("nano", "ForwardDynamics", IMAGE, "actions: ForwardDynamics needs them"),
     ("nano", "ForwardDynamics", {"actions": ACTIONS, **ROBOT}, "image: missing"),
     ("nano", "ForwardDynamics", PLAN | {"domain_name": None}, "domain_name: missing"),
-    ("nano", "ForwardDynamics", PLAN | {"chunk_size": 4}, r"actions: got shape \(8, 10\), need at most 4 rows"),
+    ("nano", "ForwardDynamics", PLAN | {"action_chunk_size": 4}, r"actions: got shape \(8, 10\), need at most 4 rows"),
     ("nano", "ForwardDynamics", PLAN | {"actions": ACTIONS * np.nan}, "actions: got NaN"),
     ("nano", "ForwardDynamics", PLAN | {"actions": np.ones((8, 65))}, "action_width: got 65, need at most 64"),
     ("nano", "ForwardDynamics", PLAN | {"width": 64}, "width: forward_dynamics does not use it"),
     ("nano", "InverseDynamics", LABEL | {"action_width": None}, "action_width: missing"),
-    ("nano", "InverseDynamics", LABEL | {"chunk_size": 6}, "chunk_size: got 6, need a multiple of 4"),
+    ("nano", "InverseDynamics", LABEL | {"action_chunk_size": 6}, "action_chunk_size: got 6, need a multiple of 4"),
     ("nano", "InverseDynamics", LABEL | {"video": clip(1)}, "video: got one frame"),
     ("nano", "InverseDynamics", LABEL | {"resolution": "2048x2048"}, "resolution: got 2048x2048"),
     ("nano", "InverseDynamics", LABEL | {"view": "above"}, "view: got 'above'"),

@@ -139,6 +139,26 @@ def test_a_job_that_a_swap_interrupts_ends_on_the_old_weights(server, client):
     assert np.array_equal(client.generate("fine", seed=1, **QUICK).video, expected)
 
 
+def test_a_job_takes_no_turn_during_a_rollout(server, client):
+    wait_until_no_jobs(server)
+    observation, passes, leave = case("edge-small").observation, [], threading.Event()
+    alone = client.infer(observation, seed=1, return_video=True)["video"]
+
+    def progress(stage, done, total):
+        passes.append(done)
+        if leave.is_set():
+            raise InterruptedError
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(client.generate, "wait", progress=progress, **ENDLESS)
+        asyncio.run(sleeping.until(lambda: passes))
+        before, video = passes[-1], client.infer(observation, seed=1, return_video=True)["video"]
+        during = passes[-1] - before
+        leave.set()
+    assert np.array_equal(video, alone)
+    assert during < 9  # alternating with the rollout would give it a pass for each of 9 latent frames, and more
+
+
 def test_only_infer_returns_video(client):
     (refused,) = client.infer_batch([case("edge-small").observation], return_video=True)
     assert "return_video: only Infer" in str(refused)

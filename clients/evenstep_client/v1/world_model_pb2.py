@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from evenstep_client.v1 import policy_pb2 as evenstep_dot_v1_dot_policy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x65venstep/v1/world_model.proto\x12\x0b\x65venstep.v1\x1a\x18\x65venstep/v1/policy.proto\"<\n\x0fGenerateRequest\x12)\n\x04task\x18\x01 \x01(\x0b\x32\x1b.evenstep.v1.GenerationTask\"?\n\x10GenerateResponse\x12+\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x1c.evenstep.v1.GenerationEvent\"C\n\x16\x46orwardDynamicsRequest\x12)\n\x04task\x18\x01 \x01(\x0b\x32\x1b.evenstep.v1.GenerationTask\"F\n\x17\x46orwardDynamicsResponse\x12+\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x1c.evenstep.v1.GenerationEvent\"C\n\x16InverseDynamicsRequest\x12)\n\x04task\x18\x01 \x01(\x0b\x32\x1b.evenstep.v1.GenerationTask\"F\n\x17InverseDynamicsResponse\x12+\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x1c.evenstep.v1.GenerationEvent\"\xc4\x02\n\x0eGenerationTask\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\x17\n\x0fnegative_prompt\x18\x02 \x01(\t\x12\x11\n\x04seed\x18\x03 \x01(\rH\x00\x88\x01\x01\x12!\n\x05image\x18\x04 \x01(\x0b\x32\x12.evenstep.v1.Image\x12!\n\x05video\x18\x05 \x01(\x0b\x32\x12.evenstep.v1.Video\x12&\n\x08\x63ontrols\x18\x06 \x03(\x0b\x32\x14.evenstep.v1.Control\x12\'\n\x07\x61\x63tions\x18\x07 \x03(\x0b\x32\x16.evenstep.v1.ActionRow\x12\r\n\x05sound\x18\x08 \x01(\x08\x12\x16\n\x0ereturn_latents\x18\t \x01(\x08\x12/\n\x07options\x18\n \x01(\x0b\x32\x1e.evenstep.v1.GenerationOptionsB\x07\n\x05_seed\"K\n\x05Video\x12$\n\x03raw\x18\x01 \x01(\x0b\x32\x15.evenstep.v1.RawVideoH\x00\x12\x11\n\x07\x65ncoded\x18\x02 \x01(\x0cH\x00\x42\t\n\x07\x63ontent\":\n\x07\x43ontrol\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12!\n\x05video\x18\x02 \x01(\x0b\x32\x12.evenstep.v1.Video\"\x1b\n\tActionRow\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\xb4\x06\n\x11GenerationOptions\x12\x15\n\x08width_px\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x16\n\theight_px\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x0b\x66rame_count\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x10\n\x03\x66ps\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x16\n\tnum_steps\x18\x05 \x01(\rH\x04\x88\x01\x01\x12\x15\n\x08guidance\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x38\n\x11guidance_interval\x18\x07 \x01(\x0b\x32\x1d.evenstep.v1.GuidanceInterval\x12\x12\n\x05shift\x18\x08 \x01(\x01H\x06\x88\x01\x01\x12\x1c\n\x0f\x64\x65scribe_format\x18\t \x01(\x08H\x07\x88\x01\x01\x12\x1a\n\rsystem_prompt\x18\n \x01(\x08H\x08\x88\x01\x01\x12\x1b\n\x13\x63lean_latent_frames\x18\x0b \x03(\r\x12\x15\n\x08\x66rom_end\x18\x0c \x01(\x08H\t\x88\x01\x01\x12\x1d\n\x10\x63ontrol_guidance\x18\r \x01(\x01H\n\x88\x01\x01\x12\x19\n\x0c\x63hunk_frames\x18\x0e \x01(\rH\x0b\x88\x01\x01\x12\x18\n\x0b\x64omain_name\x18\x0f \x01(\tH\x0c\x88\x01\x01\x12\x19\n\x0c\x61\x63tion_width\x18\x10 \x01(\rH\r\x88\x01\x01\x12\x17\n\nchunk_size\x18\x11 \x01(\rH\x0e\x88\x01\x01\x12\x1a\n\raction_offset\x18\x12 \x01(\rH\x0f\x88\x01\x01\x12\x17\n\nresolution\x18\x13 \x01(\tH\x10\x88\x01\x01\x12\x11\n\x04view\x18\x14 \x01(\tH\x11\x88\x01\x01\x42\x0b\n\t_width_pxB\x0c\n\n_height_pxB\x0e\n\x0c_frame_countB\x06\n\x04_fpsB\x0c\n\n_num_stepsB\x0b\n\t_guidanceB\x08\n\x06_shiftB\x12\n\x10_describe_formatB\x10\n\x0e_system_promptB\x0b\n\t_from_endB\x13\n\x11_control_guidanceB\x0f\n\r_chunk_framesB\x0e\n\x0c_domain_nameB\x0f\n\r_action_widthB\r\n\x0b_chunk_sizeB\x10\n\x0e_action_offsetB\r\n\x0b_resolutionB\x07\n\x05_view\"\xa7\x01\n\x0fGenerationEvent\x12\x33\n\x08progress\x18\x01 \x01(\x0b\x32\x1f.evenstep.v1.GenerationProgressH\x00\x12+\n\x06header\x18\x02 \x01(\x0b\x32\x19.evenstep.v1.ResultHeaderH\x00\x12)\n\x05piece\x18\x03 \x01(\x0b\x32\x18.evenstep.v1.ResultPieceH\x00\x42\x07\n\x05\x65vent\"@\n\x12GenerationProgress\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0c\n\x04\x64one\x18\x02 \x01(\r\x12\r\n\x05total\x18\x03 \x01(\r\"\xa9\x01\n\x0cResultHeader\x12\x0c\n\x04mode\x18\x01 \x01(\t\x12\x0c\n\x04seed\x18\x02 \x01(\r\x12\x0b\n\x03\x66ps\x18\x03 \x01(\x01\x12\x16\n\x0esample_rate_hz\x18\x04 \x01(\r\x12\x1a\n\x12\x66orward_pass_count\x18\x05 \x01(\r\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12(\n\x06shapes\x18\x07 \x03(\x0b\x32\x18.evenstep.v1.ResultShape\"H\n\x0bResultShape\x12%\n\x04part\x18\x01 \x01(\x0e\x32\x17.evenstep.v1.ResultPart\x12\x12\n\ndimensions\x18\x02 \x03(\r\"B\n\x0bResultPiece\x12%\n\x04part\x18\x01 \x01(\x0e\x32\x17.evenstep.v1.ResultPart\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c*\x89\x01\n\nResultPart\x12\x1b\n\x17RESULT_PART_UNSPECIFIED\x10\x00\x12\x15\n\x11RESULT_PART_VIDEO\x10\x01\x12\x15\n\x11RESULT_PART_SOUND\x10\x02\x12\x17\n\x13RESULT_PART_ACTIONS\x10\x03\x12\x17\n\x13RESULT_PART_LATENTS\x10\x04\x32\x9e\x02\n\x11WorldModelService\x12I\n\x08Generate\x12\x1c.evenstep.v1.GenerateRequest\x1a\x1d.evenstep.v1.GenerateResponse0\x01\x12^\n\x0f\x46orwardDynamics\x12#.evenstep.v1.ForwardDynamicsRequest\x1a$.evenstep.v1.ForwardDynamicsResponse0\x01\x12^\n\x0fInverseDynamics\x12#.evenstep.v1.InverseDynamicsRequest\x1a$.evenstep.v1.InverseDynamicsResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x65venstep/v1/world_model.proto\x12\x0b\x65venstep.v1\x1a\x18\x65venstep/v1/policy.proto\"<\n\x0fGenerateRequest\x12)\n\x04task\x18\x01 \x01(\x0b\x32\x1b.evenstep.v1.GenerationTask\"?\n\x10GenerateResponse\x12+\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x1c.evenstep.v1.GenerationEvent\"C\n\x16\x46orwardDynamicsRequest\x12)\n\x04task\x18\x01 \x01(\x0b\x32\x1b.evenstep.v1.GenerationTask\"F\n\x17\x46orwardDynamicsResponse\x12+\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x1c.evenstep.v1.GenerationEvent\"C\n\x16InverseDynamicsRequest\x12)\n\x04task\x18\x01 \x01(\x0b\x32\x1b.evenstep.v1.GenerationTask\"F\n\x17InverseDynamicsResponse\x12+\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x1c.evenstep.v1.GenerationEvent\"\xd0\x02\n\x0eGenerationTask\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\x17\n\x0fnegative_prompt\x18\x02 \x01(\t\x12\x11\n\x04seed\x18\x03 \x01(\rH\x00\x88\x01\x01\x12!\n\x05image\x18\x04 \x01(\x0b\x32\x12.evenstep.v1.Image\x12&\n\x05video\x18\x05 \x01(\x0b\x32\x17.evenstep.v1.InputVideo\x12+\n\x08\x63ontrols\x18\x06 \x03(\x0b\x32\x19.evenstep.v1.ControlVideo\x12)\n\x07\x61\x63tions\x18\x07 \x03(\x0b\x32\x18.evenstep.v1.ModelAction\x12\r\n\x05sound\x18\x08 \x01(\x08\x12\x16\n\x0ereturn_latents\x18\t \x01(\x08\x12/\n\x07options\x18\n \x01(\x0b\x32\x1e.evenstep.v1.GenerationOptionsB\x07\n\x05_seed\"P\n\nInputVideo\x12$\n\x03raw\x18\x01 \x01(\x0b\x32\x15.evenstep.v1.RawVideoH\x00\x12\x11\n\x07\x65ncoded\x18\x02 \x01(\x0cH\x00\x42\t\n\x07\x63ontent\"D\n\x0c\x43ontrolVideo\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12&\n\x05video\x18\x02 \x01(\x0b\x32\x17.evenstep.v1.InputVideo\"\x1d\n\x0bModelAction\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\xc2\x06\n\x11GenerationOptions\x12\x15\n\x08width_px\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x16\n\theight_px\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x0b\x66rame_count\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x10\n\x03\x66ps\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x16\n\tnum_steps\x18\x05 \x01(\rH\x04\x88\x01\x01\x12\x15\n\x08guidance\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x38\n\x11guidance_interval\x18\x07 \x01(\x0b\x32\x1d.evenstep.v1.GuidanceInterval\x12\x12\n\x05shift\x18\x08 \x01(\x01H\x06\x88\x01\x01\x12\x1c\n\x0f\x64\x65scribe_format\x18\t \x01(\x08H\x07\x88\x01\x01\x12\x1a\n\rsystem_prompt\x18\n \x01(\x08H\x08\x88\x01\x01\x12\x1b\n\x13\x63lean_latent_frames\x18\x0b \x03(\r\x12\x15\n\x08\x66rom_end\x18\x0c \x01(\x08H\t\x88\x01\x01\x12\x1d\n\x10\x63ontrol_guidance\x18\r \x01(\x01H\n\x88\x01\x01\x12\x19\n\x0c\x63hunk_frames\x18\x0e \x01(\rH\x0b\x88\x01\x01\x12\x18\n\x0b\x64omain_name\x18\x0f \x01(\tH\x0c\x88\x01\x01\x12\x19\n\x0c\x61\x63tion_width\x18\x10 \x01(\rH\r\x88\x01\x01\x12\x1e\n\x11\x61\x63tion_chunk_size\x18\x11 \x01(\rH\x0e\x88\x01\x01\x12\x1a\n\raction_offset\x18\x12 \x01(\rH\x0f\x88\x01\x01\x12\x17\n\nresolution\x18\x13 \x01(\tH\x10\x88\x01\x01\x12\x11\n\x04view\x18\x14 \x01(\tH\x11\x88\x01\x01\x42\x0b\n\t_width_pxB\x0c\n\n_height_pxB\x0e\n\x0c_frame_countB\x06\n\x04_fpsB\x0c\n\n_num_stepsB\x0b\n\t_guidanceB\x08\n\x06_shiftB\x12\n\x10_describe_formatB\x10\n\x0e_system_promptB\x0b\n\t_from_endB\x13\n\x11_control_guidanceB\x0f\n\r_chunk_framesB\x0e\n\x0c_domain_nameB\x0f\n\r_action_widthB\x14\n\x12_action_chunk_sizeB\x10\n\x0e_action_offsetB\r\n\x0b_resolutionB\x07\n\x05_view\"\xa7\x01\n\x0fGenerationEvent\x12\x33\n\x08progress\x18\x01 \x01(\x0b\x32\x1f.evenstep.v1.GenerationProgressH\x00\x12+\n\x06header\x18\x02 \x01(\x0b\x32\x19.evenstep.v1.ResultHeaderH\x00\x12)\n\x05piece\x18\x03 \x01(\x0b\x32\x18.evenstep.v1.ResultPieceH\x00\x42\x07\n\x05\x65vent\"@\n\x12GenerationProgress\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0c\n\x04\x64one\x18\x02 \x01(\r\x12\r\n\x05total\x18\x03 \x01(\r\"\xa9\x01\n\x0cResultHeader\x12\x0c\n\x04mode\x18\x01 \x01(\t\x12\x0c\n\x04seed\x18\x02 \x01(\r\x12\x0b\n\x03\x66ps\x18\x03 \x01(\x01\x12\x16\n\x0esample_rate_hz\x18\x04 \x01(\r\x12\x1a\n\x12\x66orward_pass_count\x18\x05 \x01(\r\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12(\n\x06shapes\x18\x07 \x03(\x0b\x32\x18.evenstep.v1.ResultShape\"H\n\x0bResultShape\x12%\n\x04part\x18\x01 \x01(\x0e\x32\x17.evenstep.v1.ResultPart\x12\x12\n\ndimensions\x18\x02 \x03(\r\"B\n\x0bResultPiece\x12%\n\x04part\x18\x01 \x01(\x0e\x32\x17.evenstep.v1.ResultPart\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c*\x89\x01\n\nResultPart\x12\x1b\n\x17RESULT_PART_UNSPECIFIED\x10\x00\x12\x15\n\x11RESULT_PART_VIDEO\x10\x01\x12\x15\n\x11RESULT_PART_SOUND\x10\x02\x12\x17\n\x13RESULT_PART_ACTIONS\x10\x03\x12\x17\n\x13RESULT_PART_LATENTS\x10\x04\x32\x9e\x02\n\x11WorldModelService\x12I\n\x08Generate\x12\x1c.evenstep.v1.GenerateRequest\x1a\x1d.evenstep.v1.GenerateResponse0\x01\x12^\n\x0f\x46orwardDynamics\x12#.evenstep.v1.ForwardDynamicsRequest\x1a$.evenstep.v1.ForwardDynamicsResponse0\x01\x12^\n\x0fInverseDynamics\x12#.evenstep.v1.InverseDynamicsRequest\x1a$.evenstep.v1.InverseDynamicsResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'evenstep_client.v1.world_model_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RESULTPART']._serialized_start=2348
-  _globals['_RESULTPART']._serialized_end=2485
+  _globals['_RESULTPART']._serialized_start=2391
+  _globals['_RESULTPART']._serialized_end=2528
   _globals['_GENERATEREQUEST']._serialized_start=72
   _globals['_GENERATEREQUEST']._serialized_end=132
   _globals['_GENERATERESPONSE']._serialized_start=134
@@ -47,25 +47,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INVERSEDYNAMICSRESPONSE']._serialized_start=409
   _globals['_INVERSEDYNAMICSRESPONSE']._serialized_end=479
   _globals['_GENERATIONTASK']._serialized_start=482
-  _globals['_GENERATIONTASK']._serialized_end=806
-  _globals['_VIDEO']._serialized_start=808
-  _globals['_VIDEO']._serialized_end=883
-  _globals['_CONTROL']._serialized_start=885
-  _globals['_CONTROL']._serialized_end=943
-  _globals['_ACTIONROW']._serialized_start=945
-  _globals['_ACTIONROW']._serialized_end=972
-  _globals['_GENERATIONOPTIONS']._serialized_start=975
-  _globals['_GENERATIONOPTIONS']._serialized_end=1795
-  _globals['_GENERATIONEVENT']._serialized_start=1798
-  _globals['_GENERATIONEVENT']._serialized_end=1965
-  _globals['_GENERATIONPROGRESS']._serialized_start=1967
-  _globals['_GENERATIONPROGRESS']._serialized_end=2031
-  _globals['_RESULTHEADER']._serialized_start=2034
-  _globals['_RESULTHEADER']._serialized_end=2203
-  _globals['_RESULTSHAPE']._serialized_start=2205
-  _globals['_RESULTSHAPE']._serialized_end=2277
-  _globals['_RESULTPIECE']._serialized_start=2279
-  _globals['_RESULTPIECE']._serialized_end=2345
-  _globals['_WORLDMODELSERVICE']._serialized_start=2488
-  _globals['_WORLDMODELSERVICE']._serialized_end=2774
+  _globals['_GENERATIONTASK']._serialized_end=818
+  _globals['_INPUTVIDEO']._serialized_start=820
+  _globals['_INPUTVIDEO']._serialized_end=900
+  _globals['_CONTROLVIDEO']._serialized_start=902
+  _globals['_CONTROLVIDEO']._serialized_end=970
+  _globals['_MODELACTION']._serialized_start=972
+  _globals['_MODELACTION']._serialized_end=1001
+  _globals['_GENERATIONOPTIONS']._serialized_start=1004
+  _globals['_GENERATIONOPTIONS']._serialized_end=1838
+  _globals['_GENERATIONEVENT']._serialized_start=1841
+  _globals['_GENERATIONEVENT']._serialized_end=2008
+  _globals['_GENERATIONPROGRESS']._serialized_start=2010
+  _globals['_GENERATIONPROGRESS']._serialized_end=2074
+  _globals['_RESULTHEADER']._serialized_start=2077
+  _globals['_RESULTHEADER']._serialized_end=2246
+  _globals['_RESULTSHAPE']._serialized_start=2248
+  _globals['_RESULTSHAPE']._serialized_end=2320
+  _globals['_RESULTPIECE']._serialized_start=2322
+  _globals['_RESULTPIECE']._serialized_end=2388
+  _globals['_WORLDMODELSERVICE']._serialized_start=2531
+  _globals['_WORLDMODELSERVICE']._serialized_end=2817
 # @@protoc_insertion_point(module_scope)

@@ -72,15 +72,15 @@ class GenerationTask(_message.Message):
     negative_prompt: str
     seed: int
     image: _policy_pb2.Image
-    video: Video
-    controls: _containers.RepeatedCompositeFieldContainer[Control]
-    actions: _containers.RepeatedCompositeFieldContainer[ActionRow]
+    video: InputVideo
+    controls: _containers.RepeatedCompositeFieldContainer[ControlVideo]
+    actions: _containers.RepeatedCompositeFieldContainer[ModelAction]
     sound: bool
     return_latents: bool
     options: GenerationOptions
-    def __init__(self, prompt: _Optional[str] = ..., negative_prompt: _Optional[str] = ..., seed: _Optional[int] = ..., image: _Optional[_Union[_policy_pb2.Image, _Mapping]] = ..., video: _Optional[_Union[Video, _Mapping]] = ..., controls: _Optional[_Iterable[_Union[Control, _Mapping]]] = ..., actions: _Optional[_Iterable[_Union[ActionRow, _Mapping]]] = ..., sound: bool = ..., return_latents: bool = ..., options: _Optional[_Union[GenerationOptions, _Mapping]] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[str] = ..., negative_prompt: _Optional[str] = ..., seed: _Optional[int] = ..., image: _Optional[_Union[_policy_pb2.Image, _Mapping]] = ..., video: _Optional[_Union[InputVideo, _Mapping]] = ..., controls: _Optional[_Iterable[_Union[ControlVideo, _Mapping]]] = ..., actions: _Optional[_Iterable[_Union[ModelAction, _Mapping]]] = ..., sound: bool = ..., return_latents: bool = ..., options: _Optional[_Union[GenerationOptions, _Mapping]] = ...) -> None: ...
 
-class Video(_message.Message):
+class InputVideo(_message.Message):
     __slots__ = ("raw", "encoded")
     RAW_FIELD_NUMBER: _ClassVar[int]
     ENCODED_FIELD_NUMBER: _ClassVar[int]
@@ -88,22 +88,22 @@ class Video(_message.Message):
     encoded: bytes
     def __init__(self, raw: _Optional[_Union[_policy_pb2.RawVideo, _Mapping]] = ..., encoded: _Optional[bytes] = ...) -> None: ...
 
-class Control(_message.Message):
+class ControlVideo(_message.Message):
     __slots__ = ("kind", "video")
     KIND_FIELD_NUMBER: _ClassVar[int]
     VIDEO_FIELD_NUMBER: _ClassVar[int]
     kind: str
-    video: Video
-    def __init__(self, kind: _Optional[str] = ..., video: _Optional[_Union[Video, _Mapping]] = ...) -> None: ...
+    video: InputVideo
+    def __init__(self, kind: _Optional[str] = ..., video: _Optional[_Union[InputVideo, _Mapping]] = ...) -> None: ...
 
-class ActionRow(_message.Message):
+class ModelAction(_message.Message):
     __slots__ = ("values",)
     VALUES_FIELD_NUMBER: _ClassVar[int]
     values: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class GenerationOptions(_message.Message):
-    __slots__ = ("width_px", "height_px", "frame_count", "fps", "num_steps", "guidance", "guidance_interval", "shift", "describe_format", "system_prompt", "clean_latent_frames", "from_end", "control_guidance", "chunk_frames", "domain_name", "action_width", "chunk_size", "action_offset", "resolution", "view")
+    __slots__ = ("width_px", "height_px", "frame_count", "fps", "num_steps", "guidance", "guidance_interval", "shift", "describe_format", "system_prompt", "clean_latent_frames", "from_end", "control_guidance", "chunk_frames", "domain_name", "action_width", "action_chunk_size", "action_offset", "resolution", "view")
     WIDTH_PX_FIELD_NUMBER: _ClassVar[int]
     HEIGHT_PX_FIELD_NUMBER: _ClassVar[int]
     FRAME_COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -120,7 +120,7 @@ class GenerationOptions(_message.Message):
     CHUNK_FRAMES_FIELD_NUMBER: _ClassVar[int]
     DOMAIN_NAME_FIELD_NUMBER: _ClassVar[int]
     ACTION_WIDTH_FIELD_NUMBER: _ClassVar[int]
-    CHUNK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ACTION_CHUNK_SIZE_FIELD_NUMBER: _ClassVar[int]
     ACTION_OFFSET_FIELD_NUMBER: _ClassVar[int]
     RESOLUTION_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
@@ -140,11 +140,11 @@ class GenerationOptions(_message.Message):
     chunk_frames: int
     domain_name: str
     action_width: int
-    chunk_size: int
+    action_chunk_size: int
     action_offset: int
     resolution: str
     view: str
-    def __init__(self, width_px: _Optional[int] = ..., height_px: _Optional[int] = ..., frame_count: _Optional[int] = ..., fps: _Optional[float] = ..., num_steps: _Optional[int] = ..., guidance: _Optional[float] = ..., guidance_interval: _Optional[_Union[_policy_pb2.GuidanceInterval, _Mapping]] = ..., shift: _Optional[float] = ..., describe_format: bool = ..., system_prompt: bool = ..., clean_latent_frames: _Optional[_Iterable[int]] = ..., from_end: bool = ..., control_guidance: _Optional[float] = ..., chunk_frames: _Optional[int] = ..., domain_name: _Optional[str] = ..., action_width: _Optional[int] = ..., chunk_size: _Optional[int] = ..., action_offset: _Optional[int] = ..., resolution: _Optional[str] = ..., view: _Optional[str] = ...) -> None: ...
+    def __init__(self, width_px: _Optional[int] = ..., height_px: _Optional[int] = ..., frame_count: _Optional[int] = ..., fps: _Optional[float] = ..., num_steps: _Optional[int] = ..., guidance: _Optional[float] = ..., guidance_interval: _Optional[_Union[_policy_pb2.GuidanceInterval, _Mapping]] = ..., shift: _Optional[float] = ..., describe_format: bool = ..., system_prompt: bool = ..., clean_latent_frames: _Optional[_Iterable[int]] = ..., from_end: bool = ..., control_guidance: _Optional[float] = ..., chunk_frames: _Optional[int] = ..., domain_name: _Optional[str] = ..., action_width: _Optional[int] = ..., action_chunk_size: _Optional[int] = ..., action_offset: _Optional[int] = ..., resolution: _Optional[str] = ..., view: _Optional[str] = ...) -> None: ...
 
 class GenerationEvent(_message.Message):
     __slots__ = ("progress", "header", "piece")

@@ -38,8 +38,11 @@ class Order:
 
 
 def accept(task: Task, model: WorldModel, limits: Limits) -> Order:
-    checked_prompt(task.prompt)
-    checked_prompt(task.negative_prompt, "negative_prompt")
+    for name in ("prompt", "negative_prompt"):
+        try:
+            model.tokenizer.encode(checked_prompt(getattr(task, name)))
+        except InvalidInput as error:
+            raise InvalidInput(name, error.problem) from None
     mode = _mode_of(task)
     if obstacle := obstacle_to(mode.name, model.checkpoint, model.sound):
         raise InvalidInput("mode", f"got {mode.name}, but {obstacle}")
@@ -53,6 +56,8 @@ def accept(task: Task, model: WorldModel, limits: Limits) -> Order:
     if settings.domain_name:
         _check_robot(task, settings, model, limits)
     limits.check(settings.width, settings.height, max(settings.frames, task.options.get("frames", 0)))
+    if task.infers_actions or settings.from_end or (task.controls and "frames" not in task.options):
+        _check_whole_inputs(task, limits)
     return Order(task, mode, settings, mode.geometry(task, settings))
 
 
@@ -111,3 +116,12 @@ def _check_robot(task: Task, settings: Settings, model: WorldModel, limits: Limi
     if settings.action_width > config.action_dim:
         raise InvalidInput("action_width", f"got {settings.action_width}, need at most {config.action_dim}")
     limits.check(canvas.width, canvas.height, settings.frames, "resolution")
+
+
+def _check_whole_inputs(task: Task, limits: Limits) -> None:
+    for name, clip in {
+        "video": task.video,
+        **{f"controls.{kind}": each for kind, each in task.controls.items()},
+    }.items():
+        if clip and clip.frame_count > limits.max_frames:
+            raise InvalidInput(name, f"got {clip.frame_count} frames, need at most {limits.max_frames}")

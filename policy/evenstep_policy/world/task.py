@@ -23,6 +23,10 @@ class Clip(Protocol):
     @property
     def fps(self) -> float | None: ...
 
+    @property
+    def frame_count(self) -> int:
+        """As its header claims; 0 if it does not say."""
+
     def __iter__(self) -> Iterator[NDArray[Any]]: ...
 
 
@@ -66,7 +70,7 @@ class Settings:
     chunk_frames: int = 93
     domain_name: str = ""
     action_width: int = 0
-    chunk_size: int = 16
+    action_chunk_size: int = 16
     action_offset: int = 1
     resolution: str = "480"
     view: str = "ego_view"
@@ -75,7 +79,7 @@ class Settings:
 # name: (lowest, highest, whole numbers only)
 _RANGES: dict[str, tuple[float, float, bool]] = {
     **dict.fromkeys(("width", "height"), (16, _MAX_COUNT, True)),
-    **dict.fromkeys(("frames", "action_width", "chunk_size"), (1, _MAX_COUNT, True)),
+    **dict.fromkeys(("frames", "action_width", "action_chunk_size"), (1, _MAX_COUNT, True)),
     **dict.fromkeys(("guidance", "control_guidance"), (0, 100, False)),
     "chunk_frames": (2, _MAX_COUNT, True),
     "fps": (1, 240, False),

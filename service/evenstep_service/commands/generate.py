@@ -27,9 +27,8 @@ from evenstep_service.world_options import WorldOptions, WorldSizes
 if TYPE_CHECKING:
     from evenstep_client import Generation
 
-# policy setting: the option that its flag sets here
-_SHARED = {name: name for name in ("num_steps", "guidance", "guidance_interval", "shift", "domain_name", "resolution")}
-_SHARED["action_chunk_size"] = "chunk_size"
+# Policy settings whose flags set options here.
+_SHARED = ("num_steps", "guidance", "guidance_interval", "shift", "domain_name", "resolution", "action_chunk_size")
 _EVERY_TIMESTEP = (0, 1000)
 _MAX_ACTIONS_BYTES = 16 << 20
 
@@ -73,6 +72,8 @@ def generate(
     from evenstep_client._wire import InputError
     from evenstep_client._world_wire import GenerationOptions
 
+    if server is not None and (guardrail is not None or sizes != WorldSizes()):
+        raise SettingsError("--guardrail, --geometries and the limits are the server's; leave them out with --server")
     options = {name: value for name, value in given.items() if name in GenerationOptions.__annotations__}
     options |= _sampling(policy, server) | _size(size) | {"controls": _controls(control or [])}
     if clean_latent_frames is not None:
@@ -102,7 +103,7 @@ def _sampling(policy: PolicyFlags, server: str | None) -> dict[str, Any]:
     for name in policy.typed:
         if name not in _SHARED and (server is not None or name in policy.settings or name == "preset"):
             raise SettingsError(f"{flag_name(name)} has no meaning for `generate`{' --server' * bool(server)}")
-    chosen = {_SHARED[name]: policy.settings[name] for name in policy.typed if name in _SHARED}
+    chosen = {name: policy.settings[name] for name in policy.typed if name in _SHARED}
     return {name: _EVERY_TIMESTEP if value is None else value for name, value in chosen.items()}
 
 

@@ -9,7 +9,7 @@ from evenstep_policy.world.captions import media_captions
 from evenstep_policy.world.geometries import JobGeometry
 from evenstep_policy.world.pictures import whole_latents
 from evenstep_policy.world.run import Part, Run, to_frames
-from evenstep_policy.world.task import Output, Settings, Task
+from evenstep_policy.world.task import Clip, Output, Settings, Task
 
 SAMPLING_OPTIONS = frozenset({"num_steps", "guidance", "guidance_interval", "shift", "fps"})
 CLIP_OPTIONS = SAMPLING_OPTIONS | {"width", "height", "frames", "describe_format", "system_prompt"}
@@ -26,6 +26,10 @@ class Mode:
     settle: Callable[[Task, str], Settings]  # the task's options over the family's defaults; decodes nothing
     generate: Callable[[Task, Run], Output]
     geometry: Callable[[Task, Settings], JobGeometry] = clip_geometry
+
+
+def at_rate_of(clip: Clip | None, defaults: Settings) -> Settings:
+    return replace(defaults, fps=min(max(clip.fps, 1), 240)) if clip and clip.fps else defaults
 
 
 def with_options(defaults: Settings, task: Task) -> Settings:

@@ -17,12 +17,12 @@ from evenstep_policy.layout import media_time, row_segment
 from evenstep_policy.settings import DOMAIN_IDS, PolicySettings
 from evenstep_policy.world.captions import Captions
 from evenstep_policy.world.geometries import JobGeometry
-from evenstep_policy.world.modes.base import SAMPLING_OPTIONS
+from evenstep_policy.world.modes.base import SAMPLING_OPTIONS, at_rate_of
 from evenstep_policy.world.pictures import Frames, whole_latents
 from evenstep_policy.world.run import Part, Run
 from evenstep_policy.world.task import Clip, Settings, Task
 
-OPTIONS = SAMPLING_OPTIONS | {"domain_name", "action_width", "chunk_size", "action_offset", "resolution", "view"}
+OPTIONS = SAMPLING_OPTIONS | {"domain_name", "action_width", "action_chunk_size", "action_offset", "resolution", "view"}
 DEFAULTS = Settings(num_steps=30, guidance=1, shift=5)
 VIEWS = {
     "ego_view": "This video is captured from a first-person perspective looking at the scene.",
@@ -36,15 +36,15 @@ VIEWS = {
 
 def settle(task: Task, defaults: Settings) -> Settings:
     """The size is that of the picture on its canvas."""
-    settings = replace(defaults, **task.options)
+    settings = replace(at_rate_of(task.video, defaults), **task.options)
     for name, choices in (("domain_name", DOMAIN_IDS), ("view", VIEWS)):
         if (value := getattr(settings, name)) not in choices:
             got = f"got {value!r:.40}," if value else "missing;"
             raise InvalidInput(name, f"{got} need one of {', '.join(choices)}")
-    frames = settings.chunk_size + settings.action_offset
+    frames = settings.action_chunk_size + settings.action_offset
     if frames == 1 or frames != whole_latents(frames):
         need = "a multiple of 4" if settings.action_offset else "4k + 1, from 5 up, with an action_offset of 0"
-        raise InvalidInput("chunk_size", f"got {settings.chunk_size}, need {need}")
+        raise InvalidInput("action_chunk_size", f"got {settings.action_chunk_size}, need {need}")
     height, width = (cells * LATENT_SCALE for cells in canvas_of(task, settings).latent_size)
     return replace(settings, width=width, height=height, frames=frames)
 
@@ -79,4 +79,4 @@ def sample(task: Task, run: Run, video: Part, actions: Tensor, noisy: bool) -> M
 
 
 def geometry(task: Task, settings: Settings) -> JobGeometry:
-    return JobGeometry("dynamics", settings.width, settings.height, settings.frames, settings.chunk_size)
+    return JobGeometry("dynamics", settings.width, settings.height, settings.frames, settings.action_chunk_size)

@@ -22,10 +22,10 @@ def settle(task: Task, family: str) -> Settings:
     if not np.isfinite(task.actions).all():
         raise InvalidInput("actions", "got NaN or infinity, need finite numbers")
     (rows, width), offset = task.actions.shape, task.options.get("action_offset", 1)
-    chunk = whole_latents(max(rows, dynamics.DEFAULTS.chunk_size) + offset) - offset
-    settings = dynamics.settle(task, replace(dynamics.DEFAULTS, chunk_size=chunk, action_width=width))
-    if rows > settings.chunk_size or width != settings.action_width:
-        need = f"at most {settings.chunk_size} rows (chunk_size) of {settings.action_width} values (action_width)"
+    chunk = whole_latents(max(rows, dynamics.DEFAULTS.action_chunk_size) + offset) - offset
+    settings = dynamics.settle(task, replace(dynamics.DEFAULTS, action_chunk_size=chunk, action_width=width))
+    if rows > settings.action_chunk_size or width != settings.action_width:
+        need = f"at most {settings.action_chunk_size} rows (action_chunk_size) of {settings.action_width} values (action_width)"
         raise InvalidInput("actions", f"got shape {task.actions.shape}, need {need}")
     return settings
 
@@ -35,7 +35,7 @@ def generate(task: Task, run: Run) -> Output:
     assert task.actions is not None
     settings, rows = run.settings, len(task.actions)
     first = dynamics.painted(islice(dynamics.source_of(task), 1), dynamics.canvas_of(task, settings))
-    padding = (0, settings.chunk_size - rows), (0, run.config.action_dim - settings.action_width)
+    padding = (0, settings.action_chunk_size - rows), (0, run.config.action_dim - settings.action_width)
     actions = torch.from_numpy(np.pad(task.actions, padding, "edge")).float()
     values = dynamics.sample(task, run, run.video_part(run.encode(first), [0]), actions, noisy=False)
     latents = run.latents(values["video"])

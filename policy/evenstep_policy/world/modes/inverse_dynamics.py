@@ -24,12 +24,12 @@ def generate(task: Task, run: Run) -> Output:
     if len(frames) < 2:
         raise InvalidInput("video", "got one frame, need at least two to find an action between")
     count = len(frames) - settings.action_offset
-    starts = range(0, count, settings.chunk_size)
+    starts = range(0, count, settings.action_chunk_size)
     run.chunks, chunks = len(starts), []
     for start in starts:
         latents = run.encode(held(frames[start:], settings.frames))
         video = run.video_part(latents, range(latent_count(settings.frames)))
-        noise = run.noise(settings.chunk_size, run.config.action_dim)
+        noise = run.noise(settings.action_chunk_size, run.config.action_dim)
         chunks.append(dynamics.sample(task, run, video, noise, noisy=True)["action"])
     return Output(actions=torch.cat(chunks)[:count, : settings.action_width].numpy())
 

@@ -11,7 +11,7 @@ from evenstep_policy.errors import InvalidInput
 from evenstep_policy.world.captions import Captions, with_format, with_sentences
 from evenstep_policy.world.controls import COMPUTED
 from evenstep_policy.world.geometries import JobGeometry
-from evenstep_policy.world.modes.base import SAMPLING_OPTIONS, Mode, with_options
+from evenstep_policy.world.modes.base import SAMPLING_OPTIONS, Mode, at_rate_of, with_options
 from evenstep_policy.world.pictures import Frames, bounced, read_frames, whole_latents
 from evenstep_policy.world.run import Run, to_frames
 from evenstep_policy.world.task import CONTROLS, Clip, Output, Settings, Task
@@ -35,7 +35,7 @@ def settle(task: Task, family: str) -> Settings:
     sources = _sources(task)
     first = next(iter(sources.values()))
     canvas = choose_canvas("720", *first.size)
-    defaults = Settings(canvas.width, canvas.height, fps=min(max(first.fps or 24, 1), 240), guidance=3)
+    defaults = at_rate_of(first, Settings(canvas.width, canvas.height, guidance=3))
     settings = with_options(replace(defaults, **_ALONE.get(tuple(sources), {})), task)
     return replace(settings, frames=whole_latents(min(settings.chunk_frames, task.options.get("frames", np.inf))))
 

@@ -4,14 +4,14 @@ from collections import deque
 
 from evenstep_policy.checkpoint.config import FRAMES_PER_LATENT
 from evenstep_policy.errors import InvalidInput
-from evenstep_policy.world.modes.base import CLIP_OPTIONS, Mode, render, with_options
+from evenstep_policy.world.modes.base import CLIP_OPTIONS, Mode, at_rate_of, render, with_options
 from evenstep_policy.world.pictures import crop_to_fill, held, latent_count, read_frames
 from evenstep_policy.world.run import Part, Run
 from evenstep_policy.world.task import Settings, Task
 
 
 def settle(task: Task, family: str) -> Settings:
-    settings = with_options(Settings(system_prompt=True), task)
+    settings = with_options(at_rate_of(task.video, Settings(system_prompt=True)), task)
     clean, count = set(settings.clean_latent_frames), latent_count(settings.frames)
     if not clean < set(range(count)):
         need = f"some, but not all, of 0 to {count - 1} for {settings.frames} frames"
