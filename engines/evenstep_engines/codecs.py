@@ -49,7 +49,7 @@ class DiffusersCodecs:
         self._modules.clear()
 
     def _vae_taking_turns(self, turn: Turn) -> Any:
-        """A shallow copy, because the VAE carries state from one frame to the next. The whole clip stays on the host."""
+        """A shallow copy, because the VAE carries state between frames. The whole clip stays on the host."""
         vae = copy.copy(self.load_vae())
         vars(vae).update({name: partial(self._in_turn, turn, part) for name, part in vae.named_children()})
         return vae

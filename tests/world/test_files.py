@@ -156,7 +156,8 @@ def test_the_command_reads_and_writes_each_kind_of_file(tmp_path, generate, soun
         ("--output a.mp4 --history-length 2", "--history-length has no meaning"),
         ("--output a.mp4 --server 127.0.0.1:1 --guardrail cosmos", "are the server's"),
         (
-            "--output a.json --inverse-dynamics --video a.mp4 --action-width 2 --domain-name pusht --max-frames 5 --action-chunk-size 4",
+            "--output a.json --inverse-dynamics --video a.mp4 --action-width 2 --domain-name pusht "
+            "--max-frames 5 --action-chunk-size 4",
             "got 9 frames",
         ),
         ("--output a.wav", "has no sound weights"),

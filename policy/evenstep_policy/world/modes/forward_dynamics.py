@@ -25,7 +25,7 @@ def settle(task: Task, family: str) -> Settings:
     chunk = whole_latents(max(rows, dynamics.DEFAULTS.action_chunk_size) + offset) - offset
     settings = dynamics.settle(task, replace(dynamics.DEFAULTS, action_chunk_size=chunk, action_width=width))
     if rows > settings.action_chunk_size or width != settings.action_width:
-        need = f"at most {settings.action_chunk_size} rows (action_chunk_size) of {settings.action_width} values (action_width)"
+        need = f"at most {settings.action_chunk_size} rows of {settings.action_width} values, as the options say"
         raise InvalidInput("actions", f"got shape {task.actions.shape}, need {need}")
     return settings
 
