@@ -27,7 +27,8 @@ demo: setup
 	$(BIN)/evenstep demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	@# Each worker has a core. More threads would only spin against each other.
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 # The model is so small that more threads only get in the clients' way.
 soak: setup

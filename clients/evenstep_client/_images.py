@@ -129,7 +129,7 @@ def _to_uint8(key: str, pixels: NDArray[Any]) -> NDArray[Any]:
     is_float = pixels.dtype.kind == "f"
     slack = _OVERSHOOT if is_float else 0
     # Undershoot is measured against the brightest value, or a picture normalised to -1..1 would pass as a dark one.
-    if not (low >= -slack * max(high, 1) and high <= 255 * (1 + slack)):
+    if not (low >= -slack * max(high, 1) and low <= 255 and high <= 255 * (1 + slack)):
         got = "NaN" if np.isnan(high) else f"values from {low:g} to {high:g}"
         raise InputError(key, f"got {got}, need pixels within 0..255, or floats within 0..1")
     if is_float:

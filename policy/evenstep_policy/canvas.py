@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -48,8 +47,17 @@ class Canvas:
             shrunk = F.interpolate(_as_batch(picture), content, mode="bicubic", antialias=True)
             picture = _as_picture(shrunk.round().clamp(0, 255))
         below, right = self.height - content[0], self.width - content[1]
-        border = cv2.BORDER_REPLICATE if below >= content[0] or right >= content[1] else cv2.BORDER_REFLECT_101
-        return cv2.copyMakeBorder(picture, 0, below, 0, right, border)  # five times as fast as np.pad
+        mode: Any = "edge" if below >= content[0] or right >= content[1] else "reflect"
+        # np.pad on the pixels gives the same, but copies them three bytes at a time.
+        rows, columns = (
+            np.pad(np.arange(size), (0, extra), mode)[size:]
+            for size, extra in zip(content, (below, right), strict=True)
+        )
+        canvas = np.empty((self.height, self.width, 3), np.uint8)
+        canvas[: content[0], : content[1]] = picture
+        canvas[: content[0], content[1] :] = picture.take(columns, axis=1)
+        canvas[content[0] :] = canvas[rows]
+        return canvas
 
 
 def choose_canvas(resolution: str, height: int, width: int) -> Canvas:

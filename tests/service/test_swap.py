@@ -11,6 +11,10 @@ import grpc
 import pytest
 
 from evenstep_client import PolicyClient, PolicyError
+from evenstep_client._calls import policy_error
+from evenstep_client._observation import request_from_dict
+from evenstep_client._wire import request_to_proto
+from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
 from tests.support import sabotage
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
 from tests.support.server import QUICK_TORCH, Server
@@ -145,7 +149,8 @@ def test_a_passing_device_error_fails_one_request_and_a_sticky_one_ends_the_serv
         assert client.infer(EDGE.observation)["actions"].shape == (32, 8)
 
         trigger.write_text("sticky")
-        with pytest.raises(PolicyError) as sticky:
-            client.infer(EDGE.observation)
-        assert (sticky.value.code(), sticky.value.reason) == (grpc.StatusCode.UNAVAILABLE, "DEVICE_LOST")
+        # Not through our client, whose retries would find the server gone.
+        with grpc.insecure_channel(server.grpc_address) as channel, pytest.raises(grpc.RpcError) as sticky:
+            PolicyServiceStub(channel).Infer(request_to_proto(request_from_dict(EDGE.observation)))
+        assert (sticky.value.code(), policy_error(sticky.value).reason) == (grpc.StatusCode.UNAVAILABLE, "DEVICE_LOST")
         assert server.process.wait(30) == 1

@@ -128,9 +128,10 @@ def read_vae_config(path: Path) -> VaeConfig:
 
 def read_distilled_sigmas(path: Path) -> tuple[float, ...] | None:
     """From the scheduler's file. None for an ordinary checkpoint, whose schedule is ours to choose."""
-    values = read_json(path) if path.exists() else {}
-    if values.get("_class_name") != "FlowMatchEulerDiscreteScheduler":
+    # An ordinary checkpoint's file is never used, so it may be missing or broken. UTF-16 has zeros between letters.
+    if not path.is_file() or b"FlowMatchEulerDiscreteScheduler" not in path.read_bytes().replace(b"\0", b""):
         return None
+    values = read_json(path)
     sampler, shift = values.get("fixed_step_sampler_config"), values.get("shift", 1)
     levels: Any = sampler.get("t_list") if isinstance(sampler, dict) and sampler.get("sample_type") == "sde" else None
     if not (
