@@ -64,8 +64,8 @@ class Trajectory:
         answered = self._velocities if step == self.step else {}
         return [branch for branch in self.branches if branch.weights[step] and branch not in answered]
 
-    def accept(self, branch: Branch, velocity: Tensor, free: Tensor) -> None:
-        """Overwrites `velocity`."""
+    def accept(self, branch: Branch, velocity: Tensor) -> None:
+        """`velocity` is 0 wherever the state is clean, and may be overwritten."""
         self._velocities[branch] = velocity
         self.timesteps_run.append(self.solver.timesteps[self.step])
         if self.waiting(self.step):
@@ -75,7 +75,6 @@ class Trajectory:
             combined.mul_(weight)
         for weight, result in others:
             combined.add_(result, alpha=weight)
-        combined.mul_(free)
         if self._pinned is not None:
             combined[self._pinned[0]] = self._pinned[1]
         self.state = self.solver.advance(self.step, self.state, combined)
@@ -127,10 +126,12 @@ class Denoiser:
     def denoise(self, rows: Sequence[Row]) -> None:
         shape = self.denoise_shape(rows)
         result = self._graphs.run(shape, self._feed(rows, shape.capacity))
-        velocities = torch.cat([result[f"{name}_velocity"].flatten(1) for name in self.layout.shapes], 1)
-        for (trajectory, branch), velocity in zip(rows, velocities, strict=True):
-            moving = slice(-len(trajectory.state), None)
-            trajectory.accept(branch, velocity[moving], self._free[moving])
+        free = self.layout.split(self._free)
+        for index, (trajectory, branch) in enumerate(rows):
+            velocity = torch.empty_like(self._free)
+            for name, part in self.layout.split(velocity).items():  # joined and masked in one sweep of memory
+                torch.mul(result[f"{name}_velocity"][index], free[name], out=part)
+            trajectory.accept(branch, velocity[-len(trajectory.state) :])
 
     def remaining_shapes(self, trajectory: Trajectory) -> list[Shape]:
         """The calls that `trajectory` still needs if it shares none."""

@@ -23,7 +23,7 @@ class Solver(Protocol):
     def first_sigma(self) -> float: ...
 
     def advance(self, index: int, state: Tensor, velocity: Tensor) -> Tensor:
-        """The state after step `index`."""
+        """The state after step `index`. It may take over the memory of `velocity`."""
 
 
 class _Row(NamedTuple):
@@ -43,7 +43,7 @@ class UniPC:
 
     def advance(self, index: int, state: Tensor, velocity: Tensor) -> Tensor:
         row = self._table[index]
-        estimates = [torch.add(state, velocity, alpha=-row.sigma), *self._memory[1:]]
+        estimates = [torch.add(state, velocity, alpha=-row.sigma, out=velocity), *self._memory[1:]]
         if index == len(self._table) - 1:
             return estimates[0]  # no noise is left to keep
         corrected = _mix(row.corrector, [self._memory[0], *estimates]) if index else state

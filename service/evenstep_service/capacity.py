@@ -26,7 +26,7 @@ class Capacity:
     request_s: float  # device time for one request alone
     shared_request_s: float  # its share when requests are batched wherever that is faster
     robots: int  # even if they all ask at the same moment
-    robots_if_staggered: int  # if they ask at evenly spread moments, with the device always busy
+    robots_if_staggered: int  # if they ask at evenly spread moments
 
 
 _GRAPHS_ONLY = ServerCosts()
@@ -39,8 +39,9 @@ def capacity(
     deadline_s: float,
     server: ServerCosts = _GRAPHS_ONLY,
     on_cpu: bool = False,
+    headroom: float = 0.0,
 ) -> Capacity:
-    """`shapes` are the calls of one request."""
+    """`shapes` are the calls of one request, and `headroom` is the share of time that is left unplanned."""
     # The scheduler starts a request beside others only if its widest call, the guided one, fits in with theirs.
     group = min(_most_rows(shape, costs) // shape.rows for shape in shapes if shape.graph == "denoise")
     alone, shared = sum(costs[each] for each in shapes), sum(_cheapest_share(each, costs, group) for each in shapes)
@@ -49,8 +50,9 @@ def capacity(
     extra, window = competing + server.between_graphs_s * len(shapes), deadline_s - overlapping
     if alone + extra > window:
         return Capacity(alone, shared, 0, 0)
-    together = math.floor(min(window, 1 / replan_hz) / (shared + extra))
-    return Capacity(alone, shared, together, max(together, math.floor(1 / replan_hz / (alone + extra))))
+    window, period = window * (1 - headroom), (1 - headroom) / replan_hz
+    together = math.floor(min(window, period) / (shared + extra))
+    return Capacity(alone, shared, together, max(together, math.floor(period / (alone + extra))))
 
 
 def read_server_costs(path: Path) -> tuple[ServerCosts, bool]:

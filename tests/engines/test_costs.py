@@ -88,7 +88,7 @@ def test_capacity_adds_up_the_calls_of_a_request(table, tmp_path, engine_cache):
     write_costs(path := tmp_path / "costs.json", table)
     flags = ["--checkpoint", TINY_EDGE, *QUICK_TORCH, *EXAMPLE.flags, "--cache-dir", engine_cache, "--costs", path]
     question = ["--replan-hz", 1, "--deadline-ms", 250, "--robots", 13, "--preset", "two-step", "--json"]
-    answer = json.loads(run_evenstep("capacity", *flags, *question).stdout)
+    answer = json.loads(run_evenstep("capacity", *flags, *question, "--headroom", 0).stdout)
     assert answer["request_s"] == pytest.approx(0.04)  # the picture, a guided step and a plain one
     assert (answer["robots"], answer["replicas"]) == (6, 3)
 
@@ -98,3 +98,4 @@ def test_capacity_counts_batching_only_where_it_is_faster_and_no_robot_if_one_re
     assert capacity([one], {one: 0.25, two: 0.25}, 0.5, 1) == Capacity(0.25, 0.125, 8, 8)
     assert capacity([one], {one: 0.25, two: 0.75}, 0.5, 1) == Capacity(0.25, 0.25, 4, 8)
     assert capacity([one], {one: 0.25, two: 0.25}, 0.5, 0.2).robots == 0
+    assert capacity([one], {one: 0.25, two: 0.75}, 0.5, 1, headroom=0.25) == Capacity(0.25, 0.25, 3, 6)

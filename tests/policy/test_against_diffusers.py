@@ -116,7 +116,7 @@ def test_the_sampler(steps, shift):
     noise, *velocities = torch.eye(steps + 1)
     ours, expected = noise, noise[None]
     for index, velocity in enumerate(velocities):
-        ours = solver.advance(index, ours, velocity)
+        ours = solver.advance(index, ours, velocity.clone())
         expected = scheduler.step(velocity[None], scheduler.timesteps[index], expected).prev_sample
         assert relative_error(ours, expected[0]) <= TOLERANCE
 

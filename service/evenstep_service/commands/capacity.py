@@ -23,6 +23,7 @@ def capacity(
     ] = None,
     deadline_ms: Annotated[float | None, typer.Option(help="Default: the time between a robot's requests.")] = None,
     robots: Annotated[int | None, typer.Option(help="Also say how many replicas these need.", min=1)] = None,
+    headroom: Annotated[float, typer.Option(help="The share of time to leave free for jitter.")] = 0.1,
     prompt: Annotated[str, typer.Option(help="A task of typical length.")] = "Put the banana in the bowl",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of sentences.")] = False,
 ) -> None:
@@ -32,6 +33,7 @@ def capacity(
         raise SettingsError("no cost table given: pass --costs with the file that `evenstep bench --save` wrote")
     for name, value in (("--replan-hz", replan_hz), ("--deadline-ms", deadline_ms)):
         check_number(name, 1 if value is None else value, 0.001, 10**7)
+    check_number("--headroom", headroom, 0, 0.9)
     configure_logging()
     calibration = source.calibration()
     from evenstep_engines.startup import outline_policy
@@ -41,7 +43,7 @@ def capacity(
     rate = replan_hz or 1 / outline.settings.chunk_seconds
     deadline = deadline_ms / 1000 if deadline_ms else 1 / rate
     server, on_cpu = read_server_costs(source.options.costs)
-    answer = compute_capacity(outline.usual_shapes(prompt), costs, rate, deadline, server, on_cpu)
+    answer = compute_capacity(outline.usual_shapes(prompt), costs, rate, deadline, server, on_cpu, headroom=headroom)
     replicas = math.ceil(robots / answer.robots) if robots and answer.robots else None
     if as_json:
         typer.echo(json.dumps({"replan_hz": rate, "deadline_s": deadline, **asdict(answer), "replicas": replicas}))
