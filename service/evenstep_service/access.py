@@ -61,6 +61,8 @@ class Access:
         if self.tls_cert is None:
             return None
         context, flags = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "--tls-cert and --tls-key"
+        # OpenPI's client reads on one thread and writes on another. A ticket that arrives as it writes can hang it.
+        context.num_tickets = 0
         try:
             context.load_cert_chain(self.tls_cert, self.tls_key, password="")  # never prompt for one
             if self.tls_client_ca is not None:

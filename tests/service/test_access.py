@@ -135,6 +135,14 @@ def test_openpi_refuses_a_wrong_or_missing_token(with_token, files, authorizatio
     assert b"Bearer TOKEN" in caught.value.response.body and b"horse" not in caught.value.response.body
 
 
+def test_openpi_sends_no_session_ticket_for_a_threaded_client_to_trip_over(with_token, files):
+    https = HTTPSConnection(with_token.openpi_address, timeout=30, context=ssl.create_default_context(cafile=files.ca))
+    https.request("GET", "/healthz")
+    with https.sock as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"  # a ticket would have come before it
+        assert (connection.version(), connection.session.has_ticket) == ("TLSv1.3", False)
+
+
 def test_health_needs_no_token(with_token, files):
     with channel(with_token, files.ca) as opened:
         reply = health_pb2_grpc.HealthStub(opened).Check(health_pb2.HealthCheckRequest(), timeout=30)
