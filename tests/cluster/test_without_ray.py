@@ -81,6 +81,12 @@ def test_a_replica_does_not_start_open_on_a_node_that_lacks_the_token():
         Replica(local_options())
 
 
+def test_a_replica_does_not_start_on_a_transport_too_narrow_for_a_request(monkeypatch):
+    monkeypatch.setenv("RAY_SERVE_PROXY_USE_GRPC", "1")
+    with pytest.raises(SettingsError, match="needs RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH=134217728"):
+        Replica(local_options(require_token=False))
+
+
 def test_a_replica_whose_device_is_lost_fails_its_health_checks():
     async def scenario():
         replica = Replica(local_options(require_token=False))

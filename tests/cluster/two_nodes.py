@@ -40,6 +40,7 @@ def start_nodes():
     from ray.cluster_utils import Cluster
 
     os.environ["EVENSTEP_TOKEN"] = TOKEN
+    os.environ |= {"RAY_SERVE_PROXY_USE_GRPC": "1", "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": "134217728"}
     # Only the worker's proxy reads these; on a machine of its own it would have the head's ports.
     os.environ |= {"RAY_SERVE_WORKER_PROXY_GRPC_PORT": "50052", "RAY_SERVE_WORKER_PROXY_HTTP_PORT": "8001"}
     nodes = Cluster(shutdown_at_exit=False)  # the namespace ends them
@@ -168,7 +169,9 @@ def test_a_budget_or_a_bare_deadline_ends_the_work(client):
         budgeted = _calls.Infer(client._encoder, OBSERVATION, {"timeout": 1e-4}).message
         assert refusal(infer, budgeted, metadata=metadata) == expired
         assert sum(totals("evenstep_requests_total", reason="BUDGET_EXPIRED")) == 1
-        slow = _calls.InferBatch(client._encoder, [OBSERVATION] * 64, {"timeout": None, "num_steps": 50}).message
+        # Quick to send and slow to run, so the replica sees that it is hopeless well before the cancellation comes.
+        batch = [OBSERVATION | {"prompt": "go " * 300}] * 8
+        slow = _calls.InferBatch(client._encoder, batch, {"timeout": None, "num_steps": 100}).message
         with suppress(grpc.RpcError):  # the replica may refuse each item before the deadline comes
             channel.unary_unary(f"{INFER}Batch")(slow, metadata=metadata, timeout=3)
     eventually(lambda: totals("evenstep_queued_requests") == [0, 0], "the queues to empty")
@@ -220,6 +223,18 @@ def freeze_while_busy(process, address):
     """So that its death certainly takes calls with it."""
     eventually(lambda: scrape(address).total("evenstep_queued_requests") >= 3, "a busy replica")
     process.suspend()
+
+
+def test_no_new_call_goes_to_a_replica_that_has_fallen_silent(cluster, client):
+    """As one on a lost node is, until Ray notices. A call sent there would outlast its timeout."""
+    process, _ = replica_on(cluster, worker_node=True)
+    client.info()
+    process.suspend()
+    try:
+        for _ in range(12):
+            assert client.info(timeout=15)["backend"] == "onnxruntime"
+    finally:
+        process.resume()
 
 
 def test_killing_a_replica_loses_no_request(cluster, retried):

@@ -29,6 +29,10 @@ _DEFAULT_ROBOTS_PER_REPLICA = 2
 class AnyNodeRouter(FIFOMixin, RequestRouter):
     """The less busy of two. Ray's own fills the replicas on the proxy's node first, while other nodes' GPUs idle."""
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        # Ask both each time. Remembered lengths send calls to a lost node's replica, to wait until Ray notices.
+        super().__init__(*arguments, **options | {"use_replica_queue_len_cache": False})
+
     async def choose_replicas(self, candidate_replicas: list[Any], pending_request: Any = None) -> list[list[Any]]:
         if pending_request is not None:
             pending_request.routing_context.should_backoff = True

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2
 
-from evenstep_client._wire import REASON_METADATA_KEY
+from evenstep_client._wire import MAX_MESSAGE_BYTES, REASON_METADATA_KEY
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_policy.errors import SettingsError
 from evenstep_service.access import Access
@@ -32,6 +32,7 @@ class Replica:
         self.access = Access(token=os.environ.get(TOKEN_VARIABLE))
         if options.require_token and self.access.token is None:
             raise SettingsError(f"{TOKEN_VARIABLE} is not set on this Ray node; set it before `ray start` on each")
+        _check_transport()
         metrics = Metrics()
         self.core = Core(metrics, options.serving)
         self._rpcs, self._loader = PolicyRpcs(self.core), Loader(self.core, options.source, metrics)
@@ -103,6 +104,13 @@ class Replica:
                 if port == ports[-1]:
                     raise
         raise AssertionError("there is at least one port")
+
+
+def _check_transport() -> None:
+    """Over Ray's gRPC transport, a message above its limit of 4 MiB would fail with a status that names no cause."""
+    name, needed = "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH", 2 * MAX_MESSAGE_BYTES  # with room for Ray's envelope
+    if os.environ.get("RAY_SERVE_PROXY_USE_GRPC") == "1" and int(os.environ.get(name, 0)) < needed:
+        raise SettingsError(f"RAY_SERVE_PROXY_USE_GRPC needs {name}={needed} too; set it before Ray starts")
 
 
 async def _until_broken(messages: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
