@@ -220,8 +220,10 @@ def test_mutual_tls_checks_both_ends(tmp_path):
 
 
 def test_a_deadline_that_grpc_notices_has_the_servers_reason(client, servicer):
+    servicer.reading.clear()  # or the answer may beat gRPC's timer, which counts in milliseconds
     with pytest.raises(PolicyError) as unary:
         client.infer(OBSERVATION, timeout=1e-6)
+    servicer.reading.set()
     servicer.fail("DEADLINE_EXCEEDED")
     with client.stream() as stream, pytest.raises(PolicyError) as streamed:
         stream.push(0, OBSERVATION)

@@ -31,6 +31,7 @@ class Recorder(policy_pb2_grpc.PolicyServiceServicer):
         self.failures_left = times
 
     def Infer(self, request, context):
+        self.reading.wait(60)
         response = self._answer(request, context)
         self._abort_if_failing(context)
         return response
