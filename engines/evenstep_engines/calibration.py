@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import fields
@@ -25,6 +24,7 @@ from evenstep_engines.errors import CacheError
 from evenstep_engines.events import Observer, OnDevice
 from evenstep_engines.options import CalibrationSample, EngineOptions
 from evenstep_engines.plan import Plan
+from evenstep_engines.store import write_whole
 from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
 from evenstep_policy.graphs import GRAPH_VERSION, GraphName, Shape, Tensors
@@ -166,11 +166,7 @@ def _read(path: Path, key: str) -> Scales | None:
 
 def _write(path: Path, key: str, scales: Scales) -> None:
     content = {"version": CALIBRATION_VERSION, "checksum": digest(key, scales), "scales": scales}
-    draft = path.with_suffix(f".{os.getpid()}")
     try:
-        draft.write_text(json.dumps(content, indent=1))
-        draft.replace(path)
+        write_whole(path, json.dumps(content, indent=1))
     except OSError as error:
         logger.warning("cannot store %s (%s), so the next start will calibrate again", path, error.strerror)
-        with suppress(OSError):
-            draft.unlink()

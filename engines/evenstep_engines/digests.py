@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-import os
 import re
 from contextlib import suppress
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from evenstep_engines.store import write_whole
 from evenstep_policy.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -48,7 +48,5 @@ def _remembered(path: Path, opened: "Stamp", folder: Path) -> str:
         raise CheckpointError(f"{path} changed while it was being loaded; try again once it is complete")
     with suppress(OSError):  # a read-only cache only costs time
         folder.mkdir(parents=True, exist_ok=True)
-        draft = note.with_suffix(f".{os.getpid()}")
-        draft.write_text(result)
-        draft.replace(note)
+        write_whole(note, result)
     return result

@@ -1,20 +1,28 @@
 """From a recipe to graphs that are ready to serve: build, load, verify, and run every planned shape once."""
 
+import gc
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from evenstep_engines.backends.base import Backend, Engine
 from evenstep_engines.builder import Builder
 from evenstep_engines.cache import EngineCache, Entry
+from evenstep_engines.errors import EngineError, ParityError
 from evenstep_engines.events import Observer, OnDevice
 from evenstep_engines.graphs import PlannedGraphs
 from evenstep_engines.parity.gate import judge, require_passed
 from evenstep_engines.parity.verdict import Verdict
 from evenstep_engines.recipe import Recipe
 from evenstep_policy.errors import SettingsError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def launch(
@@ -39,6 +47,20 @@ def launch(
                 observer.progress("warming shapes", done, len(shapes))
         on_failure.pop_all()
     return graphs, verdicts
+
+
+def with_fallback(load: Callable[[Backend], T], backend: Backend, others: Iterator[Backend], observer: Observer) -> T:
+    """Loads on `backend`, and whenever its engines fail, on the next of `others`."""
+    while True:
+        try:
+            return load(backend)
+        except EngineError as error:
+            if (following := next(others, None)) is None:
+                raise
+            logger.error("FALLING BACK from %s to %s: %s", backend.name, following.name, error)
+            observer.fell_back(backend.name, "parity" if isinstance(error, ParityError) else "engine")
+            backend = following
+        gc.collect()  # the failed engine's device memory
 
 
 def runnable(backend: Backend) -> Backend:

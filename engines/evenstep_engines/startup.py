@@ -1,7 +1,5 @@
 """From a checkpoint to a warm policy, on the best backend that works."""
 
-import gc
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,11 +12,10 @@ from evenstep_engines.cache import Entry
 from evenstep_engines.calibration import find_scales
 from evenstep_engines.codecs import DiffusersCodecs
 from evenstep_engines.costs import Costs
-from evenstep_engines.errors import EngineError, ParityError
 from evenstep_engines.events import Observer, OnDevice, run_here
 from evenstep_engines.graphs import PlannedGraphs
 from evenstep_engines.identity import Identity, policy_fingerprint
-from evenstep_engines.launch import build_recipe, launch, load_engine, runnable, timed
+from evenstep_engines.launch import build_recipe, launch, load_engine, runnable, timed, with_fallback
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity.gate import judge
 from evenstep_engines.parity.verdict import Verdict
@@ -35,8 +32,6 @@ from evenstep_policy.observation import Observation
 from evenstep_policy.policy import Policy
 from evenstep_policy.prompts import PromptCache
 from evenstep_policy.tokenizer import Tokenizer, load_tokenizer
-
-logger = logging.getLogger(__name__)
 
 _SILENT = Observer()
 
@@ -84,18 +79,13 @@ def load_policy(
     with timed(seconds, "open"):
         opened = _open(checkpoint, revision)
         tokenizer = load_tokenizer(opened)  # before the build, which may take minutes
-    while True:
-        try:
-            with timed(seconds, "identity"):
-                recipe = _recipe(opened, settings, options, backend, calibration, observer, on_device)
-            return _load(recipe, tokenizer, observer, warm, on_device, seconds)
-        except EngineError as error:
-            if (following := next(backends, None)) is None:
-                raise
-            logger.error("FALLING BACK from %s to %s: %s", backend.name, following.name, error)
-            observer.fell_back(backend.name, "parity" if isinstance(error, ParityError) else "engine")
-            backend = following
-        gc.collect()  # the failed engine's device memory
+
+    def load(backend: Backend) -> LoadedPolicy:
+        with timed(seconds, "identity"):
+            recipe = _recipe(opened, settings, options, backend, calibration, observer, on_device)
+        return _load(recipe, tokenizer, observer, warm, on_device, seconds)
+
+    return with_fallback(load, backend, backends, observer)
 
 
 def build_engines(

@@ -4,6 +4,7 @@ Only the holder of an entry's lock makes, replaces or removes the entry or a dra
 because an entry appears and disappears by renaming.
 """
 
+import os
 import re
 import secrets
 import shutil
@@ -49,6 +50,18 @@ def lock_of(entry_or_draft: Path) -> BaseFileLock:
 
 def discard(entry: Path) -> None:
     shutil.rmtree(entry.rename(new_draft(entry)))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, and a failure leaves no draft."""
+    draft = path.with_suffix(f".{os.getpid()}")  # a name that `prune` knows, should a kill leave it behind
+    try:
+        draft.write_text(text)
+        draft.replace(path)
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
+        raise
 
 
 def sweep_drafts(engines: Path, held: Path) -> None:

@@ -14,11 +14,10 @@ from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.base import Backend, GraphSpec
 from evenstep_engines.cache import Entry
 from evenstep_engines.codecs import DiffusersCodecs
-from evenstep_engines.errors import EngineError, ParityError
 from evenstep_engines.events import Observer, OnDevice, run_here
 from evenstep_engines.graphs import PlannedGraphs
 from evenstep_engines.identity import execution_identity
-from evenstep_engines.launch import build_recipe, launch, runnable
+from evenstep_engines.launch import build_recipe, launch, runnable, with_fallback
 from evenstep_engines.memory import require_host_memory
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.recipe import Recipe, base_precision, candidate_backends, chosen_plan
@@ -126,17 +125,11 @@ def load_world(
     def start(recipe: Recipe) -> PlannedGraphs:
         return launch(recipe, observer, warm, on_device, {})[0]
 
+    def load(backend: Backend) -> LoadedWorld:
+        return LoadedWorld(checkpoint, options, backend, geometries, policy, start)
+
     backends = iter([get_backend(policy.backend, options.compile)]) if policy else candidate_backends(options)
-    backend = runnable(next(backends))
-    while True:
-        try:
-            return LoadedWorld(checkpoint, options, backend, geometries, policy, start)
-        except EngineError as error:
-            if (following := next(backends, None)) is None:
-                raise
-            logger.error("FALLING BACK from %s to %s: %s", backend.name, following.name, error)
-            observer.fell_back(backend.name, "parity" if isinstance(error, ParityError) else "engine")
-            backend = following
+    return with_fallback(load, runnable(next(backends)), backends, observer)
 
 
 def build_world_engines(

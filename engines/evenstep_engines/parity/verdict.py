@@ -3,11 +3,11 @@
 import json
 import logging
 import math
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from evenstep_engines.identity import Identity, differing_field
+from evenstep_engines.store import write_whole
 
 logger = logging.getLogger(__name__)
 
@@ -58,11 +58,9 @@ def read_verdict(path: Path, identity: Identity) -> Verdict | None:
 
 def write_verdict(path: Path, identity: Identity, verdict: Verdict) -> None:
     checks = [asdict(check) | ({} if math.isfinite(check.error) else {"error": None}) for check in verdict.checks]
-    draft = path.with_suffix(f".{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps({"version": VERDICT_VERSION, "identity": identity, "checks": checks}, indent=1))
-        draft.replace(path)
+        write_whole(path, json.dumps({"version": VERDICT_VERSION, "identity": identity, "checks": checks}, indent=1))
     except OSError as error:
         logger.warning("cannot store %s (%s), so the next start will verify again", path, error.strerror)
 
