@@ -19,7 +19,7 @@ from evenstep_service.access import Access
 from evenstep_service.core import Core
 from evenstep_service.failures import Failure, shutting_down
 from evenstep_service.listening import MAX_CONNECTIONS, listen_error, resolve
-from evenstep_service.openpi_protocol import serve_connection
+from evenstep_service.openpi_protocol import refuse_stranger, serve_connection
 
 logger = logging.getLogger(__name__)
 # The library logs a traceback for every port probe, and at DEBUG the Authorization header.
@@ -77,15 +77,8 @@ class OpenPiDoor:
             if self._core.ready:
                 return connection.respond(HTTPStatus.OK, "OK\n")
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, "not ready\n")
-        if _is_cross_origin(request):
-            problem = "origin: got a web page from another site, need a client that is not a browser"
-            return self._refuse(connection, HTTPStatus.FORBIDDEN, Failure("UNAUTHENTICATED", problem))
-        try:
-            self._access.check(", ".join(request.headers.get_all("Authorization")))
-        except Failure as failure:
-            response = self._refuse(connection, HTTPStatus.UNAUTHORIZED, failure)
-            response.headers["WWW-Authenticate"] = "Bearer"
-            return response
+        if refusal := refuse_stranger(self._access, request.headers.get_all):
+            return self._refuse(connection, *refusal)
         if self._core.stopping.is_set():
             return self._refuse(connection, HTTPStatus.SERVICE_UNAVAILABLE, shutting_down())
         if sum(other.state is not State.CLOSED for other in self._admitted) >= MAX_CONNECTIONS:
@@ -95,7 +88,10 @@ class OpenPiDoor:
         return None
 
     def _refuse(self, connection: ServerConnection, status: HTTPStatus, failure: Failure) -> Response:
-        return connection.respond(status, f"{self._core.refusal(failure)}\n")
+        response = connection.respond(status, f"{self._core.refusal(failure)}\n")
+        if status == HTTPStatus.UNAUTHORIZED:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
 
     async def _handle(self, connection: ServerConnection) -> None:
         task = asyncio.current_task()
@@ -146,9 +142,3 @@ def _bind(host: str, port: int) -> socket.socket:
         listener.close()
         raise listen_error("--openpi-port", host, port, error) from None
     return listener
-
-
-def _is_cross_origin(request: Request) -> bool:
-    """Any web page may open a websocket to loopback. Some libraries send the server's own address as their origin."""
-    hosts = [host.lower() for host in request.headers.get_all("Host")]
-    return any(origin.lower().partition("://")[2] not in hosts for origin in request.headers.get_all("Origin"))

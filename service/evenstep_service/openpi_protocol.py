@@ -5,12 +5,14 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from http import HTTPStatus
 from typing import Any
 
 from evenstep_client import _wire
 from evenstep_client._images import decode_image
 from evenstep_client._observation import EXTERIOR_0, request_from_dict
 from evenstep_policy.settings import MAX_PROMPT_BYTES
+from evenstep_service.access import Access
 from evenstep_service.core import Core
 from evenstep_service.failures import Failure
 from evenstep_service.openpi_msgpack import Budget, OverBudget, pack, unpack
@@ -33,6 +35,20 @@ _SLOW_DECODER = ThreadPoolExecutor(1, thread_name_prefix="msgpack")  # one, so t
 Frame = bytes | str
 Receive = Callable[[], Awaitable[Frame | None]]  # None once the client has gone
 Send = Callable[[Frame], Awaitable[None]]  # a str is a text frame
+
+
+def refuse_stranger(access: Access, header: Callable[[str], list[str]]) -> tuple[HTTPStatus, Failure] | None:
+    """The answer to a handshake that may not go on. `header` gives all the values of one."""
+    # Any web page may open a websocket to loopback. Some libraries send the server's own address as their origin.
+    hosts = [host.lower() for host in header("Host")]
+    if any(origin.lower().partition("://")[2] not in hosts for origin in header("Origin")):
+        problem = "origin: got a web page from another site, need a client that is not a browser"
+        return HTTPStatus.FORBIDDEN, Failure("UNAUTHENTICATED", problem)
+    try:
+        access.check(", ".join(header("Authorization")))
+    except Failure as failure:
+        return HTTPStatus.UNAUTHORIZED, failure
+    return None
 
 
 async def serve_connection(core: Core, path: str, receive: Receive, send: Send) -> None:

@@ -11,7 +11,6 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from rich.table import Table
 
 from evenstep_engines.events import Observer
-from evenstep_service.logs import configure_logging as configure_logging
 
 logger = logging.getLogger(__name__)
 

@@ -1,18 +1,16 @@
 """A process that a benchmark starts, and the connection through which it is asked things."""
 
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
 from evenstep_policy.errors import EvenstepError
-
-_STOP_SECONDS = 20
+from evenstep_service.processes import reap
 
 
 @contextmanager
@@ -32,13 +30,7 @@ def child_process(module: str) -> Iterator[Connection]:
         yield ours
     finally:
         ours.close()
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_STOP_SECONDS)
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # the group is the child and its engine builders
-            process.wait()
+        reap(process)
 
 
 def parent_connection() -> Connection:

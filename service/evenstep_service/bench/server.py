@@ -1,10 +1,8 @@
 """A process with the real server in it, which also tells the benchmark what no reply does."""
 
 import asyncio
-import ctypes
 import logging
 import os
-import platform
 import re
 import signal
 import sys
@@ -17,12 +15,13 @@ from typing import TYPE_CHECKING, Any, cast
 
 from evenstep_policy.errors import EvenstepError
 from evenstep_service.access import Access
+from evenstep_service.allocator import return_freed_memory
 from evenstep_service.bench.child import parent_connection
 from evenstep_service.listening import Listening
+from evenstep_service.logs import configure_logging
 from evenstep_service.options import ServingOptions
 from evenstep_service.server import run_server
 from evenstep_service.source import PolicySource
-from evenstep_service.terminal import configure_logging
 
 if TYPE_CHECKING:
     from evenstep_engines.startup import LoadedPolicy
@@ -98,8 +97,7 @@ class _Probe(logging.Handler):
 
     def reset_peak(self) -> bool:
         """Also hands freed memory back, so that earlier work does not count towards the next peak."""
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
+        return_freed_memory()
         try:
             Path("/proc/self/clear_refs").write_text("5")
         except OSError:

@@ -18,7 +18,7 @@ from evenstep_service.cluster import discovery
 from evenstep_service.cluster.replica import Replica
 from evenstep_service.failures import Failure, shutting_down
 from evenstep_service.listening import MAX_CONNECTIONS
-from evenstep_service.openpi_protocol import Frame, serve_connection
+from evenstep_service.openpi_protocol import Frame, refuse_stranger, serve_connection
 
 
 def web_application(replica: Callable[[], Replica]) -> Starlette:
@@ -49,14 +49,8 @@ def web_application(replica: Callable[[], Replica]) -> Starlette:
 
 
 def _screen(replica: Replica, socket: WebSocket, connections: int) -> tuple[HTTPStatus, Failure] | None:
-    hosts = [host.lower() for host in socket.headers.getlist("Host")]
-    if any(origin.lower().partition("://")[2] not in hosts for origin in socket.headers.getlist("Origin")):
-        problem = "origin: got a web page from another site, need a client that is not a browser"
-        return HTTPStatus.FORBIDDEN, Failure("UNAUTHENTICATED", problem)
-    try:
-        replica.access.check(", ".join(socket.headers.getlist("Authorization")))
-    except Failure as failure:
-        return HTTPStatus.UNAUTHORIZED, failure
+    if refusal := refuse_stranger(replica.access, socket.headers.getlist):
+        return refusal
     if not replica.core.ready:
         return HTTPStatus.SERVICE_UNAVAILABLE, shutting_down()
     if connections >= MAX_CONNECTIONS:

@@ -18,8 +18,8 @@ from evenstep_service.access import Access
 from evenstep_service.commands._flags import PolicyFlags
 from evenstep_service.listening import Listening
 from evenstep_service.logs import LogOptions
+from evenstep_service.processes import reap
 
-_STOP_SECONDS = 20
 _PR_SET_PDEATHSIG = 1
 
 
@@ -54,13 +54,7 @@ def local_server(policy: PolicyFlags, token: str | None = None) -> Iterator[Addr
         yield addresses
     finally:
         server.terminate()
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                server.wait(_STOP_SECONDS)
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(server.pid, signal.SIGKILL)  # the group is the server and its engine builders
-            server.wait()
+        reap(server)
 
 
 def _stop_with_parent() -> None:

@@ -3,7 +3,8 @@
 import typer
 
 from evenstep_service.commands._flags import PolicyFlags, with_policy_flags
-from evenstep_service.terminal import StartupProgress, configure_logging
+from evenstep_service.logs import configure_logging
+from evenstep_service.terminal import StartupProgress
 from evenstep_service.world_options import WorldSizes
 
 

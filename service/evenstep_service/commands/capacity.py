@@ -12,7 +12,7 @@ from evenstep_policy.settings import check_number
 from evenstep_service.capacity import capacity as compute_capacity
 from evenstep_service.capacity import read_server_costs
 from evenstep_service.commands._flags import PolicyFlags, with_policy_flags
-from evenstep_service.terminal import configure_logging
+from evenstep_service.logs import configure_logging
 
 
 @with_policy_flags

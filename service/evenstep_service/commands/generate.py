@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from evenstep_engines.events import run_here
 from evenstep_policy.errors import EvenstepError, InvalidInput, SettingsError
 from evenstep_service.access import Access
 from evenstep_service.commands._flags import (
@@ -21,7 +22,8 @@ from evenstep_service.commands._flags import (
     with_policy_flags,
 )
 from evenstep_service.guardrails import CHOICES, load_guardrail
-from evenstep_service.terminal import StartupProgress, configure_logging
+from evenstep_service.logs import configure_logging
+from evenstep_service.terminal import StartupProgress
 from evenstep_service.world_options import WorldOptions, WorldSizes
 
 if TYPE_CHECKING:
@@ -85,7 +87,7 @@ def generate(
     try:
         with StartupProgress() as display:
             if server is None:
-                result = _run_here(policy, sizes, guardrail or "none", rpc, inputs | options, display)
+                result = _run_alone(policy, sizes, guardrail or "none", rpc, inputs | options, display)
             else:
                 result = _ask(server, rpc, inputs, options | {"progress": display.progress})
     except (PolicyError, InputError) as error:
@@ -160,7 +162,7 @@ def _ask(server: str, rpc: str, inputs: dict[str, Any], options: Any) -> "Genera
         return client._generate(rpc, inputs, options)
 
 
-def _run_here(
+def _run_alone(
     policy: PolicyFlags, sizes: WorldSizes, guardrail: str, rpc: str, values: dict[str, Any], display: StartupProgress
 ) -> "Generation":
     from evenstep_client._world_wire import task_to_proto
@@ -175,8 +177,6 @@ def _run_here(
         engines = replace(engines, backend="torch")
     world = load_world(source.open(), engines, sizes.planned(), None, display, warm=False)
     try:
-        return WorldJob(rpc, task, world, options, checker).run(
-            secrets.token_hex(8), lambda work: work(), display.progress
-        )
+        return WorldJob(rpc, task, world, options, checker).run(secrets.token_hex(8), run_here, display.progress)
     finally:
         world.close()

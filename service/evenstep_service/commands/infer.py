@@ -13,8 +13,9 @@ from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_policy.settings import MAX_SEED, Sampling
 from evenstep_service.access import Access
 from evenstep_service.commands._flags import NUMBER_LIST, PolicyFlags, flag_name, parse_numbers, with_policy_flags
+from evenstep_service.logs import configure_logging
 from evenstep_service.source import PolicySource
-from evenstep_service.terminal import StartupProgress, configure_logging, print_table
+from evenstep_service.terminal import StartupProgress, print_table
 
 _POSE_COLUMNS = ("x m", "y m", "z m", "qx", "qy", "qz", "qw")
 _PER_REQUEST = tuple(field.name for field in fields(Sampling))

@@ -10,7 +10,8 @@ import typer
 from evenstep_policy.errors import SettingsError
 from evenstep_service.commands._flags import PolicyFlags, with_policy_flags
 from evenstep_service.commands.bench import _check_outputs
-from evenstep_service.terminal import StartupProgress, configure_logging, one_line
+from evenstep_service.logs import configure_logging
+from evenstep_service.terminal import StartupProgress, one_line
 
 
 @with_policy_flags
