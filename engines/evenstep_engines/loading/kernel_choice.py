@@ -2,11 +2,10 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -15,7 +14,6 @@ from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.kernels import obstacle
 from evenstep_engines.build_spec import PolicyBuildSpec, uses_gpu
 from evenstep_engines.cache.identity import execution_identity
-from evenstep_engines.errors import EngineError, OutOfMemory
 from evenstep_engines.kernel_names import (
     AUTO,
     FP8_ATTENTION,
@@ -29,7 +27,6 @@ from evenstep_engines.kernel_names import (
     parse_kernels,
 )
 from evenstep_engines.loading.child import CallFailed, Child
-from evenstep_engines.loading.fallback import blamed_on, free_failed_engine
 from evenstep_engines.loading.kernel_trials import TRIAL_SECONDS, Trial, current_gpu, measured_in, trials, winners
 from evenstep_engines.loading.launch import launch
 from evenstep_engines.memory import require_memory
@@ -39,15 +36,10 @@ from evenstep_policy.errors import SettingsError
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 # Raise this when the format, the candidates or their arithmetic change: they are then tried again.
 CHOICE_VERSION = 1
 _MOST_GATED = 3  # each may need a whole engine built
 _GATE_SECONDS = 3600.0
-
-# What this process has started with, by everything in the identities but the weights.
-_started: dict[str, Kernels] = {}
 
 
 def with_kernels(build: PolicyBuildSpec, kernels: Kernels) -> PolicyBuildSpec:
@@ -64,7 +56,7 @@ def kernels_in(build: PolicyBuildSpec) -> Kernels:
     return ordered(name for spec in build.specs for name in spec.kernels)
 
 
-def pinned(build: PolicyBuildSpec) -> PolicyBuildSpec:
+def with_asked_kernels(build: PolicyBuildSpec) -> PolicyBuildSpec:
     """With what the options ask for, and nothing that was chosen."""
     asked = kernels = build.options.asked_kernels
     if FP8_ATTENTION in asked and not attention_in(asked):
@@ -76,21 +68,13 @@ def pinned(build: PolicyBuildSpec) -> PolicyBuildSpec:
     return build
 
 
-def remembered(base: PolicyBuildSpec) -> PolicyBuildSpec:
-    """`base`, which `pinned` gave, with the kernels that an earlier start chose for it."""
-    return _adding(base, _read(base) or ()) if _is_open(base) else base
-
-
-def chosen(base: PolicyBuildSpec, observer: Observer, may_try: bool) -> PolicyBuildSpec:
-    """As `remembered`, but the first start tries the candidates. Call it before any weights are loaded."""
+def with_chosen_kernels(base: PolicyBuildSpec, observer: Observer, may_time: bool) -> PolicyBuildSpec:
+    """Adds the stored choice, or makes and stores one. Returns `base` itself if there is nothing to add."""
     if not _is_open(base):
         return base
     if (kernels := _read(base)) is not None:
         return _adding(base, kernels)
-    if _started:
-        # Trials would slow the robots' requests, and those would spoil the timings. The gate still checks the result.
-        return _adding(base, _started.get(_family(base), ()))
-    if not may_try or not base.options.build or base.options.costs is not None:
+    if not may_time or not base.options.build or base.options.costs is not None:
         return base
     require_memory(base.specs, uses_gpu(base.backend))
     try:
@@ -103,28 +87,9 @@ def chosen(base: PolicyBuildSpec, observer: Observer, may_try: bool) -> PolicyBu
         return base
 
 
-def with_chosen_kernels(load: Callable[[PolicyBuildSpec], T], base: PolicyBuildSpec, build: PolicyBuildSpec) -> T:
-    """Loads `build`, which `chosen` gave. If its kernels fail, they alone are given up, and not the backend."""
-    if build is not base:
-        try:
-            with blamed_on(build.backend, "start"):
-                return _noted(load(build), base, build)
-        except EngineError as error:
-            if not isinstance(error, OutOfMemory):  # which may pass
-                _write(base, (), [Trial("all", kernels_in(build), problem=str(error))])
-            if cuda.is_lost():
-                raise EngineError(f"{error}; the next start does without the kernels that were chosen") from None
-            logger.error("FALLING BACK from kernels %s: %s", kernels_text(kernels_in(build)), str(error))
-        free_failed_engine()
-    return _noted(load(base), base, base)
-
-
-def _noted(loaded: T, base: PolicyBuildSpec, build: PolicyBuildSpec) -> T:
-    if uses_gpu(build.backend):
-        _started[_family(base)] = kernels_in(build)
-        origin = f", as chosen in {choice_path(base)}" if _is_open(base) and choice_path(base).exists() else ""
-        logger.info("kernels: %s%s", kernels_text(kernels_in(build)), origin)
-    return loaded
+def reject_choice(base: PolicyBuildSpec, chosen: PolicyBuildSpec, reason: str) -> None:
+    """Stores that the default kernels serve, since the chosen ones failed in the server."""
+    _write(base, (), [Trial("all", kernels_in(chosen), problem=reason)])
 
 
 def choice_path(base: PolicyBuildSpec) -> Path:
@@ -149,10 +114,6 @@ def _adding(base: PolicyBuildSpec, kernels: Kernels) -> PolicyBuildSpec:
     """Nobody asked for these kernels, so not even `--parity warn` lets them past the gate."""
     build = with_kernels(base, ordered([*kernels_in(base), *kernels]))
     return base if build is base else replace(build, options=replace(base.options, parity="enforce"))
-
-
-def _family(base: PolicyBuildSpec) -> str:
-    return digest([{**identity, "weights": None, "calibration": None} for identity in base.identities.values()])
 
 
 def _choose(base: PolicyBuildSpec, observer: Observer) -> Kernels:

@@ -30,11 +30,11 @@ from evenstep_engines.cache.identity import Identity, policy_fingerprint
 from evenstep_engines.cache.verdict import Verdict
 from evenstep_engines.calibration import find_scales
 from evenstep_engines.costs import Costs, CostTable, read_costs
-from evenstep_engines.errors import OutOfMemory
+from evenstep_engines.errors import EngineError, OutOfMemory
 from evenstep_engines.fp8_export import report_precision, with_precision_decided
 from evenstep_engines.loading.devices import launch_on_devices, other_devices, with_checks_of
 from evenstep_engines.loading.fallback import blamed_on, candidate_backends, free_failed_engine, runnable, with_fallback
-from evenstep_engines.loading.kernel_choice import chosen, pinned, remembered, with_chosen_kernels
+from evenstep_engines.loading.kernel_choice import reject_choice, with_asked_kernels, with_chosen_kernels
 from evenstep_engines.loading.launch import close_failed, fetch_engines, load_engine, timed
 from evenstep_engines.loading.room import Room
 from evenstep_engines.loading.video_codecs import DiffusersCodecs
@@ -116,10 +116,19 @@ def load_policy(
         with timed(seconds, "identity"):
             asked = _build_spec(opened, settings, options, backend, calibration, observer, on_device)
         with timed(seconds, "engines"):
-            build = chosen(asked, observer, may_try=warm)
-        return with_chosen_kernels(
-            lambda each: _load(each, tokenizer, observer, warm, on_device, seconds), asked, build
-        )
+            build = with_chosen_kernels(asked, observer, may_time=warm)
+        if build is not asked:
+            try:
+                with blamed_on(backend, "start"):
+                    return _load(build, tokenizer, observer, warm, on_device, seconds)
+            except EngineError as error:
+                if not isinstance(error, OutOfMemory):  # which may pass
+                    reject_choice(asked, build, str(error))
+                if cuda.is_lost():
+                    raise EngineError(f"{error}; the next start does without the kernels that were chosen") from None
+                logger.error("FALLING BACK from kernels that were chosen: %s", str(error))
+            free_failed_engine()
+        return _load(asked, tokenizer, observer, warm, on_device, seconds)
 
     options = _with_offloading(opened, settings, options, backends[0])
     try:
@@ -146,7 +155,7 @@ def build_engines(
     chosen_precision(options, backend)
     # Not offloaded unless asked: a server may be using the GPU's memory now that the next start will have.
     build = _build_spec(_open(checkpoint, revision), settings, options, backend, calibration, observer)
-    return fetch_engines(remembered(build), observer, retry_failed=True)
+    return fetch_engines(_with_stored_kernels(build), observer, retry_failed=True)
 
 
 def verify_engines(
@@ -160,7 +169,7 @@ def verify_engines(
     """Judges the engines that `load_policy` would try first, whatever verdicts are stored, and stores the new ones."""
     backend, opened = runnable(candidate_backends(options)[0]), _open(checkpoint, revision)
     options = _with_offloading(opened, settings, options, backend)
-    build = remembered(_build_spec(opened, settings, options, backend, calibration, observer))
+    build = _with_stored_kernels(_build_spec(opened, settings, options, backend, calibration, observer))
     require_memory(build.specs, uses_gpu(backend))
 
     def judged(part: BuildSpec) -> dict[str, Verdict]:
@@ -184,7 +193,8 @@ def outline_policy(
 ) -> tuple[Policy, CostTable | None]:
     """A policy without engines, which can say what calls a request would make but cannot make them."""
     opened = _open(checkpoint, revision)
-    build = remembered(_build_spec(opened, settings, options, candidate_backends(options)[0], calibration, _SILENT))
+    backend = candidate_backends(options)[0]
+    build = _with_stored_kernels(_build_spec(opened, settings, options, backend, calibration, _SILENT))
     graphs = GraphRunner(cast(Engine, HostEngine()), build.specs, _SILENT)
     return Policy(opened.config, build.settings, load_tokenizer(opened), graphs, PromptCache(0)), _costs(build)
 
@@ -218,6 +228,10 @@ def _load(
         fingerprint=policy_fingerprint(list(build.answering.values()), tokenizer.digest, build.settings),
         startup_seconds=seconds,
     )
+
+
+def _with_stored_kernels(build: PolicyBuildSpec) -> PolicyBuildSpec:
+    return with_chosen_kernels(build, _SILENT, may_time=False)
 
 
 def _costs(build: PolicyBuildSpec) -> CostTable | None:
@@ -263,4 +277,4 @@ def _build_spec(
     report_precision(checkpoint, settings, options, backend)
     is_fp8 = options.precision == "fp8"
     scales = find_scales(checkpoint, settings, options, calibration, observer, on_device) if is_fp8 else None
-    return pinned(make_build_spec(checkpoint, settings, options, backend, scales))
+    return with_asked_kernels(make_build_spec(checkpoint, settings, options, backend, scales))

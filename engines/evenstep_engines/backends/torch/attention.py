@@ -70,7 +70,6 @@ def _row_starts(x: Tensor) -> Tensor:
     return torch.arange(len(x) + 1, dtype=torch.int32, device=x.device) * x.shape[1]
 
 
-@torch.library.custom_op("evenstep::attention_by_offsets", mutates_args=())
 def _by_offsets(
     kernel: str,
     queries: Tensor,
@@ -85,7 +84,7 @@ def _by_offsets(
     layout = query_starts, key_starts, queries.shape[1], keys.shape[1]
     scale = fp8.QUERY_SCALE if q.dtype == fp8.E4M3 else 1.0
     if not q.is_cuda:
-        q, k, v = (x.to(_result_dtype(queries)) for x in (q, k, v))
+        q, k, v = (x.bfloat16() if x.dtype == fp8.E4M3 else x for x in (q, k, v))
         lengths = key_starts.diff() if lengths is None else lengths
         mixed = _one_by_one(q * scale, k, v, query_starts, key_starts, lengths)
     elif kernel == "flash":
@@ -99,15 +98,6 @@ def _by_offsets(
             q, k, v, *layout, seqused_k=lengths, softmax_scale=scale
         )
     return mixed.contiguous().view(queries.shape)
-
-
-@_by_offsets.register_fake
-def _shape_by_offsets(kernel: str, queries: Tensor, *others: Tensor | None) -> Tensor:
-    return queries.new_empty(queries.shape, dtype=_result_dtype(queries))
-
-
-def _result_dtype(queries: Tensor) -> torch.dtype:
-    return torch.bfloat16 if queries.dtype == fp8.E4M3 else queries.dtype
 
 
 def _one_by_one(q: Tensor, k: Tensor, v: Tensor, query_starts: Tensor, key_starts: Tensor, lengths: Tensor) -> Tensor:
