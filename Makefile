@@ -20,7 +20,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # Each worker has a core, so more threads would only spin against each other. The many servers that tests start share
 # their bytecode. tests/conftest.py orders the files.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
-RELEASED_API := tests/data/released/0258285/api.binpb
+RELEASED_APIS := $(wildcard tests/data/released/*/api.binpb)
 
 .PHONY: soak gpu-check help setup demo test test-fast test-system test-integrations test-floors test-null-gpu lint stubs
 .NOTPARALLEL:
@@ -79,7 +79,7 @@ lint: setup .venv-stubs/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
-	$(BIN)/buf breaking --against $(RELEASED_API)
+	for api in $(RELEASED_APIS); do $(BIN)/buf breaking --against $$api || exit; done
 	$(STUBS_BIN)/python scripts/generate_stubs.py --check
 
 stubs: .venv-stubs/.installed

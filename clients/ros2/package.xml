@@ -1,7 +1,7 @@
 <?xml version="1.0"?>
 <package format="3">
   <name>evenstep_ros</name>
-  <version>0.1.0</version>
+  <version>0.2.0</version>
   <description>Drives a ROS 2 robot from an evenstep server</description>
   <maintainer email="maintainers@example.invalid">The evenstep maintainers</maintainer>
   <license>Unspecified</license>

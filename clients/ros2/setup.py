@@ -4,7 +4,7 @@ PACKAGE = "evenstep_ros"
 
 setup(
     name=PACKAGE,
-    version="0.1.0",
+    version="0.2.0",
     description="Drives a ROS 2 robot from an evenstep server",
     packages=[PACKAGE],
     data_files=[

@@ -1,4 +1,4 @@
-"""What commit 0258285 offered and stored, and ways to use today's evenstep as a user of that release would.
+"""What each release offered and stored, and ways to use today's evenstep as a user of a release would.
 
 These tests import no internal module, so that moving one never means editing them.
 """
@@ -7,9 +7,12 @@ import hashlib
 import json
 import logging
 import os
+import platform
 import shutil
 from unittest import mock
 
+import pytest
+import torch
 from mcap.reader import make_reader
 from typer.testing import CliRunner
 
@@ -18,7 +21,8 @@ from evenstep_service.commands import app
 from tests.support.cases import ROOT
 from tests.support.server import environment
 
-RELEASED = ROOT / "tests/data/released/0258285"
+RELEASES = FIRST, LATEST = [ROOT / "tests/data/released" / commit for commit in ("0258285", "10a6cc3")]
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name, scope="module")
 # With tiny-edge, these are the flags that the stored files were made with.
 FLAGS = [
     *("--image-height", "96", "--image-width", "128", "--resolution", "256"),
@@ -26,19 +30,34 @@ FLAGS = [
 ]
 # The fields of an identity that change with the machine, a library or the graphs, and so outdate what is stored.
 MAY_CHANGE = ("graph_version", "backend_version", "device")
+TOKENIZER_DIGEST = "08795d3fa66f8dda0d3ed93e36ff57c1940feeab21e238376279e2fbaa7b8c61"
 
 
-def stored(name):
-    return json.loads((RELEASED / name).read_text())
+def stored(release, name):
+    return json.loads((release / name).read_text())
 
 
-def copy_of_cache(folder):
-    return shutil.copytree(RELEASED / "cache", folder / "cache")
+def copy_of_cache(release, folder):
+    return shutil.copytree(release / "cache", folder / "cache")
 
 
 def released_digest(*values):
-    """How the release derived its keys and fingerprints."""
+    """How the releases derived their keys and fingerprints."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def assert_same_fingerprint(policy, released):
+    """Of two RecordedPolicy messages, `policy` has the fingerprint that the release would have on this machine."""
+
+    def fingerprint(identities):
+        return released_digest(list(identities.values()), TOKENIZER_DIGEST, json.loads(released.settings_json))[:16]
+
+    identities = json.loads(released.identities_json)
+    assert fingerprint(identities) == released.info.policy_fingerprint
+    here = {"backend_version": f"torch {torch.__version__}", "device": f"CPU ({platform.machine()})"}
+    identities = {graph: identity | here for graph, identity in identities.items()}
+    assert json.loads(policy.identities_json) == identities
+    assert policy.info.policy_fingerprint == fingerprint(identities)
 
 
 def evenstep(*arguments):

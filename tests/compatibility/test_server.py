@@ -1,4 +1,4 @@
-"""Today's server, started with the release's flags and files, keeps its metrics and keys and reads each file whole."""
+"""Today's server, started with a release's flags and files, keeps its metrics and keys and reads each file whole."""
 
 import json
 import platform
@@ -13,20 +13,23 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.compatibility.released import (
+    FIRST,
     FLAGS,
+    LATEST,
     MAY_CHANGE,
-    RELEASED,
+    assert_same_fingerprint,
     copy_of_cache,
+    each_release,
     evenstep,
     json_from,
     read_recording,
     released_digest,
     stored,
 )
+from tests.compatibility.withdrawn import WITHDRAWN
 from tests.support.cases import TINY_EDGE
 from tests.support.server import Metrics, Server
 
-TOKENIZER_DIGEST = "08795d3fa66f8dda0d3ed93e36ff57c1940feeab21e238376279e2fbaa7b8c61"
 SECONDS_BUCKETS = {
     *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10)
 }
@@ -62,8 +65,6 @@ REASONS = {
     "NON_FINITE_OUTPUT": "INTERNAL",
     "INTERNAL_ERROR": "INTERNAL",
 }
-RELEASED_POLICY, _ = read_recording(RELEASED / "recording.mcap")
-RELEASED_IDENTITIES = json.loads(RELEASED_POLICY.identities_json)
 
 
 class Session(NamedTuple):
@@ -94,7 +95,7 @@ def serve_once(folder, cache, *flags):
         *flags,
     ]
     with Server(*flags, cache_dir=cache, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
-        json_from("infer", "--server", server.grpc_address, "--observation", RELEASED / "observations/one.json")
+        json_from("infer", "--server", server.grpc_address, "--observation", FIRST / "observations/one.json")
         scrape, metrics = server.get("/metrics")[1], server.metrics()
     [recording] = (folder / "recorded").glob("*.mcap")
     policy, [request] = read_recording(recording)
@@ -104,14 +105,14 @@ def serve_once(folder, cache, *flags):
 @pytest.fixture(scope="module")
 def session(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    return serve_once(folder, folder / "cache", "--limits", RELEASED / "limits.json")
+    return serve_once(folder, folder / "cache", "--limits", FIRST / "limits.json")
 
 
 @pytest.fixture(scope="module")
-def fp8_session(tmp_path_factory, session):
+def fp8_session(release, tmp_path_factory, session):
     """(a session on the stored calibration and verdicts, each graph's verdict file and what it held)"""
     folder = tmp_path_factory.mktemp("released-fp8")
-    cache, verdicts = copy_of_cache(folder), {}
+    cache, verdicts = copy_of_cache(release, folder), {}
     for path in list((cache / "verdicts").iterdir()):
         # As the release would have stored it on this machine; on the release's own, nothing changes.
         verdict = json.loads(path.read_text())
@@ -120,13 +121,16 @@ def fp8_session(tmp_path_factory, session):
         path = path.rename(path.with_stem(released_digest(identity)[:20]))
         path.write_text(json.dumps(verdict))
         verdicts[identity["graph"]] = path, verdict
-    flags = ["--precision", "fp8", "--calibration", RELEASED / "observations", "--no-build"]
+    flags = ["--precision", "fp8", "--calibration", release / "observations", "--no-build"]
     return serve_once(folder, cache, *flags), verdicts
 
 
-def test_metrics_keep_their_names_types_and_labels(session):
+@each_release
+def test_metrics_keep_their_names_types_and_labels(release, session):
     types = dict(re.findall(r"^# TYPE (\S+) (\S+)$", session.scrape, re.M))
-    for name, (kind, *labels) in stored("surface.json")["metrics"].items():
+    for name, (kind, *labels) in stored(release, "surface.json")["metrics"].items():
+        if name in WITHDRAWN:
+            continue
         assert types.get(name) == kind, name
         sample = f"{name}_bucket" if kind == "histogram" else name
         series = [dict(pairs) for each, pairs in session.metrics if each == sample]
@@ -146,10 +150,11 @@ def test_labels_keep_their_values_and_reasons_their_codes(session):
         assert session.metrics.total("evenstep_requests_total", reason=reason, code=code) == (reason == "OK")
 
 
-def test_the_limits_file_opens_whole(session):
+@each_release
+def test_the_limits_file_opens_whole(release, session):
     names = ("min_position_rad", "max_position_rad", "max_velocity_rad_s", "max_jump_rad")
     in_effect = {name: [getattr(joint, name) for joint in session.policy.joint_limits] for name in names}
-    assert {"version": 1, **in_effect} == stored("limits.json")
+    assert {"version": 1, **in_effect} == stored(release, "limits.json")
 
 
 def test_the_observation_opens_whole(session):
@@ -158,30 +163,30 @@ def test_the_observation_opens_whole(session):
     assert session.request.request.HasField("seed")
     assert list(observation.state.joint_positions_rad) == pytest.approx([0, -0.5, 0, -2.2, 0, 1.8, 0])
     assert observation.state.gripper_closed_fraction == 0
-    picture = np.array(Image.open(RELEASED / "observations/scene.png").convert("RGB"))
+    picture = np.array(Image.open(FIRST / "observations/scene.png").convert("RGB"))
     assert observation.composite_image.raw.rgb == picture.tobytes()
 
 
-def test_identities_change_only_with_the_machine_a_library_or_the_graphs(session):
-    for graph, released in RELEASED_IDENTITIES.items():
-        assert session.identities[graph] | {name: released[name] for name in MAY_CHANGE} == released
+@each_release
+def test_the_fingerprint_changes_only_with_the_machine_or_torch(release, session):
+    released, _ = read_recording(release / "recording.mcap")
+    assert released.info.policy_fingerprint == "3d90b3494e177359"
+    assert_same_fingerprint(session.policy, released)
 
 
-def test_the_fingerprint_is_derived_as_it_was(session):
-    def fingerprint(identities):
-        settings = json.loads(RELEASED_POLICY.settings_json)
-        return released_digest(list(identities.values()), TOKENIZER_DIGEST, settings)[:16]
-
-    assert fingerprint(RELEASED_IDENTITIES) == RELEASED_POLICY.info.policy_fingerprint == "3d90b3494e177359"
-    assert fingerprint(session.identities) == session.policy.info.policy_fingerprint
+def test_the_policy_id_stays(session):
+    released, _ = read_recording(LATEST / "recording.mcap")
+    assert session.policy.info.policy_id == released.info.policy_id == "673402318796f096"
 
 
-def test_the_calibration_is_found_and_opens_whole(fp8_session):
+@each_release
+def test_the_calibration_is_found_and_opens_whole(release, fp8_session):
     """--no-build forbids another calibration, so this also pins its key and the observation's hash."""
-    scales = stored("cache/calibrations/630c4286a64333391d10.json")["scales"]
+    scales = stored(release, "cache/calibrations/630c4286a64333391d10.json")["scales"]
     assert fp8_session[0].identities["denoise"]["calibration"] == released_digest(scales)
 
 
+@each_release
 @pytest.mark.parametrize("graph", ["encode", "prefill", "denoise"])
 def test_a_verdict_is_trusted_or_the_log_says_why_not(fp8_session, graph):
     session, (path, verdict) = fp8_session[0], fp8_session[1][graph]
@@ -191,7 +196,8 @@ def test_a_verdict_is_trusted_or_the_log_says_why_not(fp8_session, graph):
         assert json.loads(path.read_text()) != verdict
     else:
         assert json.loads(path.read_text()) == verdict
-        worst = max(verdict["checks"], key=lambda check: check["error"] / check["limit"])
+        checks = verdict.get("checks") or [check for each in verdict["contexts"].values() for check in each]
+        worst = max(checks, key=lambda check: check["error"] / check["limit"])
         assert session.metrics.total("evenstep_parity_error_ratio", graph=graph) == worst["error"]
         assert session.metrics.total("evenstep_parity_limit_ratio", graph=graph) == worst["limit"]
 
@@ -202,8 +208,8 @@ def capacity_arguments(table, folder):
     return ["capacity", *flags, "--costs", folder / "costs.json"]
 
 
-def costs_as_if_measured_here(session):
-    table, cpuinfo = stored("costs.json"), Path("/proc/cpuinfo")
+def costs_as_if_measured_here(release, session):
+    table, cpuinfo = stored(release, "costs.json"), Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     for row in table["rows"]:
         row["identity"] |= {name: session.identities[row["shape"]["graph"]][name] for name in MAY_CHANGE}
@@ -212,23 +218,23 @@ def costs_as_if_measured_here(session):
     return table
 
 
-@pytest.mark.parametrize(
-    ("prompt", "denoise_s"),
-    [("lift", 0.008279681999738386), ("lift " * 300, 0.025614990000121907)],
-    ids=["short", "long"],
-)
-def test_the_cost_table_opens_whole(session, tmp_path, prompt, denoise_s):
-    arguments = capacity_arguments(costs_as_if_measured_here(session), tmp_path)
+@each_release
+@pytest.mark.parametrize(("prompt", "bucket"), [("lift", 256), ("lift " * 300, 4098)], ids=["short", "long"])
+def test_the_cost_table_opens_whole(release, session, tmp_path, prompt, bucket):
+    table = stored(release, "costs.json")
+    seconds = {(row["shape"]["graph"], row["shape"]["capacity"]): row["median_s"] for row in table["rows"]}
+    arguments = capacity_arguments(costs_as_if_measured_here(release, session), tmp_path)
     answer = json_from(*arguments, "--prompt", prompt, "--replan-hz", 0.001, "--headroom", 0)
     # One encode, four passes on the prompt, and one on guidance's short caption.
-    request_s = 0.01783048700008294 + 4 * denoise_s + 0.008279681999738386
+    request_s = seconds["encode", 0] + 4 * seconds["denoise", bucket] + seconds["denoise", 256]
     assert answer["request_s"] == pytest.approx(request_s)
-    server_s = 0.008017901000130223 + 6 * 0.0010719688000790483
+    server_s = table["server"]["overhead_s"] + 6 * table["server"]["between_graphs_s"]
     assert answer["robots_if_staggered"] == int(1000 / (request_s + server_s))
 
 
-def test_an_outdated_cost_table_says_why_and_how_to_make_another(session, tmp_path):
-    table = costs_as_if_measured_here(session)
+@each_release
+def test_an_outdated_cost_table_says_why_and_how_to_make_another(release, session, tmp_path):
+    table = costs_as_if_measured_here(release, session)
     for row in table["rows"]:
         row["identity"]["backend_version"] = "torch 2.0.0"
     message = str(evenstep(*capacity_arguments(table, tmp_path)).exception)

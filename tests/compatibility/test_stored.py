@@ -1,4 +1,4 @@
-"""Today's commands open the release's recording and cache."""
+"""Today's commands open each release's recording and cache."""
 
 import hashlib
 import json
@@ -7,10 +7,12 @@ import re
 import pytest
 
 from tests.compatibility.released import (
+    FIRST,
     FLAGS,
+    LATEST,
     MAY_CHANGE,
-    RELEASED,
     copy_of_cache,
+    each_release,
     evenstep,
     json_from,
     read_recording,
@@ -19,14 +21,20 @@ from tests.compatibility.released import (
 )
 from tests.support.cases import TINY_EDGE
 
-RECORDING = RELEASED / "recording.mcap"
-ENGINES = sorted(path.name for path in (RELEASED / "cache/engines").iterdir())
+pytestmark = each_release
+
+ENGINES = sorted(path.name for path in (FIRST / "cache/engines").iterdir())  # the same in each release
+REQUEST_IDS = {
+    FIRST: ["30179ffc1651317e", "1c68441da341a6f6", "d6ac892540be6c7b", "9a9cef10318c64b4"],
+    LATEST: ["fd3ced13a7034b64", "19544702af98f09d", "21412f018e3e8c47", "62d6b5a3b7bd9972"],
+}
+ENCODER_BYTES = {FIRST: 387561, LATEST: 395678}
 
 
 @pytest.fixture
-def cache(tmp_path):
+def cache(release, tmp_path):
     """The stored cache, with a few bytes and their checksums in place of the engine files that were left out."""
-    folder = copy_of_cache(tmp_path)
+    folder = copy_of_cache(release, tmp_path)
     for path in folder.glob("engines/*/manifest.json"):
         manifest = json.loads(path.read_text())
         for name, file in manifest["files"].items():
@@ -40,8 +48,8 @@ def build(cache, *flags):
     return evenstep("build", "--checkpoint", TINY_EDGE, *FLAGS, "--cache-dir", cache, *flags)
 
 
-def test_the_recording_parses_with_todays_messages():
-    policy, requests = read_recording(RECORDING)
+def test_the_recording_parses_with_todays_messages(release):
+    policy, requests = read_recording(release / "recording.mcap")
     for message in (policy, *requests):
         whole = message.ByteSize()
         message.DiscardUnknownFields()
@@ -52,49 +60,47 @@ def test_the_recording_parses_with_todays_messages():
     assert [(each.seed, len(each.model_actions)) for each in requests] == [(1, 32), (2, 32), (3, 32), (4, 32)]
 
 
-def test_the_recording_replays_whole_with_the_same_actions(tmp_path):
-    report = json_from("replay", RECORDING, "--checkpoint", TINY_EDGE, "--backend", "torch", "--cache-dir", tmp_path)
+def test_the_recording_replays_whole_with_the_same_actions(release, tmp_path):
+    report = json_from(
+        "replay", release / "recording.mcap", "--checkpoint", TINY_EDGE, "--backend", "torch", "--cache-dir", tmp_path
+    )
     [file], [policy] = report["files"], report["policies"]
     assert (file["requests"], file["damaged_records"], file["complete"]) == (4, 0, True)
-    assert [(each["request_id"], each["replayed_outcome"], each["passed"]) for each in report["requests"]] == [
-        ("30179ffc1651317e", "sent", True),
-        ("1c68441da341a6f6", "clamped", True),
-        ("d6ac892540be6c7b", "sent", True),
-        ("9a9cef10318c64b4", "sent", True),
-    ]
+    assert [each["request_id"] for each in report["requests"] if each["passed"]] == REQUEST_IDS[release]
+    assert [each["replayed_outcome"] for each in report["requests"]] == ["sent", "clamped", "sent", "sent"]
     assert policy["recorded_fingerprint"] == "3d90b3494e177359"
     assert [change for change in policy["changes"] if not change.startswith(MAY_CHANGE)] == []
 
 
-def test_recorded_observations_keep_their_hashes(tmp_path):
+def test_recorded_observations_keep_their_hashes(release, tmp_path):
     """A calibration is named after the hashes of its observations. The release gave this one the same name."""
-    result = build(tmp_path, "--backend", "torch", "--precision", "fp8", "--calibration", RECORDING)
+    result = build(tmp_path, "--backend", "torch", "--precision", "fp8", "--calibration", release / "recording.mcap")
     assert result.exit_code == 0, result.exception
     assert [path.name for path in tmp_path.glob("calibrations/*.json")] == ["be16666990a5f2930f6c.json"]
 
 
-def test_the_samples_are_named_as_these_tests_derive_keys():
-    for path in (RELEASED / "cache").glob("*/**/*.json"):
+def test_the_samples_are_named_as_these_tests_derive_keys(release):
+    for path in (release / "cache").glob("*/**/*.json"):
         if identity := json.loads(path.read_text()).get("identity"):
             assert released_digest(identity)[:20] in str(path)
 
 
-def test_manifests_open_whole(cache):
+def test_manifests_open_whole(release, cache):
     entries = {entry["name"]: entry for entry in json_from("cache", "list", "--cache-dir", cache)["entries"]}
     assert sorted(entries) == ENGINES
     for name, entry in entries.items():
-        manifest = stored(f"cache/engines/{name}/manifest.json")
+        manifest = stored(release, f"cache/engines/{name}/manifest.json")
         assert entry["state"] == "ok"
         assert entry["parity"] != "failed"
         for field in ("identity", "source", "created"):
             assert entry[field] == manifest[field]
 
 
-def test_a_manifest_still_guards_its_files(tmp_path):
-    folder = copy_of_cache(tmp_path)
+def test_a_manifest_still_guards_its_files(release, tmp_path):
+    folder = copy_of_cache(release, tmp_path)
     (folder / "engines/onnxruntime-encode-0bef6a06c7fd9a8392f0/model.onnx").write_bytes(b"engine")
     problems = [entry["problem"] for entry in json_from("cache", "list", "--cache-dir", folder)["entries"]]
-    assert "model.onnx has 6 bytes, and was stored with 387561" in problems
+    assert f"model.onnx has 6 bytes, and was stored with {ENCODER_BYTES[release]}" in problems
 
 
 def test_pruning_keeps_what_the_release_stored(cache):

@@ -1,4 +1,4 @@
-"""A program written against the release's commands, variables, client, proto or module names keeps working."""
+"""A program written against a release's commands, variables, client, proto or module names keeps working."""
 
 import inspect
 import re
@@ -14,27 +14,32 @@ import typer
 
 import evenstep_client
 from evenstep_service.commands import app
-from tests.compatibility.released import RELEASED, evenstep, stored
+from tests.compatibility.released import FIRST, RELEASES, each_release, evenstep, stored
+from tests.compatibility.withdrawn import WITHDRAWN
 from tests.support.cases import ROOT
 
-SURFACE = stored("surface.json")
-# The list was taken from the help, which also mentions other commands' flags, as in "a table from `bench --save`".
-ONLY_MENTIONED = {command: {"--no", "--save"} for command in SURFACE["flags"]}
+SURFACES = {release.name: stored(release, "surface.json") for release in RELEASES}
+# The first release's list was taken from the help, which also mentions other commands' flags.
+ONLY_MENTIONED = {command: {"--no", "--save"} for command in SURFACES[FIRST.name]["flags"]}
 ONLY_MENTIONED |= {"bench": {"--no"}, "replay": {"--save", "--record"}}
 # Rewritten before parsing. test_server.py starts its server with them.
 NVIDIA_FLAGS = {"--checkpoint-path", "--hf-revision", "--port"}
-# Every flag of `serve` and `build` read a variable. In the other commands, those that choose the policy did.
-POLICY_FLAGS = set(SURFACE["flags"]["verify"]) - ONLY_MENTIONED["verify"]
 WORLD_FLAGS = {"--geometries", "--max-frames", "--max-pixels", "--guardrail"}
 
 ALERTS = (
     "NoReadyReplica ReplicaDown SlowReplies DeadlineMisses QueueFull ServerErrors ActionLimitViolations Recompiled "
-    "EngineRebuilt BackendFallback SwapFailed RecordsDropped"
+    "EngineRebuilt BackendFallback ParityFailed SwapFailed RecordsDropped"
 )
 
 
-def released_flags(command):
-    return set(SURFACE["flags"][command]) - ONLY_MENTIONED[command] - NVIDIA_FLAGS - {"--help"}
+def offered(kind):
+    """(commit, name) for each of the flags' commands, the client's names or the metrics."""
+    return [(commit, name) for commit, surface in SURFACES.items() for name in surface[kind] if name not in WITHDRAWN]
+
+
+def released_flags(commit, command):
+    mentioned = ONLY_MENTIONED[command] if commit == FIRST.name else set()
+    return set(SURFACES[commit]["flags"][command]) - mentioned - NVIDIA_FLAGS - WITHDRAWN - {"--help"}
 
 
 def options_of(command):
@@ -44,26 +49,47 @@ def options_of(command):
     return {flag: option for option in found.params for flag in (*option.opts, *option.secondary_opts)}
 
 
-@pytest.mark.parametrize("command", SURFACE["flags"])
-def test_a_command_keeps_its_flags(command):
-    assert released_flags(command) - options_of(command).keys() == set()
+@pytest.mark.parametrize(("commit", "command"), offered("flags"))
+def test_a_command_keeps_its_flags(commit, command):
+    assert released_flags(commit, command) - options_of(command).keys() == set()
     assert evenstep(*command.split(), "--help").exit_code == 0
 
 
-@pytest.mark.parametrize("command", SURFACE["flags"])
-def test_a_command_keeps_its_variables(command):
-    flags, options = released_flags(command), options_of(command)
+@pytest.mark.parametrize(("commit", "command"), offered("flags"))
+def test_a_command_keeps_its_variables(commit, command):
+    flags, options = released_flags(commit, command), options_of(command)
+    # Every flag of `serve` read a variable. In the other commands, those that choose the policy did.
     if command != "serve":
-        flags &= POLICY_FLAGS | WORLD_FLAGS
-    assert flags
+        flags &= released_flags(commit, "verify") | WORLD_FLAGS
+    assert flags or command == "export"
     for flag in flags:
         variable = "EVENSTEP_" + flag.removeprefix("--no-").removeprefix("--").replace("-", "_").upper()
         read = options[flag].envvar or []
         assert variable in ([read] if isinstance(read, str) else read), flag
 
 
-@pytest.mark.parametrize(("name", "released"), SURFACE["client"].items())
-def test_the_client_keeps_its_signatures(name, released):
+def test_the_changelog_says_how_to_upgrade_from_whatever_was_withdrawn():
+    steps = "".join(re.findall(r"^### Upgrading$(.*?)(?=^##|\Z)", (ROOT / "CHANGELOG.md").read_text(), re.M | re.S))
+    assert [name for name in WITHDRAWN if not re.search(rf"`{re.escape(name)}(?![\w-])", steps)] == []
+
+
+def test_a_withdrawn_flag_is_gone_from_every_command():
+    assert WITHDRAWN & {flag for _, command in offered("flags") for flag in options_of(command)} == set()
+
+
+def test_every_package_has_the_version_that_the_changelog_begins_with():
+    version = re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1]
+    paths = [f"{folder}/pyproject.toml" for folder in (".", "clients", "clients/lerobot_policy_evenstep")]
+    for path in [*paths, "clients/cpp/CMakeLists.txt", "clients/ros2/package.xml", "clients/ros2/setup.py"]:
+        assert (
+            re.search(r'(?:version ?= ?"|<version>|evenstep VERSION )(\d+\.\d+\.\d+)', (ROOT / path).read_text())[1]
+            == version
+        ), path
+
+
+@pytest.mark.parametrize(("commit", "name"), offered("client"))
+def test_the_client_keeps_its_signatures(commit, name):
+    released = SURFACES[commit]["client"][name]
     assert name.partition(".")[0] in evenstep_client.__all__
     member = attrgetter(name)(evenstep_client)
     if inspect.isclass(member):
@@ -77,8 +103,9 @@ def test_the_client_keeps_its_signatures(name, released):
     assert positional == sorted(positional, reverse=True), "a new parameter must not shift the released ones"
 
 
-def test_the_proto_has_no_breaking_change():
-    command = [Path(sys.executable).with_name("buf"), "breaking", "--against", RELEASED / "api.binpb"]
+@each_release
+def test_the_proto_has_no_breaking_change(release):
+    command = [Path(sys.executable).with_name("buf"), "breaking", "--against", release / "api.binpb"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -99,7 +126,8 @@ def test_names_in_entry_points_and_ray_configs_stay(module, function):
 def test_the_command_keeps_its_entry_point():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert project["scripts"]["evenstep"] == "evenstep_service.commands:main"
-    assert {"bench", "cluster", "guardrail", "tensorrt", "tensorrt-rtx"} <= project["optional-dependencies"].keys()
+    extras = {"bench", "cluster", "datasets", "guardrail", "sampler", "tensorrt", "tensorrt-rtx"}
+    assert extras <= project["optional-dependencies"].keys()
 
 
 def test_modules_scripts_and_make_targets_stay():
@@ -113,6 +141,7 @@ def test_modules_scripts_and_make_targets_stay():
     assert [path for path in paths if not (ROOT / path).is_file()] == []
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
     assert {"help", "setup", "demo", "test", "soak", "gpu-check", "lint", "stubs"} <= set(targets)
+    assert {f"test-{kind}" for kind in ("fast", "system", "integrations", "null-gpu", "floors")} <= set(targets)
 
 
 def test_the_simulator_keeps_its_gymnasium_id():

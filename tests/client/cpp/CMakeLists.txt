@@ -2,6 +2,7 @@
 cmake_minimum_required(VERSION 3.16)
 project(evenstep_tests CXX)
 
+# The first release's version, which programs written for it still ask for.
 find_package(evenstep 0.1 REQUIRED)
 
 add_library(common OBJECT forbidden.cc)
