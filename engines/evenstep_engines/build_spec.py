@@ -8,7 +8,6 @@ from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, GraphSpec, Scales
 from evenstep_engines.cache.identity import Identity, execution_identity
 from evenstep_engines.fp8_export import with_precision_decided
-from evenstep_engines.memory import free_memory, memory_needs
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.plan import Plan
 from evenstep_policy.checkpoint import Checkpoint
@@ -151,18 +150,3 @@ def make_build_spec(
         spec.name: execution_identity(spec, backend, options.cache_folder) for spec in specs
     }
     return PolicyBuildSpec(checkpoint, options, backend, precision, specs, identities, settings)
-
-
-def with_offloading_decided(
-    checkpoint: Checkpoint, settings: PolicySettings, options: EngineOptions, backend: Backend
-) -> EngineOptions:
-    """Unless the user has said, the text tower goes to the host only where the GPU cannot hold it."""
-    if options.offload_text is not None or not can_offload(backend):
-        return options
-    needs = memory_needs(largest_specs(checkpoint, settings, options, backend), on_gpu=True)
-    return replace(options, offload_text=True) if needs.device > free_memory(on_gpu=True).device else options
-
-
-def can_offload(backend: Backend) -> bool:
-    """Whether that frees any memory."""
-    return uses_gpu(backend) and not cuda.shares_host_memory()

@@ -37,7 +37,6 @@ class EngineOptions:
         None, "Pairs a robot's cameras, state and action with a dataset's features: 'NAME=FEATURE ...'."
     )
     costs: Path | None = setting(None, "A table from `bench --save`, to schedule by instead of the warm-up's timings.")
-    compile: bool = setting(False, "Run the torch backend's compiled path on the CPU too.")
     build: bool = setting(True, "Build engines that the cache lacks; --no-build refuses instead.")
     offload_text: bool | None = setting(
         None, "Keep the text tower on the host, which slows new prompts. Default: only if the GPU is too small."
@@ -67,8 +66,6 @@ class EngineOptions:
             raise SettingsError(f"parity: got {self.parity!r:.40}, need enforce or warn")
         if self.backend not in ("auto", *BACKENDS):
             raise SettingsError(f"backend: got {self.backend!r}, need one of auto, {', '.join(BACKENDS)}")
-        if self.compile and self.backend not in ("auto", "torch"):
-            raise SettingsError(f"compile: only the torch backend has it, and the backend is {self.backend}")
         if self.prompt_cache_bytes < 0:
             raise SettingsError(f"prompt_cache_bytes: got {self.prompt_cache_bytes}, need 0 or more")
         object.__setattr__(self, "precision", _PRECISION_ALIASES.get(self.precision or "", self.precision))

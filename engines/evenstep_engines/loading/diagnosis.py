@@ -15,14 +15,9 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, GraphSpec
-from evenstep_engines.build_spec import (
-    chosen_settings,
-    largest_specs,
-    uses_gpu,
-    warnings_about,
-    with_offloading_decided,
-)
+from evenstep_engines.build_spec import chosen_settings, uses_gpu, warnings_about
 from evenstep_engines.cache.build_needs import build_needs
+from evenstep_engines.loading.candidates import candidates
 from evenstep_engines.loading.fallback import survey_backends
 from evenstep_engines.memory import free_memory, graph_weight_bytes, memory_needs, size_text
 from evenstep_engines.options import EngineOptions
@@ -36,7 +31,6 @@ _MENDS = {
     "has no bfloat16": "CUDA_VISIBLE_DEVICES='' evenstep serve ...",
     "tensorrt": "pip install '.[tensorrt]'",
     "Triton needs a C compiler": "apt-get install gcc",
-    "C++ compiler": "apt-get install g++",
     "needs Triton": "pip install triton",
     "onnxruntime": "pip install onnxruntime",
     "it has no": "leave out --precision",
@@ -86,7 +80,7 @@ def diagnose(
     usable = _find_backends(found, options)
     if source is not None and usable:
         try:
-            _find_needs(found, *outline_checkpoint(source, revision, base), settings, options, usable[0])
+            _find_needs(found, *outline_checkpoint(source, revision, base), settings, options, usable)
         except EvenstepError as error:
             found.problems.append(Problem("error", str(error), "correct that, and run `evenstep doctor` again"))
     return found
@@ -112,12 +106,12 @@ def _find_gpu(found: Diagnosis) -> None:
 
 
 def _find_backends(found: Diagnosis, options: EngineOptions) -> list[Backend]:
-    candidates = survey_backends(options)
-    usable = [backend for backend, obstacle in candidates if obstacle is None]
-    found.backends = {backend.label: obstacle for backend, obstacle in candidates}
+    surveyed = survey_backends(options)
+    usable = [backend for backend, obstacle in surveyed if obstacle is None]
+    found.backends = {backend.label: obstacle for backend, obstacle in surveyed}
     found.backend = usable[0].label if usable else None
     blocked: dict[str, list[str]] = {}
-    for backend, obstacle in candidates:
+    for backend, obstacle in surveyed:
         if obstacle is not None:
             blocked.setdefault(obstacle, []).append(backend.label)
     for obstacle, labels in blocked.items():
@@ -132,13 +126,12 @@ def _find_needs(
     download_bytes: int | None,
     overrides: dict[str, Any],
     options: EngineOptions,
-    backend: Backend,
+    backends: list[Backend],
 ) -> None:
     for warning in warnings_about(checkpoint, overrides):
         found.problems.append(Problem("warning", warning, "settle that before it drives a robot"))
-    settings, on_gpu = chosen_settings(checkpoint, overrides), uses_gpu(backend)
-    options = with_offloading_decided(checkpoint, settings, options, backend)
-    specs = largest_specs(checkpoint, settings, options, backend)
+    first = next(candidates(checkpoint, chosen_settings(checkpoint, overrides), options, backends))
+    backend, options, specs, on_gpu = first.backend, first.options, first.largest_specs, uses_gpu(first.backend)
     found.checkpoint = {
         "name": checkpoint.name,
         "family": checkpoint.config.family,

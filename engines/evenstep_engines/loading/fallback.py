@@ -3,16 +3,19 @@
 import gc
 import logging
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 
 from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.kernels import backend_obstacle
+from evenstep_engines.build_spec import chosen_precision
 from evenstep_engines.errors import EngineError, OutOfMemory, ParityError
+from evenstep_engines.kernel_names import AUTO
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.errors import EvenstepError, SettingsError
@@ -25,29 +28,47 @@ _ON_A_GPU = ("tensorrt", "tensorrt-opset20", "torch", "torch-uncompiled")
 _ON_THE_CPU = ("onnxruntime", "torch")
 
 
-class Candidate(NamedTuple):
+@dataclass
+class Candidate:
+    """One way to start."""
+
     backend: Backend
-    obstacle: str | None  # why it cannot serve here with these options
+    options: EngineOptions
+    failure: EngineError | None = field(default=None, init=False)  # why it did not start, once it has been tried
+
+    def __str__(self) -> str:
+        """As it would follow `--backend` on the command line."""
+        words = [self.backend.label]
+        if self.options.kernels != AUTO:
+            words += ["--kernels", self.options.kernels]
+        if self.options.offload_text:
+            words.append("--offload-text")
+        return " ".join(words)
 
 
-def survey_backends(options: EngineOptions) -> list[Candidate]:
-    """The one that was named, or all that `auto` considers on this machine, best first."""
-    if options.backend != "auto" or options.compile:
-        backends = [get_backend("torch" if options.backend == "auto" else options.backend, options.compile)]
-    else:
-        backends = [get_backend(label) for label in (_ON_A_GPU if cuda.compute_capability() else _ON_THE_CPU)]
-    return [Candidate(backend, _obstacle(backend, options)) for backend in backends]
+C = TypeVar("C", bound=Candidate)
+
+
+def survey_backends(options: EngineOptions) -> list[tuple[Backend, str | None]]:
+    """The backend that was named, or all that `auto` considers here, best first, each with why it cannot serve."""
+    automatic = _ON_A_GPU if cuda.compute_capability() else _ON_THE_CPU
+    backends = map(get_backend, automatic if options.backend == "auto" else [options.backend])
+    return [(backend, _unsupported_reason(backend, options)) for backend in backends]
 
 
 def candidate_backends(options: EngineOptions) -> list[Backend]:
-    """Never empty: where none can serve, the last is left to say why. It may still be able to build."""
-    candidates = survey_backends(options)
-    usable = [backend for backend, obstacle in candidates if obstacle is None] or [_last(candidates, options)]
-    if len(candidates) > 1:
-        for backend, obstacle in candidates:
+    """The backends that can serve, best first. Where none can, one is left to say why, and may still build."""
+    surveyed = survey_backends(options)
+    usable = [backend for backend, reason in surveyed if reason is None]
+    if not usable:
+        # Where kernels were asked for, torch has more to say about them than its uncompiled fallback.
+        usable = [get_backend("torch") if options.asked_kernels and surveyed[1:] else surveyed[-1][0]]
+    if surveyed[1:]:
+        for backend, reason in surveyed:
             if backend not in usable:
-                logger.info("backend auto: not %s, because %s", backend.label, obstacle)
+                logger.info("backend auto: not %s, because %s", backend.label, reason)
         logger.info("backend auto: %s", ", then ".join(backend.label for backend in usable))
+    chosen_precision(options, usable[0])
     return usable
 
 
@@ -57,22 +78,30 @@ def runnable(backend: Backend) -> Backend:
     return backend
 
 
-def with_fallback(load: Callable[[Backend], T], backends: Sequence[Backend], observer: Observer) -> T:
-    """Loads on the first backend whose engines work."""
-    for backend, following in zip(backends, backends[1:], strict=False):
+def start_first(candidates: Iterable[C], start: Callable[[C], T], observer: Observer) -> T:
+    """Starts each candidate in turn until one works. If none does, the last one's error is raised."""
+    failed: C | None = None
+    for candidate in candidates:
+        if failed is not None:
+            _report_fallback(failed, candidate, observer)
+            free_failed_engine()
         try:
-            with blamed_on(backend, "start"):
-                return load(backend)
+            with blamed_on(candidate.backend, "start"):
+                return start(candidate)
         except EngineError as error:
-            if cuda.is_lost():
-                advice = f"the GPU cannot be used again by this process, so start with --backend {following.label}"
-                raise EngineError(f"{error}; {advice}") from None
-            # As text: a handler may keep the record, and through the error the failed engine's memory.
-            logger.error("FALLING BACK from %s to %s: %s", backend.label, following.label, str(error))
-            observer.fell_back(backend.label, "parity" if isinstance(error, ParityError) else "engine")
-        free_failed_engine()
-    with blamed_on(backends[-1], "start"):
-        return load(backends[-1])
+            # A new error, since the traceback of this one holds the failed engine's memory.
+            failed, candidate.failure = candidate, type(error)(*error.args)
+    assert failed and failed.failure
+    raise failed.failure
+
+
+def _report_fallback(failed: Candidate, following: Candidate, observer: Observer) -> None:
+    if cuda.is_lost():
+        advice = f"the GPU cannot be used again by this process, so start with --backend {following}"
+        raise EngineError(f"{failed.failure}; {advice}")
+    logger.error("FALLING BACK from %s to %s: %s", str(failed), str(following), str(failed.failure))
+    if following.backend is not failed.backend or following.options.offload_text != failed.options.offload_text:
+        observer.fell_back(failed.backend.label, "parity" if isinstance(failed.failure, ParityError) else "engine")
 
 
 def free_failed_engine() -> None:
@@ -96,13 +125,7 @@ def blamed_on(backend: Backend, action: str) -> Iterator[None]:
         raise EngineError(f"{backend.label} could not {action}: {cause}") from error
 
 
-def _last(candidates: Sequence[Candidate], options: EngineOptions) -> Backend:
-    """Where kernels were asked for, torch has more to say about them than its uncompiled fallback."""
-    able = [backend for backend, _ in candidates if backend.label == "torch" and options.asked_kernels]
-    return able[0] if able else candidates[-1].backend
-
-
-def _obstacle(backend: Backend, options: EngineOptions) -> str | None:
+def _unsupported_reason(backend: Backend, options: EngineOptions) -> str | None:
     if options.precision not in (None, *backend.precisions):
         return f"it has no {options.precision}"
     for name in options.asked_kernels:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -11,30 +11,18 @@ from typing import Any, cast
 import torch
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Backend, Engine, HostEngine
+from evenstep_engines.backends.base import Engine, HostEngine
 from evenstep_engines.backends.devices import selected
-from evenstep_engines.build_spec import (
-    BuildSpec,
-    PolicyBuildSpec,
-    can_offload,
-    chosen_precision,
-    chosen_settings,
-    largest_specs,
-    make_build_spec,
-    uses_gpu,
-    warnings_about,
-    with_offloading_decided,
-)
+from evenstep_engines.build_spec import BuildSpec, PolicyBuildSpec, chosen_settings, uses_gpu, warnings_about
 from evenstep_engines.cache.engines import Entry
 from evenstep_engines.cache.identity import Identity, policy_fingerprint
 from evenstep_engines.cache.verdict import Verdict
-from evenstep_engines.calibration import find_scales
 from evenstep_engines.costs import Costs, CostTable, read_costs
-from evenstep_engines.errors import EngineError, OutOfMemory
-from evenstep_engines.fp8_export import report_precision, with_precision_decided
+from evenstep_engines.kernel_names import kernels_text
+from evenstep_engines.loading.candidates import PolicyCandidate, candidates
 from evenstep_engines.loading.devices import launch_on_devices, other_devices, with_checks_of
-from evenstep_engines.loading.fallback import blamed_on, candidate_backends, free_failed_engine, runnable, with_fallback
-from evenstep_engines.loading.kernel_choice import reject_choice, with_asked_kernels, with_chosen_kernels
+from evenstep_engines.loading.fallback import blamed_on, candidate_backends, runnable, start_first
+from evenstep_engines.loading.kernel_choice import kernels_in
 from evenstep_engines.loading.launch import close_failed, fetch_engines, load_engine, timed
 from evenstep_engines.loading.room import Room
 from evenstep_engines.loading.video_codecs import DiffusersCodecs
@@ -95,51 +83,33 @@ def load_policy(
     calibration: Sequence[Observation] = (),
     on_device: OnDevice = run_here,
     base: str | None = None,
+    time_kernels: bool = True,
 ) -> LoadedPolicy:
-    """`settings` override the checkpoint's. Without `warm`, the first call of each shape counts as a recompile.
+    """Starts the first of the policy's `candidates` that works. `settings` override the checkpoint's.
 
-    All computing on the device goes through `on_device` in short pieces, so another policy can serve meanwhile.
+    Without `warm`, the first call of each shape counts as a recompile. All computing on the device goes through
+    `on_device` in short pieces, so another policy can serve meanwhile; timing kernels would slow that one.
     """
     backends, seconds = candidate_backends(options), dict[str, float]()
-    chosen_precision(options, runnable(backends[0]))
+    runnable(backends[0])
     with timed(seconds, "open"):
         opened = _open(checkpoint, revision, base)
         tokenizer = load_tokenizer(opened)  # before the build, which may take minutes
-    for doubt in warnings_about(opened, settings):
-        logger.warning("%s", doubt)
+    for warning in warnings_about(opened, settings):
+        logger.warning("%s", warning)
 
-    def load(options: EngineOptions, backend: Backend) -> LoadedPolicy:
+    def start(candidate: PolicyCandidate) -> LoadedPolicy:
         # Hashing the weights takes minutes, so refuse first. FP8's needs are known only once its scales are.
         if options.precision != "fp8":
-            specs = largest_specs(opened, chosen_settings(opened, settings), options, backend)
-            require_memory(specs, uses_gpu(backend))
+            require_memory(candidate.largest_specs, uses_gpu(candidate.backend))
         with timed(seconds, "identity"):
-            asked = _build_spec(opened, settings, options, backend, calibration, observer, on_device)
-        with timed(seconds, "engines"):
-            build = with_chosen_kernels(asked, observer, may_time=warm)
-        if build is not asked:
-            try:
-                with blamed_on(backend, "start"):
-                    return _load(build, tokenizer, observer, warm, on_device, seconds)
-            except EngineError as error:
-                if not isinstance(error, OutOfMemory):  # which may pass
-                    reject_choice(asked, build, str(error))
-                if cuda.is_lost():
-                    raise EngineError(f"{error}; the next start does without the kernels that were chosen") from None
-                logger.error("FALLING BACK from kernels that were chosen: %s", str(error))
-            free_failed_engine()
-        return _load(asked, tokenizer, observer, warm, on_device, seconds)
+            build = candidate.build_spec(calibration, observer, on_device, time_kernels and warm)
+        loaded = _load(build, tokenizer, observer, warm, on_device, seconds)
+        if candidate.instead_of:
+            candidate.instead_of.reject_kernels()
+        return loaded
 
-    options = _with_offloading(opened, settings, options, backends[0])
-    try:
-        return with_fallback(partial(load, options), backends, observer)
-    except OutOfMemory as error:
-        if options.offload_text is not None or not can_offload(backends[0]):
-            raise
-        logger.error("FALLING BACK to --offload-text: %s", str(error))
-        observer.fell_back(backends[-1].label, "engine")
-    free_failed_engine()
-    return with_fallback(partial(load, replace(options, offload_text=True)), backends, observer)
+    return start_first(candidates(opened, chosen_settings(opened, settings), options, backends), start, observer)
 
 
 def build_engines(
@@ -150,12 +120,9 @@ def build_engines(
     revision: str | None = None,
     calibration: Sequence[Observation] = (),
 ) -> list[Entry]:
-    """The backend need not be able to run them here."""
-    backend = candidate_backends(options)[0]
-    chosen_precision(options, backend)
-    # Not offloaded unless asked: a server may be using the GPU's memory now that the next start will have.
-    build = _build_spec(_open(checkpoint, revision), settings, options, backend, calibration, observer)
-    return fetch_engines(_with_stored_kernels(build), observer, retry_failed=True)
+    """Builds and stores the first candidate's engines. The backend need not be able to run them here."""
+    candidate = _first_candidate(checkpoint, revision, settings, options, runs=False)
+    return fetch_engines(candidate.build_spec(calibration, observer), observer, retry_failed=True)
 
 
 def verify_engines(
@@ -166,11 +133,9 @@ def verify_engines(
     revision: str | None = None,
     calibration: Sequence[Observation] = (),
 ) -> tuple[BuildSpec, dict[str, Verdict]]:
-    """Judges the engines that `load_policy` would try first, whatever verdicts are stored, and stores the new ones."""
-    backend, opened = runnable(candidate_backends(options)[0]), _open(checkpoint, revision)
-    options = _with_offloading(opened, settings, options, backend)
-    build = _with_stored_kernels(_build_spec(opened, settings, options, backend, calibration, observer))
-    require_memory(build.specs, uses_gpu(backend))
+    """Judges the first candidate's engines, whatever verdicts are stored, and stores the new ones."""
+    build = _first_candidate(checkpoint, revision, settings, options, runs=True).build_spec(calibration, observer)
+    require_memory(build.specs, uses_gpu(build.backend))
 
     def judged(part: BuildSpec) -> dict[str, Verdict]:
         entries = fetch_engines(part, observer)
@@ -192,11 +157,19 @@ def outline_policy(
     calibration: Sequence[Observation] = (),
 ) -> tuple[Policy, CostTable | None]:
     """A policy without engines, which can say what calls a request would make but cannot make them."""
+    build = _first_candidate(checkpoint, revision, settings, options, runs=False).build_spec(calibration, _SILENT)
+    graphs, tokenizer = GraphRunner(cast(Engine, HostEngine()), build.specs, _SILENT), load_tokenizer(build.checkpoint)
+    return Policy(build.checkpoint.config, build.settings, tokenizer, graphs, PromptCache(0)), _costs(build)
+
+
+def _first_candidate(
+    checkpoint: CheckpointSource, revision: str | None, settings: Mapping[str, Any], options: EngineOptions, runs: bool
+) -> PolicyCandidate:
+    backends = candidate_backends(options)
+    if runs:
+        runnable(backends[0])
     opened = _open(checkpoint, revision)
-    backend = candidate_backends(options)[0]
-    build = _with_stored_kernels(_build_spec(opened, settings, options, backend, calibration, _SILENT))
-    graphs = GraphRunner(cast(Engine, HostEngine()), build.specs, _SILENT)
-    return Policy(opened.config, build.settings, load_tokenizer(opened), graphs, PromptCache(0)), _costs(build)
+    return next(candidates(opened, chosen_settings(opened, settings), options, backends, by_free_memory=runs))
 
 
 def _load(
@@ -214,6 +187,8 @@ def _load(
         cache = PromptCache(_prompt_cache_bytes(build))
         policy = on_device(partial(Policy, build.checkpoint.config, build.settings, tokenizer, graphs, cache))
         on_failure.pop_all()
+    if uses_gpu(build.backend):
+        logger.info("kernels: %s", kernels_text(kernels_in(build)))
     return LoadedPolicy(
         policy=policy,
         checkpoint=build.checkpoint,
@@ -230,22 +205,9 @@ def _load(
     )
 
 
-def _with_stored_kernels(build: PolicyBuildSpec) -> PolicyBuildSpec:
-    return with_chosen_kernels(build, _SILENT, may_time=False)
-
-
 def _costs(build: PolicyBuildSpec) -> CostTable | None:
     table = build.options.costs
     return None if table is None else read_costs(table, build.answering, build.specs[0].plan.shapes())
-
-
-def _with_offloading(
-    checkpoint: Checkpoint, overrides: Mapping[str, Any], options: EngineOptions, backend: Backend
-) -> EngineOptions:
-    decided = with_offloading_decided(checkpoint, chosen_settings(checkpoint, overrides), options, backend)
-    if decided.offload_text and not options.offload_text:
-        logger.warning("the GPU cannot hold the whole model, so the text tower stays on the host (--offload-text)")
-    return decided
 
 
 def _prompt_cache_bytes(build: PolicyBuildSpec) -> int:
@@ -261,20 +223,3 @@ def _prompt_cache_bytes(build: PolicyBuildSpec) -> int:
 
 def _open(source: CheckpointSource, revision: str | None, base: str | None = None) -> Checkpoint:
     return source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, base)
-
-
-def _build_spec(
-    checkpoint: Checkpoint,
-    overrides: Mapping[str, Any],
-    options: EngineOptions,
-    backend: Backend,
-    calibration: Sequence[Observation],
-    observer: Observer,
-    on_device: OnDevice = run_here,
-) -> PolicyBuildSpec:
-    settings = chosen_settings(checkpoint, overrides)
-    options = with_precision_decided(checkpoint, settings, options, backend)
-    report_precision(checkpoint, settings, options, backend)
-    is_fp8 = options.precision == "fp8"
-    scales = find_scales(checkpoint, settings, options, calibration, observer, on_device) if is_fp8 else None
-    return with_asked_kernels(make_build_spec(checkpoint, settings, options, backend, scales))

@@ -44,7 +44,7 @@ class Variants:
         on_device: OnDevice,
     ) -> None:
         self._main, self._on_device = main, on_device
-        backend, own = get_backend(main.backend, options.compile), main.graphs.specs["denoise"].geometry
+        backend, own = get_backend(main.backend), main.graphs.specs["denoise"].geometry
         pool = main.graphs.specs["denoise"].pool
         # FP8 scales were measured at the main policy's size, and hold for no other.
         self._options = options = replace(options, precision=base_precision(options, backend), calibration=None)

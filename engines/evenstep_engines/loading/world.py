@@ -13,7 +13,7 @@ from evenstep_engines.cache.engines import Entry
 from evenstep_engines.cache.identity import execution_identity
 from evenstep_engines.cache.verdict import Verdict
 from evenstep_engines.loading.devices import checked_device, launch_on_devices
-from evenstep_engines.loading.fallback import candidate_backends, runnable, with_fallback
+from evenstep_engines.loading.fallback import Candidate, candidate_backends, runnable, start_first
 from evenstep_engines.loading.joined import EagerGraphs, JoinedGraphs
 from evenstep_engines.loading.launch import fetch_engines
 from evenstep_engines.loading.policy import LoadedPolicy
@@ -120,12 +120,12 @@ def load_world(
     def start(build: BuildSpec, together: Plan) -> tuple[GraphRunner, dict[str, Verdict]]:
         return launch_on_devices(build, observer, warm, on_device, {}, together)
 
-    def load(backend: Backend) -> LoadedWorld:
-        return LoadedWorld(checkpoint, options, backend, geometries, policy, start)
+    def load(candidate: Candidate) -> LoadedWorld:
+        return LoadedWorld(checkpoint, options, candidate.backend, geometries, policy, start)
 
-    backends = [get_backend(policy.backend, options.compile)] if policy else candidate_backends(options)
+    backends = [get_backend(policy.backend)] if policy else candidate_backends(options)
     runnable(backends[0])
-    return with_fallback(load, backends, observer)
+    return start_first([Candidate(backend, options) for backend in backends], load, observer)
 
 
 def build_world_engines(

@@ -58,7 +58,7 @@ class Loader:
         http: HttpOptions = NO_HTTP,
     ) -> None:
         self._service, self._source, self._metrics, self._world = service, source, metrics, world
-        self._http = http
+        self._http, self._is_serving = http, False
 
     async def load_first(self) -> None:
         with StartupProgress() as display:
@@ -88,6 +88,7 @@ class Loader:
 
     def _install(self, policy: "LoadedPolicy | None", world: "LoadedWorld | None", http: HttpPolicies | None) -> None:
         self._service.install(policy, world, http)
+        self._is_serving = True
         if world is not None:
             self._metrics.describe_world(world)
         if http is not None:
@@ -159,7 +160,7 @@ class Loader:
         return policy, world
 
     def _load_policy(self, source: PolicySource, observer: Observer) -> "LoadedPolicy":
-        loaded = load_source(source, observer, on_device=self._on_device)
+        loaded = load_source(source, observer, on_device=self._on_device, time_kernels=not self._is_serving)
         if self._service.options.decode_video:  # every OpenPI request will need it
             try:
                 check_rollout(loaded.policy)
@@ -205,7 +206,11 @@ def calibration_of(source: PolicySource) -> Sequence[Observation]:
 
 
 def load_source(
-    source: PolicySource, observer: Observer, warm: bool = True, on_device: OnDevice = run_here
+    source: PolicySource,
+    observer: Observer,
+    warm: bool = True,
+    on_device: OnDevice = run_here,
+    time_kernels: bool = True,
 ) -> "LoadedPolicy":
     calibration, started = calibration_of(source), time.perf_counter()
     from evenstep_engines.loading.policy import load_policy
@@ -221,6 +226,7 @@ def load_source(
         calibration,
         on_device,
         source.base,
+        time_kernels,
     )
     logger.info(
         "loaded %r (%s): %s, %s, on %s; fingerprint %s",

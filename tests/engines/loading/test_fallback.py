@@ -10,7 +10,7 @@ from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.backends.torch import TorchBackend
 from evenstep_engines.build_spec import chosen_settings, make_build_spec, policy_specs
 from evenstep_engines.errors import EngineError, OutOfMemory
-from evenstep_engines.loading.fallback import with_fallback
+from evenstep_engines.loading.fallback import Candidate, start_first
 from evenstep_engines.loading.launch import launch
 from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.memory import DoesNotFit, graph_weight_bytes
@@ -78,12 +78,13 @@ def test_any_error_is_one_line_and_under_auto_the_next_backend_answers(stage, er
 
 
 def test_a_lost_gpu_names_the_backend_to_restart_with(monkeypatch):
-    def load(backend):
+    def load(candidate):
         raise RuntimeError("an illegal memory access was encountered")
 
+    candidates = [Candidate(get_backend(label), EngineOptions()) for label in ("torch", "torch-uncompiled")]
     monkeypatch.setattr(cuda, "is_lost", lambda: True)
     with pytest.raises(EngineError, match="illegal memory access.*start with --backend torch-uncompiled$"):
-        with_fallback(load, [get_backend("torch"), get_backend("torch-uncompiled")], Observer())
+        start_first(candidates, load, Observer())
 
 
 def test_too_little_memory_is_refused_before_anything_is_built(monkeypatch, tmp_path):
