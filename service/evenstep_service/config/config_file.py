@@ -15,6 +15,7 @@ DEMO = "demo"  # a folder of that name is ./demo
 _MAX_BYTES = 2**20
 _LISTS_OF_WORDS = ("geometries", "parts")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_ALWAYS_ON = re.compile(r"\b(fused-adds|fused-rope|compiled-encoder)\b[, ]*")
 _NEEDS = {
     bool: "true or false",
     int: "a whole number",
@@ -32,7 +33,7 @@ def read_config(path: Path, kinds: Mapping[str, Any], known: Collection[str]) ->
     if (version := content.pop("version", FORMAT_VERSION)) != FORMAT_VERSION or isinstance(version, bool):
         raise SettingsError(f"{path}: version: got {version!r:.40}, need {FORMAT_VERSION}")
     values = {}
-    for written, value in content.items():
+    for written, value in _migrated(content).items():
         key = written.replace("-", "_")
         if isinstance(value, dict):
             raise SettingsError(f"{path}: {written!r:.80} is a table; need every key at the top, under no [heading]")
@@ -48,6 +49,15 @@ def read_config(path: Path, kinds: Mapping[str, Any], known: Collection[str]) ->
             except ValueError as error:
                 raise SettingsError(f"{path}: {written}: {error}") from None
     return values
+
+
+def _migrated(content: dict[str, Any]) -> dict[str, Any]:
+    """Rewrites what files for 0.1 may hold: `compile`, which chose torch, and kernels that are now always on."""
+    if content.pop("compile", False) is True and content.get("backend", "auto") == "auto":
+        content["backend"] = "torch"
+    if isinstance(kernels := content.get("kernels"), str) and _ALWAYS_ON.search(kernels):
+        content["kernels"] = _ALWAYS_ON.sub("", kernels).strip(", ") or "stock"
+    return content
 
 
 def _parse(path: Path) -> dict[str, Any]:

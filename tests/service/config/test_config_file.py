@@ -196,3 +196,18 @@ def test_help_has_titled_groups_within_80_columns(command):
     assert max(map(len, text.splitlines())) <= 80
     order = ["--config FILE", "\nModel:", "  --checkpoint", "\nEngines:", "  --backend", "\nPolicy settings:"]
     assert sorted(order, key=text.index) == order
+
+
+@pytest.mark.parametrize(
+    ("text", "backend", "kernels"),
+    [
+        ("compile = false", "auto", "auto"),
+        ("compile = true", "torch", "auto"),
+        ('kernels = "cudnn,fused-adds,fused-rope"', "auto", "cudnn"),
+        ('kernels = "compiled-encoder"', "auto", "stock"),
+    ],
+)
+def test_a_file_with_withdrawn_settings_still_opens(run, tmp_path, text, backend, kernels):
+    (path := tmp_path / "old.toml").write_text(f'version = 1\ncheckpoint = "demo"\n{text}\n')
+    options = run("serve", "--config", path)[0].options
+    assert (options.backend, options.kernels) == (backend, kernels)
