@@ -11,6 +11,7 @@ AUTO, STOCK = "auto", "stock"
 ATTENTIONS = {"torch": ("masked", "flash", "cudnn", "split", "flash3"), "tensorrt": ("masked", "lengths", "folded")}
 FUSIONS = ("fused-adds", "fused-rope", "fused-up")
 COMPILED_ENCODER = "compiled-encoder"
+FUSED_UP = "fused-up"
 # These change the rounding, so they are never chosen unasked.
 FP8_ATTENTION, FAST_ACCUMULATION = TRADES = ("fp8-attention", "fast-accumulation")
 FP8_ATTENTIONS = {"torch": ("flash3",), "tensorrt": ("lengths", "folded")}  # those that can; the first is the default

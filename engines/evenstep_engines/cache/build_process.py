@@ -1,34 +1,26 @@
 """Builds engines in subprocesses, which keeps the exporter's memory and its hold on the GIL away from serving."""
 
 import errno
-import gc
-import logging
 import os
-import pickle
 import re
 import resource
 import shutil
 import signal
-import subprocess
 import sys
-import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from evenstep_engines.cache.worker import serve_orders, start_worker
 from evenstep_engines.errors import EngineError
+from evenstep_engines.worker import CallFailed, Worker
 from evenstep_policy.errors import CheckpointError, EvenstepError
 
 if TYPE_CHECKING:
     from evenstep_engines.backends.base import GraphSpec
 
-logger = logging.getLogger(__name__)
-
 _FIRST, _COMPILE = "first", "compile"
-_NICENESS = 3
 _RETIRE_AFTER_BYTES = 2 * 2**30  # the allocator keeps what a build peaked at, and only exiting gives it back
 _FULL_BELOW_BYTES = 2**16
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -72,9 +64,8 @@ class Builder:
     """
 
     def __init__(self, stack: ExitStack, retire_after_bytes: int = _RETIRE_AFTER_BYTES) -> None:
-        self._stacks = {step: stack.enter_context(ExitStack()) for step in (_FIRST, _COMPILE)}
+        self._workers = {step: stack.enter_context(closing(Worker())) for step in (_FIRST, _COMPILE)}
         self._retire_after_bytes = retire_after_bytes
-        self._workers: dict[str, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
 
     def build(
         self, backend: str, spec: "GraphSpec", folder: Path, version: str = "", cache_folder: Path | None = None
@@ -92,52 +83,22 @@ class Builder:
         raise BuildError(f"cannot build the {spec.graph} engine for {backend}: {reply.problem}", reply.blame)
 
     def _run(self, order: _Order) -> _Reply:
-        if order.step not in self._workers:
-            self._workers[order.step] = self._stacks[order.step].enter_context(_worker())
-        process, log = self._workers[order.step]
-        reply = _ask(process, tuple(order))
-        if reply.problem is not None:
-            log.seek(0)
-            logger.debug("the builder's output:\n%s", log.read().decode(errors="replace"))
+        worker = self._workers[order.step]
+        try:
+            reply = worker.call(_build, order)
+        except CallFailed as failure:
+            return _reply_to(failure)
         if reply.problem is not None or reply.peak_bytes > self._retire_after_bytes:
-            del self._workers[order.step]
-            self._stacks[order.step].close()
+            worker.close()
         return reply
 
 
-def _ask(process: subprocess.Popen[bytes], order: tuple[Any, ...]) -> _Reply:
-    assert process.stdin and process.stdout
-    try:
-        process.stdin.write(pickle.dumps(order))
-        process.stdin.flush()
-        return _Reply(*pickle.load(process.stdout))
-    except (EOFError, BrokenPipeError):
-        if (status := process.wait()) == -signal.SIGKILL:
-            return _Reply("the builder was killed, perhaps for lack of memory", "memory")
-        if status in _STOPPED:
-            return _Reply("the builder was stopped")
-        return _Reply("the builder crashed", "engine")
-
-
-@contextmanager
-def _worker() -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes]]]:
-    with tempfile.TemporaryFile() as log:
-        process = start_worker(__name__, log)
-        try:
-            with suppress(OSError):  # the policy that is serving needs the cores more
-                os.setpriority(os.PRIO_PROCESS, process.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
-            yield process, log
-        finally:
-            process.kill()
-            with suppress(BrokenPipeError):
-                process.communicate()
-
-
-def _serve_builds() -> None:
-    gc.set_threshold(1_000_000)  # tracing makes millions of small objects, and the default rescans them constantly
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # A plain tuple, because the parent cannot name a class of __main__. A graph's weights sit in reference cycles.
-    serve_orders(lambda order: tuple(_build(_Order(*order))), after_reply=gc.collect)
+def _reply_to(failure: CallFailed) -> _Reply:
+    if failure.status is None:
+        return _Reply(str(failure))
+    if failure.status == -signal.SIGKILL:
+        return _Reply("the builder was killed, perhaps for lack of memory", "memory")
+    return _Reply("the builder was stopped") if failure.status in _STOPPED else _Reply("the builder crashed", "engine")
 
 
 def _build(order: _Order) -> _Reply:
@@ -191,7 +152,3 @@ def _first_cause(error: BaseException) -> str:
         error = error.__cause__
     text = str(error) if isinstance(error, EvenstepError) else f"{type(error).__name__}: {error}"
     return " ".join(text.split())[:500]
-
-
-if __name__ == "__main__":
-    _serve_builds()

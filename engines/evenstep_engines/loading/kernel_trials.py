@@ -1,178 +1,178 @@
-"""Times each candidate for a graph's kernels and measures its error, on the device that will serve."""
+"""Times each candidate kernel alone, on random data of the policy's sizes, and measures its distance from float32."""
 
+import math
 import statistics
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Backend, Engine, GraphSpec
+from evenstep_engines.backends.base import Backend, GraphSpec
 from evenstep_engines.backends.kernels import obstacle
-from evenstep_engines.kernel_names import ATTENTIONS, COMPILED_ENCODER, FUSIONS, Kernels, attention_in, ordered
-from evenstep_engines.loading.child import CallFailed, Child
-from evenstep_engines.loading.fallback import free_failed_engine
-from evenstep_engines.observer import run_here
-from evenstep_engines.parity.compare import run_from_host
+from evenstep_engines.backends.torch import attention
+from evenstep_engines.kernel_names import ATTENTIONS, FUSED_UP, Kernels, attention_in, ordered
 from evenstep_engines.parity.distances import distance
-from evenstep_engines.parity.probes import Call, engine_feed, planned_calls, probe
-from evenstep_engines.parity.reference import run_reference
-from evenstep_engines.plan import Plan
-from evenstep_policy.graphs import Shape, Tensors
+from evenstep_engines.worker import CallFailed, Worker
 
-ERROR_FACTOR = 2.0  # times the stock kernels' error; the gate alone would allow far more
+ERROR_FACTOR = 2.0  # times the default kernel's error; the gate alone would allow far more
 LEAST_GAIN = 0.02  # of the time; a smaller one may be noise
-TRIAL_LAYERS = 2
-TRIAL_SECONDS = 300.0
+TRIAL_SECONDS = 120  # the first includes the worker's start
 _USUAL_PROMPT_TOKENS = 160
-_DRAWS = 2
-_WARM_CALLS, _TIMED_CALLS = 5, 21
-_HEAD_START_CYCLES = 5_000_000  # about 3 ms
+_CALLS_IN_A_GRAPH, _WARM_REPLAYS, _TIMED_REPLAYS = 5, 15, 15
+_LOUDNESS = 32
+
+Case = tuple[Callable[[], Tensor], Tensor]  # a call of one kernel, and the result in float32
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of a usual denoise call."""
+
+    rows: tuple[int, ...]  # one call of each is timed: an unguided pass, and a guided one
+    tokens: int
+    text_capacity: int
+    heads: int
+    key_value_heads: int
+    head_size: int
+    hidden_size: int
+    intermediate_size: int
 
 
 @dataclass(frozen=True)
 class Trial:
-    graph: str
-    kernels: Kernels
-    seconds: float | None = None  # of one call of each tried shape, together
-    error: float | None = None  # relative L2 distance from float32
+    operation: str  # attention or up
+    name: str
+    seconds: float | None = None  # of one call for each of `Sizes.rows`, together
+    error: float | None = None  # relative L2 distance from float32, of the worst row
     problem: str | None = None  # why it may not serve
-    launched: list[str] = field(default_factory=list)  # kernel names, where they were asked for
 
 
-Measure = Callable[[GraphSpec], Trial]
+def usual_sizes(spec: GraphSpec) -> Sizes:
+    config, capacity = spec.checkpoint.config, spec.plan.capacity(_USUAL_PROMPT_TOKENS)
+    return Sizes(
+        rows=(1, 2)[: spec.plan.rows_per_call(capacity)],
+        tokens=sum(count for _, count in spec.geometry.tokens),
+        text_capacity=capacity,
+        heads=config.num_attention_heads,
+        key_value_heads=config.num_key_value_heads,
+        head_size=config.head_dim,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+    )
 
 
-def trials(spec: GraphSpec, backend: Backend, measure: Measure) -> Iterator[Trial]:
-    """`spec`'s own kernels first. Then each attention, and on top of the fastest each fusion, kept if it helps."""
-    stock = measure(spec := _cut(spec))
-    yield stock
-    if stock.problem:
-        return
-
-    def attempts(names: Sequence[str], base: Callable[[], Kernels]) -> Iterator[Trial]:
-        for name in names:
-            if obstacle(name, spec, backend) is None:
-                tried.append(_judged(measure(replace(spec, kernels=ordered([*base(), name]))), stock))
-                yield tried[-1]
-
-    tried = [stock] if attention_in(spec.kernels) else []  # FP8 attention has settled it
-    names = (COMPILED_ENCODER,) if spec.graph == "encode" else ATTENTIONS.get(backend.name, ())
-    yield from attempts(() if tried else names, lambda: spec.kernels)
-    if spec.graph == "denoise" and _fastest_first(tried):
-        yield from attempts(FUSIONS, lambda: _fastest_first(tried)[0].kernels)
+def candidate_kernels(spec: GraphSpec, backend: Backend) -> dict[str, list[str]]:
+    """Lists the kernels of each operation that has a choice, the default first. `spec` is the denoise graph's."""
+    candidates = {}
+    if backend.label == "torch" and not attention_in(spec.kernels):  # FP8 attention settles it
+        candidates["attention"] = [name for name in ATTENTIONS["torch"] if not obstacle(name, spec, backend)]
+    if not obstacle(FUSED_UP, spec, backend):
+        candidates["up"] = ["cublas", FUSED_UP]
+    return candidates
 
 
-def winners(tried: Sequence[Trial]) -> list[Trial]:
-    """Of one graph's trials, those that beat the first. The fastest comes first."""
-    stock = tried[0].seconds or 0.0
-    return [trial for trial in _fastest_first(tried[1:]) if (trial.seconds or 0.0) < (1 - LEAST_GAIN) * stock]
+def time_kernels(spec: GraphSpec, backend: Backend) -> Generator[Trial, None, None]:
+    """Tries every candidate in one worker process, which is replaced only after a failure. It reads no weights."""
+    sizes, gpu = usual_sizes(spec), torch.cuda.current_device() if cuda.compute_capability() else None
+    with closing(Worker()) as worker:
+        for operation, names in candidate_kernels(spec, backend).items():
+            for name in names:
+                try:
+                    trial = worker.call(run_trial, operation, name, sizes, spec.dtype, gpu, seconds=TRIAL_SECONDS)
+                except CallFailed as failure:
+                    trial = Trial(operation, name, problem=str(failure))
+                if name == names[0]:
+                    default = trial
+                yield judged(trial, default)
 
 
-def measured_in(child: Child, backend: Backend, seconds: Callable[[], float], named: bool = False) -> Measure:
-    """`seconds` gives the time that a trial may take. `named` adds the names of the kernels that ran."""
-
-    def measure(spec: GraphSpec) -> Trial:
-        if (allowed := seconds()) <= 0:
-            return Trial(spec.graph, spec.kernels, problem="there was no time left for it")
-        try:
-            return child.call(allowed, run_trial, spec, backend, current_gpu(), named)
-        except CallFailed as failure:
-            return Trial(spec.graph, spec.kernels, problem=str(failure))
-
-    return measure
+def judged(trial: Trial, default: Trial) -> Trial:
+    """Adds a problem to a trial whose error is too large."""
+    if trial.error is None or default.error is None or trial.error <= ERROR_FACTOR * default.error:
+        return trial
+    limit = f"{ERROR_FACTOR:g} times {default.name}'s {default.error:.2g}"
+    return replace(trial, problem=f"its error of {trial.error:.2g} is more than {limit}")
 
 
-def current_gpu() -> int | None:
-    return torch.cuda.current_device() if cuda.compute_capability() else None
+def fastest(trials: Sequence[Trial]) -> Kernels:
+    """Picks each operation's fastest sound kernel, if that clearly beats its default, which is its first trial."""
+    names = []
+    for operation in {trial.operation for trial in trials}:
+        default, *others = (trial for trial in trials if trial.operation == operation)
+        seconds = {trial.name: trial.seconds for trial in others if trial.seconds and not trial.problem}
+        if default.seconds and seconds and min(seconds.values()) < (1 - LEAST_GAIN) * default.seconds:
+            names.append(min(seconds, key=seconds.__getitem__))
+    return ordered(names)
 
 
-def run_trial(spec: GraphSpec, backend: Backend, gpu: int | None, named: bool) -> Trial:
+@torch.no_grad()
+def run_trial(operation: str, name: str, sizes: Sizes, dtype: torch.dtype, gpu: int | None) -> Trial:
+    """Times and checks one kernel in this process. Every kernel of an operation gets the same inputs."""
     if gpu is not None:
         torch.cuda.set_device(gpu)
-    free_failed_engine()  # the last trial's
-    calls = [call for call in planned_calls(spec) if call.shape.capacity <= spec.plan.buckets[0]]
-    with tempfile.TemporaryDirectory() as folder:
-        backend.build(spec, Path(folder))
-        with closing(backend.load([(spec, Path(folder))])) as engine:
-            error = _error(engine, spec, calls)
-            feeds = {call.shape: _uploaded(engine, spec, call) for call in calls}
-            seconds = sum(_seconds(engine, shape, feed) for shape, feed in feeds.items())
-            launched = _launched(engine, *next(iter(feeds.items()))) if named else []
-    if error == float("inf"):
-        return Trial(spec.graph, spec.kernels, seconds, None, "it gave NaN or infinity", launched)
-    return Trial(spec.graph, spec.kernels, seconds, error, None, launched)
+    torch.manual_seed(0)
+    draw = partial(torch.randn, dtype=dtype, device="cpu" if gpu is None else "cuda")
+    seconds, error = 0.0, 0.0
+    for rows in sizes.rows:
+        call, exact = (_attention_case if operation == "attention" else _up_case)(name, sizes, rows, draw)
+        error = max(error, *map(distance, call().view(exact.shape), exact))
+        seconds += _host_seconds(call) if gpu is None else _gpu_seconds(call)
+    if error == math.inf:
+        return Trial(operation, name, problem="it gave NaN or infinity")
+    return Trial(operation, name, seconds, error)
 
 
-def _cut(spec: GraphSpec) -> GraphSpec:
-    """The first layers, at the shapes of a usual request. That takes little memory and few compiles."""
-    config = replace(
-        spec.checkpoint.config, num_hidden_layers=min(spec.checkpoint.config.num_hidden_layers, TRIAL_LAYERS)
-    )
-    capacity = spec.plan.capacity(_USUAL_PROMPT_TOKENS)
-    scales = spec.scales and {path: x for path, x in spec.scales.items() if int(path.split(".")[1]) < TRIAL_LAYERS}
-    plan = Plan((capacity,), min(spec.plan.rows_per_call(capacity), 2), batched_up_to=capacity)
-    checkpoint = replace(spec.checkpoint, config=config)
-    return replace(spec, checkpoint=checkpoint, plan=plan, scales=scales, scored_frames=0)  # scoring is always stock
+def _attention_case(name: str, sizes: Sizes, rows: int, draw: Callable[..., Tensor]) -> Case:
+    heads, size, count = sizes.key_value_heads, sizes.head_size, sizes.tokens + sizes.text_capacity
+    queries = draw(rows, sizes.tokens * sizes.heads // heads, heads, size) * size**-0.5
+    keys, values = draw(2, rows, count + -count % attention.KEY_ALIGNMENT, heads, size)
+    if name != "masked":  # only a mask needs the padding
+        keys, values = keys[:, :count].contiguous(), values[:, :count].contiguous()
+    lengths, exact = [sizes.tokens + _USUAL_PROMPT_TOKENS, sizes.tokens + 1][:rows], []
+    for row, length in enumerate(lengths):
+        values[row, length - 1 :] *= _LOUDNESS  # so that one key too many or too few shows among thousands
+        seen = (x[None].transpose(1, 2).float() for x in (queries[row], keys[row, :length], values[row, :length]))
+        exact.append(F.scaled_dot_product_attention(*seen, scale=1.0).transpose(1, 2))
+    key_lengths = torch.tensor(lengths, dtype=torch.int32, device=keys.device)
+    return partial(getattr(attention, name), queries, keys, values, key_lengths, sizes.tokens), torch.cat(exact)
 
 
-def _judged(trial: Trial, stock: Trial) -> Trial:
-    if trial.error is None or stock.error is None or trial.error <= ERROR_FACTOR * stock.error:
-        return trial
-    problem = f"its error of {trial.error:.2g} is more than {ERROR_FACTOR:g} times the stock kernels' {stock.error:.2g}"
-    return replace(trial, problem=problem)
+def _up_case(name: str, sizes: Sizes, rows: int, draw: Callable[..., Tensor]) -> Case:
+    from evenstep_engines.backends.torch import triton_kernels  # a CPU build of torch has no Triton
+
+    x = draw(rows * sizes.tokens, sizes.hidden_size)
+    weight = draw(sizes.intermediate_size, sizes.hidden_size) * sizes.hidden_size**-0.5
+    exact = (x.float() @ weight.float().T).relu_().square_().unflatten(0, (rows, -1))
+    if name == FUSED_UP:
+        tiles = triton_kernels.up_tiles(torch.cuda.get_device_capability())
+        return partial(triton_kernels.squared_relu_product, x, weight, tiles), exact
+    return lambda: (x @ weight.T).relu_().square_(), exact
 
 
-def _fastest_first(tried: Sequence[Trial]) -> list[Trial]:
-    return sorted((trial for trial in tried if trial.problem is None), key=lambda trial: trial.seconds or 0.0)
+def _host_seconds(call: Callable[[], Tensor]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
 
 
-def _error(engine: Engine, spec: GraphSpec, calls: Sequence[Call]) -> float:
-    """The mean over the gate's probes of each one's worst output, so that a single wrong row shows."""
-    lengths = sorted({length for call in calls for length in call.lengths})
-    probes = {(length, draw): probe(spec, length, draw) for length in lengths for draw in range(_DRAWS)}
-    exact = dict(zip(probes, run_reference(spec, "fp32", list(probes.values()), engine.device, run_here), strict=True))
-    errors = []
-    for call in calls:
-        for draw in range(_DRAWS):
-            feed = engine_feed(spec, call, {length: probes[length, draw] for length in call.lengths})
-            result = run_from_host(engine, call.shape, feed)
-            for row, length in enumerate(call.lengths):
-                errors.append(max(distance(result[name][row], x[0]) for name, x in exact[length, draw].items()))
-    return statistics.fmean(errors)
-
-
-def _uploaded(engine: Engine, spec: GraphSpec, call: Call) -> Tensors:
-    """Random inputs, since a GPU multiplies zeros at a higher clock."""
-    feed = engine_feed(spec, call, {length: probe(spec, length, loud=False) for length in call.lengths})
-    return {name: engine.upload(tensor) for name, tensor in feed.items()}
-
-
-@torch.no_grad()
-def _seconds(engine: Engine, shape: Shape, feed: Tensors) -> float:
-    if engine.device.type != "cuda":  # a rehearsal
-        started = time.perf_counter()
-        engine.run(shape, feed)
-        return time.perf_counter() - started
-    timer, seconds = cuda.CallTimer(), []
-    for _ in range(_WARM_CALLS + _TIMED_CALLS):
-        torch.cuda._sleep(_HEAD_START_CYCLES)  # the host queues the call meanwhile, so only the GPU's time counts
-        with timer.timing(shape):
-            engine.run(shape, feed)
-        engine.synchronize()
-        seconds += [taken for _, taken in timer.take_finished()]
-    return statistics.median(seconds[_WARM_CALLS:])
-
-
-@torch.no_grad()
-def _launched(engine: Engine, shape: Shape, feed: Tensors) -> list[str]:
-    """In the order of their first launch. On the CPU they are torch's operators."""
-    kind = "CUDA" if engine.device.type == "cuda" else "CPU"
-    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profile:
-        engine.run(shape, feed)
-        engine.synchronize()
-    return list(dict.fromkeys(event.name[:120] for event in profile.events() or () if event.device_type.name == kind))
+def _gpu_seconds(call: Callable[[], Tensor]) -> float:
+    """Times the call in a CUDA graph, as it will serve, so the host's work does not count."""
+    gpu = cuda.CudaDevice()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_WARM_REPLAYS + _TIMED_REPLAYS + 1)]
+    with gpu.on_stream():
+        call()  # cuBLAS sets up each stream at its first use, which a capture forbids
+    replay = gpu.capture(lambda: [call() for _ in range(_CALLS_IN_A_GRAPH)])
+    with gpu.on_stream():
+        for mark in marks:
+            replay()
+            mark.record()
+    gpu.synchronize()
+    milliseconds = [start.elapsed_time(end) for start, end in pairwise(marks[_WARM_REPLAYS:])]
+    return statistics.median(milliseconds) / 1000 / _CALLS_IN_A_GRAPH
