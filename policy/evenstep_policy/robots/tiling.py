@@ -29,7 +29,7 @@ def resized(picture: Array, size: Size, method: str) -> Array:
     if picture.shape[:2] == size:
         return picture
     if method == "pillow":
-        from PIL import Image  # which `make gpu-check` does without
+        from PIL import Image  # which the other methods do without
 
         return np.asarray(Image.fromarray(picture).resize(size[::-1], Image.Resampling.BILINEAR))
     if method == "lerobot":

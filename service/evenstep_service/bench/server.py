@@ -40,10 +40,10 @@ class Served:
         self.policy, self.startup = self._ask(describe), {"total_s": total, "phases_s": self._ask(_phases)}
         self._clients: list[PolicyClient] = []
 
-    def infer(self, request: Request, client: int = 0) -> Timed:
+    def infer(self, request: Request, client: int = 0, seed: int | None = None) -> Timed:
         self._connect(client + 1)
         started = time.perf_counter()
-        reply = self._clients[client].infer(request)
+        reply = self._clients[client].infer(request, seed=seed)
         return Timed(time.perf_counter() - started, reply)
 
     def watch(self, request: Request) -> tuple[Timed, list[tuple[str, float, float]]]:
@@ -80,7 +80,7 @@ class Served:
     def _connect(self, count: int) -> None:
         while len(self._clients) < count:
             self._clients.append(self._stack.enter_context(PolicyClient(self._addresses.grpc)))
-            self._clients[-1].wait_until_ready(30)
+            self._clients[-1].info()  # connects, so that no timed request has to
 
 
 @contextmanager
