@@ -80,7 +80,7 @@ def _kernels(part: Report) -> Iterator[Row]:
 
 def _cell(part: Report, key: str, show: Callable[[Any], str]) -> str:
     """A figure that was saved before its part failed stands, with the failure beside it."""
-    return "; ".join(filter(None, (key in part and show(part[key]), _trouble(part))))
+    return "; ".join(filter(None, (show(part[key]) if key in part else "", _trouble(part))))
 
 
 def _trouble(part: Report) -> str:
