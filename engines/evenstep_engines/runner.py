@@ -1,6 +1,5 @@
 """What a policy sees of a backend: checked calls, and a count of every one that was not warm."""
 
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,16 +8,10 @@ from functools import cache
 import torch
 
 from evenstep_engines.backends.base import Engine, GraphSpec
-from evenstep_engines.backends.cuda import CallTimer
+from evenstep_engines.backends.cuda import CallTimer, specialisations
 from evenstep_engines.observer import Observer
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.graphs import Shape, Tensors
-
-
-def dynamo_compiles() -> int:
-    """How many graphs Dynamo has compiled in this process, by its own count. Asking does not import it."""
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
-    return 0 if counters is None else int(counters["stats"]["unique_graphs"])
 
 
 class GraphRunner:
@@ -47,7 +40,7 @@ class GraphRunner:
 
     def run(self, shape: Shape, feed: Tensors) -> Tensors:
         self._check(shape, feed)
-        compiles = dynamo_compiles()
+        before = specialisations.count
         try:
             with ExitStack() as hooks:
                 for observer in self.observers:
@@ -56,7 +49,7 @@ class GraphRunner:
                     hooks.enter_context(self.timer.timing(shape))
                 return self.engine.run(shape, feed)
         finally:
-            if shape not in self._seen or dynamo_compiles() > compiles:
+            if shape not in self._seen or specialisations.count > before:
                 self._seen.add(shape)
                 for observer in self.observers:
                     observer.recompiled(shape)

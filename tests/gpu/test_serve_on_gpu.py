@@ -1,4 +1,4 @@
-"""The main job: `evenstep serve` at Edge's width, with compiled blocks in CUDA graphs, answers robots through gRPC.
+"""The main job: `evenstep serve` at Edge's width, with default flags, answers robots through gRPC.
 
 A real GPU checks the actions and gives the time. The null GPU, where every result is zero, counts the calls.
 """
@@ -68,16 +68,18 @@ def example(cases, tmp_path_factory):
 def served(example, tmp_path_factory):
     """The frame with its own prompt, then with 15 longer ones."""
     from evenstep_client import PolicyClient
-    from tests.support.server import QUICK_TORCH, Server
+    from tests.support.server import Server
 
-    counters, observation, requests = tmp_path_factory.mktemp("card") / "counters", example.observation, []
+    folder = tmp_path_factory.mktemp("served")
+    counters, observation, requests = folder / "counters", example.observation, []
 
     def counts():
         return card.counts(counters) if card.ON_NULL_GPU else None
 
-    flags = ["--checkpoint", example.checkpoint, *QUICK_TORCH, "--compile", "--kernels", "stock"]
+    caches = {"EVENSTEP_CACHE_DIR": str(folder / "engines"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor")}
+    env = caches | {"NULL_GPU_COUNTERS": str(counters)}
     with (
-        Server(*flags, env={"NULL_GPU_COUNTERS": str(counters)}, timeout=540) as server,
+        Server("--checkpoint", example.checkpoint, env=env, timeout=540) as server,
         PolicyClient(server.grpc_address) as client,
     ):
         for words in EXTRA_WORDS:
@@ -86,7 +88,7 @@ def served(example, tmp_path_factory):
             answer = client.infer(observation | {"prompt": prompt}, seed=example.seed)
             seconds = time.perf_counter() - started
             requests.append(SimpleNamespace(answer=answer, seconds=seconds, before=before, after=counts()))
-        return SimpleNamespace(requests=requests, metrics=server.metrics(), log=server.log)
+        return SimpleNamespace(requests=requests, metrics=server.metrics(), log=server.log, folder=folder)
 
 
 def test_a_frame_and_15_new_prompt_lengths_are_answered_with_no_recompile(served):
@@ -97,6 +99,10 @@ def test_a_frame_and_15_new_prompt_lengths_are_answered_with_no_recompile(served
     assert len(lengths) == 16 and min(lengths) <= Plan().batched_up_to < max(lengths)
     assert served.metrics.total("evenstep_requests_total", code="OK") == 16
     assert served.metrics.total("evenstep_recompiles_total") == 0
+
+
+def test_inductors_cache_stays_empty(served):
+    assert not [path for path in (served.folder / "inductor").rglob("*") if path.is_file()]
 
 
 @pytest.mark.skipif(not card.ON_NULL_GPU, reason="only the null GPU counts calls")
@@ -112,7 +118,7 @@ def test_a_request_replays_graphs_and_waits_only_after_its_last_pass(served):
 
 
 def eager_actions(example, precision):
-    """From the plain modules, with nothing compiled or captured."""
+    """From the plain modules, with no kernel of ours and no capture."""
     checkpoint = open_checkpoint(example.checkpoint)
     settings = chosen_settings(checkpoint, {})
     geometry = policy_geometry(checkpoint.config, settings)

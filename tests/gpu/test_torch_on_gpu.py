@@ -1,4 +1,4 @@
-"""Compiled blocks in real CUDA graphs. It imports nothing that a machine with only torch would lack."""
+"""Our kernels in real CUDA graphs. It imports nothing that a machine with only torch would lack."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from evenstep_engines.backends import get_backend
+from evenstep_engines.backends.cuda import specialisations
 from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity.compare import compare
 from evenstep_engines.plan import Plan
-from evenstep_engines.runner import dynamo_compiles
 from evenstep_policy.checkpoint.synthetic import tiny_checkpoint
 from evenstep_policy.model.fp8 import layer_paths
 from evenstep_policy.observation import Observation
@@ -31,7 +31,7 @@ def observe(words):
 
 
 def load(folder, seed=0):
-    options = EngineOptions("torch", cache_dir=folder, max_rows=2, prompt_buckets=(256,), kernels="stock")
+    options = EngineOptions("torch", cache_dir=folder, max_rows=2, prompt_buckets=(256,))
     return load_policy(tiny_checkpoint(seed), SMALL, options)
 
 
@@ -48,11 +48,10 @@ def test_bfloat16_is_the_default_and_passes_the_gate(loaded):
 
 
 def test_new_prompt_lengths_compile_nothing_on_another_thread(loaded):
-    before = dynamo_compiles()
     with ThreadPoolExecutor(1) as device_thread:
         chunks = list(device_thread.map(lambda words: loaded.policy.infer(observe(words), 0), range(1, 450, 30)))
+        assert device_thread.submit(lambda: specialisations.count).result() == 0
     assert len({chunk.actions.tobytes() for chunk in chunks}) == 15
-    assert dynamo_compiles() == before
 
 
 @pytest.mark.parametrize("words", [7, 700], ids=["captured", "long"])
@@ -67,12 +66,11 @@ def test_no_step_waits_for_its_own_result(loaded, words):
     assert np.isfinite(loaded.policy.finish(job).actions).all()
 
 
-def test_a_second_policy_shares_the_blocks_and_nothing_else(loaded, tmp_path):
-    first, before = loaded.policy.infer(observe(3), 0).actions, dynamo_compiles()
+def test_a_second_policy_leaves_the_first_as_it_was(loaded, tmp_path):
+    first = loaded.policy.infer(observe(3), 0).actions
     other = load(tmp_path, seed=1)
     assert not np.allclose(other.policy.infer(observe(3), 0).actions, first)
     other.close()
-    assert dynamo_compiles() == before
     np.testing.assert_array_equal(loaded.policy.infer(observe(3), 0).actions, first)
 
 

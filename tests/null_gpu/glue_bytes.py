@@ -1,51 +1,64 @@
-"""Prints the bytes that one Edge layer moves outside its products and attention, in the code that torch generates.
+"""Prints the bytes that one Edge layer moves outside its products and attention, counted from its launches.
 
-Each Triton kernel that is launched counts the whole of each tensor that it is given, and twice if it reads and writes
-it. Name sets of kernels as arguments, as `--kernels` takes them.
+A kernel, ours or torch's, counts the whole of each tensor that it is given, and twice if it reads and writes it.
+A layer is what a tower of two layers launches beyond a tower of one.
 """
 
-import sys
-from contextlib import ExitStack
-from functools import partial
+from collections import Counter
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
-from evenstep_engines.backends.torch.blocks import compiled_module
-from evenstep_engines.kernel_names import parse_kernels
+from evenstep_engines.backends.torch.forms import gpu_module
+from evenstep_policy.model.fp8 import layer_paths
 from tests.support.edge_layer import MB, SHAPE, UnsetWeights, edge_spec
 
-PRODUCTS = ("up_kernel",)
+SETUPS = {"bf16": ((), False), "bf16, fused-up": (("fused-up",), False), "fp8": ((), True)}
+PRODUCTS = ("up_kernel", "mm", "addmm_", "_scaled_mm")
+ALLOCATIONS = ("empty", "empty_like", "new_empty", "_unsafe_view")
 
 
-def glue_kernels(kernels):
-    """[(name, MB)] in the order of their launches. The ends of the tower are eager, so they launch no Triton kernel."""
-    spec, launches = edge_spec(kernels, weights=UnsetWeights), []
-    run = partial(compiled_module(spec, torch.device("cuda")), spec.zeros(SHAPE, "cuda"))
-    run()
+class TorchsBytes(TorchDispatchMode):
+    def __init__(self, moved):
+        super().__init__()
+        self.moved = moved
 
-    def counting(launch):
-        def counted(kernel, *arguments, **options):
-            function = kernel.fn if isinstance(kernel, CachingAutotuner) else kernel
-            tensors = [pair for pair in zip(function.arg_names, arguments, strict=False) if torch.is_tensor(pair[1])]
-            moved = sum(tensor.nbytes * (1 + name.startswith("in_out")) for name, tensor in tensors)
-            launches.append((function.__name__, moved / MB))
-            return launch(kernel, *arguments, **options)
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result, name = operator(*arguments, **options or {}), operator.overloadpacket.__name__
+        if not operator.is_view and name not in ALLOCATIONS and "attention" not in name:
+            self.moved[name] += sum(x.nbytes for x in tree_leaves((arguments, result)) if torch.is_tensor(x))
+        return result
 
-        return counted
 
-    with ExitStack() as stack:
-        for owner in (CachingAutotuner, JITFunction):
-            stack.enter_context(patch.object(owner, "run", counting(owner.run)))
-        run()
-    return [(name, moved) for name, moved in launches if name not in PRODUCTS]
+def tower_bytes(kernels, in_fp8, layers):
+    spec, moved, launch = edge_spec(kernels, layers, UnsetWeights), Counter(), JITFunction.run
+    spec = replace(spec, scales=dict.fromkeys(layer_paths(layers), 1.0) if in_fp8 else None)
+    run, feed = gpu_module(spec, torch.device("cuda")), spec.zeros(SHAPE, "cuda")
+
+    def counted(kernel, *arguments, **options):
+        given = {name: x for name, x in zip(kernel.arg_names, arguments, strict=False) if torch.is_tensor(x)}
+        rewritten = given["stream"].nbytes if "added" in given else 0
+        moved[kernel.__name__] += sum(x.nbytes for x in given.values()) + rewritten
+        return launch(kernel, *arguments, **options)
+
+    with patch.object(JITFunction, "run", counted), TorchsBytes(moved):
+        run(feed)
+    return moved
+
+
+def layer_megabytes(kernels, in_fp8):
+    """By kernel."""
+    moved = tower_bytes(kernels, in_fp8, 2) - tower_bytes(kernels, in_fp8, 1)
+    return {name: size / MB for name, size in moved.most_common() if name not in PRODUCTS}
 
 
 if __name__ == "__main__":
-    for text in sys.argv[1:]:
-        launched = glue_kernels(parse_kernels(text))
-        print(f"{text}: {sum(moved for _, moved in launched):.0f} MB in {len(launched)} kernels")
-        for name, moved in launched:
-            print(f"  {moved:6.1f}  {name[:100]}", flush=True)
+    for label, setup in SETUPS.items():
+        layer = layer_megabytes(*setup)
+        print(f"{label}: {sum(layer.values()):.1f} MB")
+        for name, size in layer.items():
+            print(f"  {size:6.1f}  {name}", flush=True)

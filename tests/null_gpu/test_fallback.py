@@ -10,7 +10,7 @@ import torch
 from evenstep_engines import backends
 from evenstep_engines.backends import torch as torch_backend
 from evenstep_engines.backends.cuda import CudaDevice
-from evenstep_engines.backends.torch.blocks import uncompiled_module
+from evenstep_engines.backends.torch.forms import gpu_module
 from evenstep_engines.loading import fallback
 from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.observer import Observer
@@ -39,7 +39,7 @@ class StandIn(torch_backend.TorchBackend):
     """For TensorRT, which cannot use the null GPU, and for any backend that is to fail."""
 
     def __init__(self, label, fault):
-        super().__init__(compile_on_gpu=False)
+        super().__init__(uses_triton=False)
         self.__dict__.update(_label=label, _fault=fault)
 
     label = property(lambda self: self._label)
@@ -118,11 +118,11 @@ def test_weights_are_uploaded_on_a_stream_that_no_request_waits_for(monkeypatch,
 
     def counted(spec, *more):
         before = card.counts()
-        module = uncompiled_module(spec, *more)
+        module = gpu_module(spec, *more)
         uploaded.append((card.counts() - before).default_stream_upload_bytes)
         return module
 
-    monkeypatch.setattr(torch_backend, "uncompiled_module", counted)
+    monkeypatch.setattr(torch_backend, "gpu_module", counted)
     options = EngineOptions("torch-uncompiled", cache_dir=tmp_path, max_rows=1, prompt_buckets=(256,))
     load_policy(EXAMPLE.checkpoint, EXAMPLE.settings, options, warm=False).close()
     assert uploaded == [0, 0, 0]

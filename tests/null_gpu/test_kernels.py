@@ -1,103 +1,105 @@
-"""The code that torch and Triton generate for the candidates, and the choice among them."""
+"""Our Triton kernels: their numbers, their bytes, and the code that they compile to."""
 
-import json
+import os
 import re
 import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from evenstep_engines.backends import get_backend
-from evenstep_engines.backends.torch import triton_kernels
-from evenstep_engines.build_spec import chosen_settings, make_build_spec
-from evenstep_engines.loading import kernel_choice, kernel_trials
-from evenstep_engines.observer import Observer
-from evenstep_engines.options import EngineOptions
-from evenstep_policy.checkpoint.synthetic import tiny_checkpoint
-from tests.null_gpu import card
-from tests.null_gpu.glue_bytes import glue_kernels
+from evenstep_engines.backends import cuda
+from evenstep_engines.backends.torch import operations
+from evenstep_engines.backends.torch.forms import gpu_module
+from evenstep_policy.checkpoint.synthetic import synthetic_checkpoint
+from evenstep_policy.graphs import Geometry, Shape
+from evenstep_policy.model import fp8
+from tests.null_gpu.glue_bytes import SETUPS, layer_megabytes
+from tests.support.edge_layer import SHAPE, UnsetWeights, edge_spec
 
-SMALL = {"resolution": "128x96", "image_height": 96, "image_width": 128}
-SHARED_MEMORY_KIB = {89: 99, 90: 227, 120: 99}  # for one block
-
-# The interpreter is chosen when Triton is imported, and is trusted in float32 and float16 only.
-IN_THE_INTERPRETER = """
-import torch
-from evenstep_engines.backends.torch import triton_kernels
-from evenstep_engines.backends.torch.forms import torch_form
-from evenstep_policy.model.token_major import reform
-from tests.engines.kernels.test_forms import TINY_EDGE, TINY_NANO, spec_and_feed, worst_distance
-
-for checkpoint, attention in ((TINY_EDGE, "masked"), (TINY_NANO, "flash")):
-    spec, feed = spec_and_feed(checkpoint)
-    stock, fused = spec.module(), spec.module()
-    stock.layers, fused.layers = stock.layers[:1], fused.layers[:1]
-    reform(fused, torch_form((attention, "fused-rope")))
-    print(worst_distance(stock, fused, feed))
-torch.manual_seed(0)
-x, weight = torch.randn(1100, 128), torch.randn(300, 128)  # more than one band, and tiles that overhang both edges
-expected = (x @ weight.T).relu() ** 2
-for capability in ((9, 0), (12, 0)):
-    actual = triton_kernels.squared_relu_product(x, weight, triton_kernels.up_tiles(capability))
-    print(float((actual - expected).abs().max() / expected.max()))
-"""
+GPU = torch.device("cuda")
+SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 120: 99}  # for one block
 
 
-def test_an_edge_layer_moves_at_most_150_mb_outside_products_and_attention():
-    launched = dict(glue_kernels(("flash", "fused-adds", "fused-rope", "fused-up")))
-    assert "heads_kernel" in launched and 100 < sum(launched.values()) <= 150
+def test_the_kernels_match_plain_torch_in_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("interpreted.py")]
+    settings = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
 
 
-def test_the_triton_kernels_match_torch_in_the_interpreter():
-    errors = card.run_python(IN_THE_INTERPRETER, TRITON_INTERPRET="1").split()
-    assert len(errors) == 4 and all(float(error) < 1e-5 for error in errors), errors
+@pytest.mark.parametrize(("setup", "ceiling"), [("bf16", 220), ("bf16, fused-up", 110), ("fp8", 250)])
+def test_the_bytes_that_an_edge_layer_moves_outside_products_and_attention(setup, ceiling):
+    moved = layer_megabytes(*SETUPS[setup])
+    assert {"heads_kernel", "norm_kernel"} <= set(moved) and 100 < sum(moved.values()) <= ceiling, moved
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Kernels are noted here instead of being compiled and run."""
+    noted = []
+
+    def note(kernel, *arguments, grid, warmup, **options):
+        noted.append((kernel, [triton.MockTensor(x.dtype) if torch.is_tensor(x) else x for x in arguments], options))
+
+    monkeypatch.setattr(JITFunction, "run", note)
+    return noted
+
+
+def run_published(name, in_fp8):
+    """Every graph at the published widths, in bfloat16."""
+    checkpoint = synthetic_checkpoint(name, 2)
+    blank = {part: UnsetWeights(getattr(checkpoint, part).shapes, 0) for part in ("transformer", "vae")}
+    spec = replace(edge_spec(()), checkpoint=replace(checkpoint, **blank))
+    runs = [(spec, SHAPE), (replace(spec, graph="prefill"), Shape("prefill", 1, 128))]
+    runs += [(replace(spec, graph="encode"), Shape("encode"))] * (name == "edge")
+    runs += [(replace(spec, kernels=("fused-up",)), SHAPE)] * (name == "edge")
+    for each, shape in runs:
+        gpu_module(each, GPU)(each.zeros(shape, GPU))
+    if in_fp8:
+        spec, loaded = replace(spec, scales=dict.fromkeys(fp8.layer_paths(2), 1.0)), {}
+        run = gpu_module(spec, GPU, loaded)
+        last = loaded["denoise", False].layers[-1]
+        for linear in (last.qkv, last.mlp.up)[: 1 + last.mlp.gated]:  # as an export's fused products have
+            linear.column_scales = torch.empty(len(linear.weight), device=GPU)
+        run(spec.zeros(SHAPE, GPU))
 
 
 @pytest.mark.parametrize("sm", SHARED_MEMORY_KIB)
-@pytest.mark.parametrize("name", ["heads_kernel", "up_kernel"])
-def test_the_triton_kernels_compile_without_spills(name, sm, tmp_path):
-    kernel = getattr(triton_kernels, name)
-    sizes = triton_kernels.head_sizes(8, 2, 128)
-    if name == "up_kernel":
-        sizes = triton_kernels.up_tiles(divmod(sm, 10)) | {"WIDTH": 9216, "DEPTH": 2048}
-    options = {key: sizes.pop(key) for key in ("num_warps", "num_stages") if key in sizes}
-
-    def kind(argument):
-        if argument in sizes or argument == "eps":
-            return "fp32" if argument == "eps" else "constexpr"
-        if argument in ("rows", "tokens", "capacity") or argument.endswith("stride"):
-            return "i32"
-        return "*fp32" if argument.endswith(("_table", "_weight")) else "*bf16"
-
-    signature = {argument: kind(argument) for argument in kernel.arg_names}
-    aligned = {(index,): [["tt.divisibility", 16]] for index, each in enumerate(signature.values()) if each[0] == "*"}
-    source = ASTSource(kernel, signature, sizes, aligned)
-    compiled = triton.compile(source, target=GPUTarget("cuda", sm, 32), options=options)
-    (tmp_path / "cubin").write_bytes(compiled.asm["cubin"])
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"], text=True)
-    assert re.search(r"REG:\d+ STACK:0 SHARED:\d+ LOCAL:0", usage), usage
-    assert compiled.metadata.shared <= 1024 * SHARED_MEMORY_KIB[sm]
+def test_every_kernel_that_edge_and_nano_launch_compiles_without_spills(sm, launches, monkeypatch, tmp_path):
+    monkeypatch.setattr(cuda, "compute_capability", lambda: divmod(sm, 10))
+    for name in ("edge", "nano"):
+        run_published(name, in_fp8=sm > 80)
+    backend, sources = make_backend(target := GPUTarget("cuda", sm, 32)), {}
+    for kernel, arguments, options in launches:  # specialised as a launch would do it
+        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **options)
+        options, *described = kernel._pack_args(backend, options, *bound)
+        sources[kernel.__name__, str(bound[1])] = ASTSource(kernel, *described), options
+    assert {name for name, _ in sources} == {"norm_kernel", "activation_kernel", "heads_kernel", "up_kernel"}
+    for key, (source, options) in sources.items():
+        compiled, cubin = triton.compile(source, target=target, options=vars(options)), tmp_path / "cubin"
+        cubin.write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        assert re.search(r"REG:\d+ STACK:0 SHARED:\d+ LOCAL:0", usage), (key, usage)
+        assert compiled.metadata.shared <= 1024 * SHARED_MEMORY_KIB[sm]
+        assert re.search(r"(ld|st)\.global\.v[24]", compiled.asm["ptx"]), f"{key} moves single values"
 
 
-def test_on_a_tie_stock_wins_and_a_swap_tries_nothing(tmp_path, monkeypatch):
-    def build(seed):
-        checkpoint, options = tiny_checkpoint(seed), EngineOptions("torch", cache_dir=tmp_path, max_rows=1)
-        return make_build_spec(checkpoint, chosen_settings(checkpoint, SMALL), options, get_backend("torch"), None)
-
-    monkeypatch.setattr(kernel_trials, "obstacle", lambda name, *_: None if name == "cudnn" else "to save time")
-    monkeypatch.setattr(kernel_choice, "_started", {})
-    base = build(0)
-    assert kernel_choice.chosen(base, Observer(), may_try=True) is base
-    stored = json.loads(kernel_choice.choice_path(base).read_text())
-    outcomes = [(each["graph"], each["kernels"], each["problem"]) for each in stored["trials"]]
-    assert outcomes == [("denoise", [], None), ("denoise", ["cudnn"], None), ("encode", [], None)]
-    assert (stored["kernels"], stored["identities"]) == ("stock", base.identities)
-
-    monkeypatch.delattr(kernel_choice, "measured_in")
-    kernel_choice.with_chosen_kernels(lambda _: None, base, kernel_choice.with_kernels(base, ("cudnn",)))
-    assert kernel_choice.kernels_in(kernel_choice.chosen(build(1), Observer(), may_try=True)) == ("cudnn",)
-    other_plan = replace(base, identities={"denoise": {"plan": "another"}})
-    assert kernel_choice.chosen(other_plan, Observer(), may_try=True) is other_plan
+@pytest.mark.parametrize("kernels", [(), ("flash", "fused-up")], ids=["masked", "fused-up"])
+def test_no_token_count_or_capacity_compiles_a_kernel_again(kernels):
+    spec = edge_spec(kernels, 1, UnsetWeights)
+    run = gpu_module(spec, GPU)
+    run(spec.zeros(SHAPE, GPU))
+    before = cuda.specialisations.count
+    for rows, tokens, capacity in ((1, 1, 1), (1, 16, 16), (3, 17, 4098), (1, 250_000, 7)):  # 2**31 cells in the MLP
+        other = replace(spec, geometry=Geometry(0, 0, (("video", tokens),)))
+        run(other.zeros(Shape("denoise", rows, capacity), GPU))
+    assert cuda.specialisations.count == before
+    operations.activation(torch.empty((1, 48 + len(kernels)), device=GPU), "relu2", torch.float32)  # another width
+    assert cuda.specialisations.count == before + 1

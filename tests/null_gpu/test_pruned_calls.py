@@ -8,7 +8,9 @@ from tests.support.cases import case
 
 def test_a_pruned_request_only_replays_and_never_waits_for_the_device(tmp_path):
     example, variants = case("edge-small"), {"keep_tokens": 0.5, "trim_last_layer": True}
-    options = EngineOptions("torch-uncompiled", cache_dir=tmp_path, max_rows=1, prompt_buckets=(256,), **variants)
+    options = EngineOptions(
+        "torch", cache_dir=tmp_path, max_rows=1, prompt_buckets=(256,), kernels="masked", **variants
+    )
     loaded = load_policy(example.checkpoint, example.settings, options)
     job = loaded.policy.prepare(example.typed_observation, example.seed, actions_only=True)
     started, shapes = card.counts(), []

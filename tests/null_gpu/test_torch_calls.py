@@ -17,7 +17,7 @@ EXAMPLE = case("edge-small")
 
 
 def load(folder):
-    options = EngineOptions("torch-uncompiled", cache_dir=folder, max_rows=2, prompt_buckets=(32,))
+    options = EngineOptions("torch", cache_dir=folder, max_rows=2, prompt_buckets=(32,), kernels="masked")
     return load_policy(EXAMPLE.checkpoint, EXAMPLE.settings, options)
 
 
@@ -69,17 +69,16 @@ def test_reloading_again_and_again_takes_no_more_memory(tmp_path):
 
 
 def test_each_path_has_its_own_identity_and_default(monkeypatch):
-    def describe(label, compiled=False):
-        backend = get_backend(label, compiled)
+    def describe(label):
+        backend = get_backend(label)
         return backend.version(), backend.device_name(), backend.precisions[0], backend.is_eager
 
     on_gpu, uncompiled = describe("torch"), describe("torch-uncompiled")
-    assert on_gpu == describe("torch", True) and "fp8" in get_backend("torch").precisions
+    assert "fp8" in get_backend("torch").precisions
     assert on_gpu[1:] == uncompiled[1:] == ("Null GPU (SM90)", "bf16", False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    eager, compiled = describe("torch"), describe("torch", True)
-    assert len({eager[0], compiled[0], on_gpu[0], uncompiled[0]}) == 4
-    assert (eager[2:], compiled[2:]) == (("fp32", True), ("fp32", False))
+    eager = describe("torch")
+    assert len({eager[0], on_gpu[0], uncompiled[0]}) == 3 and eager[2:] == ("fp32", True)
 
 
 def test_an_older_card_has_no_fp8_and_one_without_bfloat16_is_refused():
@@ -97,9 +96,9 @@ except Exception as error:
 
 
 @pytest.mark.parametrize(
-    ("has_triton", "reason"), [(False, "needs Triton"), (True, "needs a C compiler, and there is no /no/such/compiler")]
+    ("has_triton", "reason"), [(False, "need Triton"), (True, "needs a C compiler, and there is no /no/such/compiler")]
 )
-def test_what_compiling_lacks_is_named(monkeypatch, has_triton, reason):
+def test_what_triton_lacks_is_named(monkeypatch, has_triton, reason):
     if not has_triton:
         monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setenv("CC", "/no/such/compiler")

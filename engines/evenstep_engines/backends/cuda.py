@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -16,6 +17,18 @@ from evenstep_policy.graphs import Shape
 _MOST_TIMED_CALLS = 16  # kept for a reader who may never come
 # torch keeps a cuBLAS workspace of up to 33 MiB for every stream that it has ever used, so a reload takes an old one.
 _spare_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+
+
+class _Specialisations(threading.local):
+    """Counts Triton's compiles and captures of graphs. Each thread has its own, as another may be loading."""
+
+    count = 0
+
+    def add(self) -> None:
+        self.count += 1
+
+
+specialisations = _Specialisations()
 
 
 def compute_capability() -> tuple[int, int] | None:
@@ -181,6 +194,7 @@ class CudaDevice:
 
         Graphs share the memory that they allocate, so copy one graph's results out before replaying another.
         """
+        specialisations.add()
         graph = torch.cuda.CUDAGraph()
         # In the default mode, a CUDA call from any other thread would spoil the capture.
         recording = torch.cuda.graph(graph, self._graph_pool, self._stream, capture_error_mode="thread_local")
@@ -192,7 +206,7 @@ class CudaDevice:
             # After a spoiled capture torch's allocator takes it to be still going on, and never frees a block again.
             with suppress(Exception):  # it may have ended it itself
                 torch._C._cuda_endAllocateToPool(self.device.index, self._graph_pool)
-            # So does its generator, which then refuses to draw. Inductor draws while it tunes.
+            # So does its generator, which then refuses to draw.
             with suppress(Exception):  # the first error is the one to report
                 generator = torch.cuda.default_generators[self.device.index]
                 generator.graphsafe_set_state(generator.clone_state())

@@ -3,6 +3,7 @@
 Before the first frame a causal 3D convolution sees only zeros, so it equals a 2D one with its last temporal slice.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from evenstep_policy.checkpoint.config import VaeConfig
 from evenstep_policy.graphs import Tensors
 from evenstep_policy.model.layers import Module, Source
+
+SMALLEST_SQUARES = 1e-24  # of a pixel's channels together, so that a norm never divides by zero
 
 
 class Conv(Module):
@@ -40,18 +43,21 @@ class ChannelNorm(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.float()
-        return x * (x * x).sum(1, keepdim=True).clamp(min=1e-24).rsqrt() * self.gain
+        return x * (x * x).sum(1, keepdim=True).clamp(min=SMALLEST_SQUARES).rsqrt() * self.gain
 
 
 class Resnet(Module):
     def __init__(self, source: Source, widens: bool = False) -> None:
         super().__init__()
-        self.norm1, self.conv1 = ChannelNorm(source, "norm1"), Conv(source, "conv1")
-        self.norm2, self.conv2 = ChannelNorm(source, "norm2"), Conv(source, "conv2")
+        self.norm1: nn.Module = ChannelNorm(source, "norm1")
+        self.conv1 = Conv(source, "conv1")
+        self.norm2: nn.Module = ChannelNorm(source, "norm2")
+        self.conv2 = Conv(source, "conv2")
+        self.activate: Callable[[Tensor], Tensor] = F.silu
         self.shortcut = Conv(source, "conv_shortcut") if widens else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.shortcut(x) + self.conv2(F.silu(self.norm2(self.conv1(F.silu(self.norm1(x))))))
+        return self.shortcut(x) + self.conv2(self.activate(self.norm2(self.conv1(self.activate(self.norm1(x))))))
 
 
 class DownBlock(Module):

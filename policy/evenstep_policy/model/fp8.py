@@ -95,7 +95,6 @@ class Fp8Linear(Module):
         weight = Linear(source.float32(), *names).weight  # the codes must not depend on the type around them
         weight_scale = scale_for(float(weight.abs().max()))
         self.dtype, self.has_kernel = _dtype_around(source), _has_kernel(source, weight)
-        # Tensors rather than numbers, or torch.compile would compile each layer anew.
         self.hold(
             weight=quantise(weight, weight_scale),
             weight_scale=torch.tensor(weight_scale, device=source.device),
@@ -104,9 +103,9 @@ class Fp8Linear(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.to(self.dtype)
-        if torch.onnx.is_in_onnx_export():
-            return self._as_onnx(x)
-        codes = quantise(x, self.input_scale)
+        return self._as_onnx(x) if torch.onnx.is_in_onnx_export() else self.product(quantise(x, self.input_scale))
+
+    def product(self, codes: Tensor) -> Tensor:
         if self.has_kernel:
             return _kernel_product(self, codes)
         product = F.linear(codes.to(self.dtype), self.weight.to(self.dtype))
@@ -142,12 +141,19 @@ class ExportedFp8Linear(Module):
         if torch.onnx.is_in_onnx_export():
             # Scales take the type of the values, and bfloat16 would move them by up to 0.4%.
             product = _onnx_product(x.float(), self.input_scale, self.weight, self.weight_scale)
-        elif self.has_kernel:
-            product = _kernel_product(self, quantise(x, self.input_scale))
         else:
-            codes = quantise(x, self.input_scale).to(self.dtype)
-            product = F.linear(codes, self.weight.to(self.dtype)).float() * (self.input_scale * self.weight_scale)
+            product = self._unscaled(quantise(x, self.input_scale))
         return (product if self.column_scales is None else product * self.column_scales).to(self.dtype)
+
+    def product(self, codes: Tensor) -> Tensor:
+        """Before `column_scales`."""
+        return self._unscaled(codes).to(self.dtype)
+
+    def _unscaled(self, codes: Tensor) -> Tensor:
+        if self.has_kernel:
+            return _kernel_product(self, codes)
+        product = F.linear(codes.to(self.dtype), self.weight.to(self.dtype))
+        return product.float() * (self.input_scale * self.weight_scale)
 
 
 def fitted_to_fp8(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from evenstep_policy.checkpoint.config import ModelConfig
 from evenstep_policy.model.generation import GenerationLayer
-from evenstep_policy.model.layers import MLP, Linear, RMSNorm, additive_mask
+from evenstep_policy.model.layers import RMSNorm, additive_mask
 
 Pair = tuple[Tensor, Tensor]
 Heads = tuple[Tensor, Tensor, Tensor]  # queries [B, N, H, d], then keys and values [B, K, KV, d]
@@ -80,14 +81,6 @@ def make_heads(
     return queries, keys, values
 
 
-def add_product(x: Tensor, inner: Tensor, linear: nn.Module) -> Tensor:
-    return x + linear(inner)
-
-
-def activated(mlp: MLP, x: Tensor) -> Tensor:
-    return mlp._activate(mlp.up(x))
-
-
 @dataclass(frozen=True)
 class Form:
     """The steps that a backend may replace with kernels of its own."""
@@ -98,9 +91,6 @@ class Form:
     folded: bool = True
     key_alignment: int = 1  # zero keys pad each row to a multiple of this
     rotate: Callable[[GenerationLayer, Tensor, Tensor, Tensor], Pair] = rotate_by_flipping
-    make_heads: Callable[..., Heads] = make_heads
-    activated: Callable[[MLP, Tensor], Tensor] = activated
-    add_product: Callable[[Tensor, Tensor, nn.Module], Tensor] = add_product  # may overwrite the stream
 
 
 class TokenMajorLayer(GenerationLayer):
@@ -111,41 +101,37 @@ class TokenMajorLayer(GenerationLayer):
     def adopt(self, form: Form) -> None:
         self.form, self._stock_attend = form, self.__dict__.pop("attend")
         if form.folded:
-            weight = self.out.weight.view(torch.uint8)  # FP8 has few operators of its own
-            # A new tensor, since other towers may share the old one.
-            self.out.weight = self._by_group(weight).clone().view(self.out.weight.dtype)
+            self.out.weight = with_columns_by_group(self.out.weight, self.config)
 
     def forward(  # type: ignore[override]  # only the policy's tower takes a form, and it has no controls
         self, x: Tensor, cos: Tensor, sin: Tensor, text_keys: Tensor, text_values: Tensor, mask: Tensor
     ) -> Tensor:
         form, (rows, tokens, _), size = self.form, x.shape, self.config.head_dim
         qkv = self.qkv(self.input_norm(x)).unflatten(-1, (-1, size))
-        queries, keys, values = form.make_heads(
+        queries, keys, values = make_heads(
             self, qkv, *(each.transpose(1, 2) for each in (cos, sin, text_keys, text_values))
         )
         if form.folded:
             queries = queries.reshape(rows, -1, keys.shape[2], size)
         lengths = (mask[:, 0, 0] == 0).sum(-1).to(torch.int32)
         mixed = form.attend(queries, keys, values, lengths, tokens).reshape(rows, tokens, -1)
-        x = form.add_product(x, mixed, self.out)
-        if self.dtype == torch.float16:  # the MLP has its own way around overflow
-            return x + self.mlp(self.mlp_norm(x))
-        return form.add_product(x, form.activated(self.mlp, self.mlp_norm(x)), self.mlp.down)
+        return self._add(x, mixed)
 
     def attend(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
         """For the inherited methods, which compute parts of a layer in the stock way."""
         mixed = self._stock_attend(*inputs)
-        return self._by_group(mixed) if self.form.folded else mixed
-
-    def _by_group(self, x: Tensor) -> Tensor:
-        """Reorders a last axis of (KV head, group, rest) as (group, KV head, rest)."""
-        heads, shared = self.config.num_attention_heads, self.config.num_key_value_heads
-        return x.unflatten(-1, (shared, heads // shared, -1)).transpose(-3, -2).flatten(-3)
+        return _by_group(mixed, self.config) if self.form.folded else mixed
 
 
-def is_plain(linear: nn.Module) -> bool:
-    """As opposed to FP8."""
-    return isinstance(linear, Linear)
+def _by_group(x: Tensor, config: ModelConfig) -> Tensor:
+    """Reorders a last axis of (KV head, group, rest) as (group, KV head, rest)."""
+    heads, shared = config.num_attention_heads, config.num_key_value_heads
+    return x.unflatten(-1, (shared, heads // shared, -1)).transpose(-3, -2).flatten(-3)
+
+
+def with_columns_by_group(weight: Tensor, config: ModelConfig) -> Tensor:
+    """The output projection's weight for folded heads. Other towers may share `weight`, so it stays as it is."""
+    return _by_group(weight.view(torch.uint8), config).view(weight.dtype)  # FP8 has few operators of its own
 
 
 def reform(tower: nn.Module, form: Form) -> None:

@@ -61,20 +61,25 @@ class _ScoringLayer(Module):
         self, x: Tensor, cos: Tensor, sin: Tensor, text_keys: Tensor, text_values: Tensor, mask: Tensor
     ) -> tuple[Tensor, Tensor]:
         queries, keys, values = self.layer.heads(x, cos, sin, text_keys, text_values)
+        scores = self.score(queries.unflatten(1, (keys.shape[1], -1)), keys, mask, keys.shape[2])
+        return self.layer.update(x, queries, keys, values, mask), scores
+
+    def score(self, queries: Tensor, keys: Tensor, mask: Tensor, end: int) -> Tensor:
+        """`queries` is [B, KV, groups, N, d], `keys` [B, KV, K, d], and the generation tokens' keys stop at `end`."""
         actions, future = self.frames * FRAMES_PER_LATENT, self.frames * self.positions
         # Fused attention does not give its weights, so those of the few action queries are computed again.
-        asking = queries[:, :, -actions:].unflatten(1, (keys.shape[1], -1)).flatten(2, 3)
+        asking = queries[:, :, :, -actions:].flatten(2, 3)
         paid = (asking.float() @ keys.float().transpose(2, 3) + mask).softmax(-1)
-        paid = paid[..., -future - self.action_rows : -self.action_rows]
-        paid = paid.reshape(x.shape[0], -1, actions, self.frames, self.positions).mean(1)
-        return self.layer.update(x, queries, keys, values, mask), (paid * self.weights).sum(1)
+        paid = paid[..., end - future - self.action_rows : end - self.action_rows]
+        paid = paid.reshape(keys.shape[0], -1, actions, self.frames, self.positions).mean(1)
+        return (paid * self.weights).sum(1)
 
 
 class TrimmedTower(_Wrapped):
     """Gives only the action rows' velocity, so in the last layer the other tokens need only keys and values."""
 
     def __init__(self, tower: GenerationTower, action_rows: int) -> None:
-        self._action_rows = action_rows
+        self.action_rows = action_rows
         super().__init__(tower)
 
     def enter(self, feed: Tensors) -> State:
@@ -88,7 +93,7 @@ class TrimmedTower(_Wrapped):
         return {"action_velocity": end.project_out(self.tower.norm(state["x"]), state["domain"]).float()}
 
     def _wrap(self, index: int, layer: nn.Module) -> nn.Module:
-        return _TrimmedLayer(layer, self._action_rows) if index == self.config.num_hidden_layers - 1 else layer
+        return _TrimmedLayer(layer, self.action_rows) if index == self.config.num_hidden_layers - 1 else layer
 
 
 class _TrimmedLayer(Module):

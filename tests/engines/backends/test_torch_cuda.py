@@ -1,18 +1,16 @@
 """The numbers that replayed graphs give, on a stand-in for CUDA that computes. tests/null_gpu checks the calls.
 
-Blocks stay eager, since the stand-in cannot record Inductor's.
+The modules are the plain ones, since the stand-in cannot record Triton's kernels.
 """
 
 import pytest
 import torch
 
-from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.cuda import CudaDevice
-from evenstep_engines.backends.torch.blocks import fused_attention
+from evenstep_engines.backends.torch.forms import aligned_attention
 from evenstep_engines.backends.torch.runners import CudaGraphEngine
 from evenstep_engines.build_spec import chosen_settings
-from evenstep_engines.errors import EngineError
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.parity.compare import compare
 from evenstep_engines.plan import Plan
@@ -38,7 +36,7 @@ def load(precision="fp32"):
     settings = chosen_settings(checkpoint, EXAMPLE.settings)
     geometry = policy_geometry(checkpoint.config, settings)
     specs = [GraphSpec(graph, checkpoint, geometry, PLAN, precision) for graph in ("encode", "prefill", "denoise")]
-    engine = CudaGraphEngine(CudaDevice(), [(spec, spec.module("cpu", fused_attention)) for spec in specs])
+    engine = CudaGraphEngine(CudaDevice(), [(spec, spec.module("cpu", aligned_attention)) for spec in specs])
     graphs = GraphRunner(engine, specs, Observer())
     for shape in PLAN.shapes():
         graphs.warm(shape)
@@ -66,10 +64,3 @@ def test_results_outlive_the_next_call(gpu):
     kept = first.clone()
     second = graphs.run(shape, feed | {"action": feed["action"] + 1})["action_velocity"]
     assert torch.equal(first, kept) and not torch.equal(first, second)
-
-
-def test_compiling_for_the_cpu_names_the_compiler_that_it_lacks(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setenv("CXX", "/no/such/compiler")
-    with pytest.raises(EngineError, match=r"needs a C\+\+ compiler, and there is no /no/such/compiler"):
-        get_backend("torch", True).load([])

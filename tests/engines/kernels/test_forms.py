@@ -20,7 +20,6 @@ from tests.support.cases import TINY_EDGE, TINY_NANO
 GEOMETRY = Geometry(32, 32, (("video", 18), ("action", 5)))
 FORMS = {
     **{name: torch_form((name,)) for name in ("masked", "flash", "cudnn", "split")},
-    "fused-adds": torch_form(("flash", "fused-adds")),
     "tensorrt": tensorrt_form(("masked",)),
     # Only TensorRT can run its own attention node.
     "tensorrt-folded": replace(tensorrt_form(("folded",)), attend=masked_attention),
@@ -71,5 +70,5 @@ def test_fp8_weights_are_reordered_too():
     outs = [path for path in layer_paths(spec.checkpoint.config.num_hidden_layers) if path.endswith(".out")]
     spec = replace(spec, scales=dict.fromkeys(outs, 1.0))
     stock, other = spec.module(), spec.module()
-    reform(other, FORMS["fused-adds"])
+    reform(other, FORMS["flash"])
     assert worst_distance(stock, other, feed) < 1e-3  # a value at the edge of an FP8 code may round the other way

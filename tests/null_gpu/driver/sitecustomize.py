@@ -39,24 +39,9 @@ def _count_cards_without_nvml(cuda):
     cuda._device_count_nvml = lambda: -1  # it would find the machine's real cards
 
 
-def _time_nothing(benchmarking):
-    def run_once(self, kernel, *arguments, **options):
-        kernel()
-        return 1.0
-
-    for kind in (benchmarking.Benchmarker, benchmarking.TritonBenchmarker, benchmarking.InductorBenchmarker):
-        kind.benchmark_gpu = run_once
-
-
-def _compile_one_variant(config):
-    config.triton.autotune_pointwise = False  # the others could not be timed
-
-
 _PATCHES = {
     "torch": _replace_cudnn,
     "torch.cuda": _count_cards_without_nvml,
-    "torch._inductor.config": _compile_one_variant,
-    "torch._inductor.runtime.benchmarking": _time_nothing,
 }
 
 

@@ -1,4 +1,4 @@
-"""The three ways in which torch runs a policy's graphs."""
+"""The two ways in which torch runs a policy's graphs."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,8 +8,7 @@ import torch
 from evenstep_engines.backends.base import GraphSpec, HostEngine, Loaded
 from evenstep_engines.backends.buffers import BoundCall, GraphBuffers
 from evenstep_engines.backends.cuda import CudaDevice
-from evenstep_engines.backends.torch.blocks import Forward, compiled_module
-from evenstep_engines.backends.torch.forms import with_its_kernels
+from evenstep_engines.backends.torch.forms import Forward, with_its_kernels
 from evenstep_policy.graphs import Shape, Tensors
 
 
@@ -17,27 +16,6 @@ class EagerEngine(HostEngine):
     def __init__(self, specs: Sequence[GraphSpec]) -> None:
         loaded: Loaded = {}
         self._modules = {spec.name: with_its_kernels(spec, spec.module(loaded=loaded)) for spec in specs}
-
-    def run(self, shape: Shape, feed: Tensors) -> Tensors:
-        return self._modules[shape.name](feed)
-
-    def close(self) -> None:
-        self._modules.clear()
-
-
-class CompiledHostEngine(HostEngine):
-    """Inputs reach the blocks as they come, so Dynamo sees any stride that follows the prompt."""
-
-    def __init__(self, specs: Sequence[GraphSpec]) -> None:
-        self._specs = {spec.name: spec for spec in specs}
-        loaded: Loaded = {}
-        self._modules = {spec.name: compiled_module(spec, self.device, loaded) for spec in specs}
-        self._prepared = {Shape("encode") for spec in specs if spec.graph == "encode" and not spec.kernels}  # eager
-
-    def prepare(self, shape: Shape) -> None:
-        if shape not in self._prepared:
-            self.run(shape, self._specs[shape.name].zeros(shape))
-            self._prepared.add(shape)
 
     def run(self, shape: Shape, feed: Tensors) -> Tensors:
         return self._modules[shape.name](feed)
