@@ -15,12 +15,14 @@ ENTRYPOINT ["evenstep"]
 CMD ["serve"]
 
 # The torch and TensorRT wheels bring their CUDA libraries, and the container runtime brings the driver.
+# constraints.txt pins both. They are CUDA 13 builds, so the host needs driver 580 or later.
 FROM base AS gpu
 # Triton needs a C compiler. Debian keeps only a package's latest revision, so a pin would break the build.
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir --constraint constraints.txt torch
 COPY . .
+# This also reaches NVIDIA's own package index, for TensorRT's libraries.
 RUN pip install --no-cache-dir --constraint constraints.txt ".[tensorrt]"
 USER 10001
 WORKDIR /home/evenstep

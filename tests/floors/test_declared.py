@@ -1,6 +1,10 @@
 """What can be checked about the declared versions without installing them. `make test-floors` does the rest."""
 
+import re
+import tomllib
+
 import pytest
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -29,9 +33,21 @@ def test_the_client_declares_the_floors_that_are_tested_with_the_server():
     assert floors("clients").items() <= floors().items()
 
 
-def test_the_pins_are_within_the_declared_ranges():
+@pytest.fixture
+def pins():
     lines = [line.partition("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line]
-    pins = {canonicalize_name(name): version for name, _, version in lines}
+    return {canonicalize_name(name): version for name, _, version in lines}
+
+
+def test_the_images_and_the_tensorrt_extras_are_pinned(pins):
+    installs = re.findall(r"pip install .*", (ROOT / "deploy/Dockerfile").read_text())
+    assert installs and all("--constraint constraints.txt" in line for line in installs)
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for extra in ("tensorrt", "tensorrt-cu12", "tensorrt-rtx"):
+        assert {canonicalize_name(Requirement(line).name) for line in extras[extra]} <= pins.keys(), extra
+
+
+def test_the_pins_are_within_the_declared_ranges(pins):
     assert floors(extras=False).keys() <= pins.keys()
     for requirement in requirements():
         if pin := pins.get(canonicalize_name(requirement.name)):  # some extras are not installed

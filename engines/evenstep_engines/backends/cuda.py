@@ -48,11 +48,16 @@ def driver_version() -> str | None:
     with suppress(OSError):
         if found := re.search(r"\s(\d+\.[\d.]+)\s", Path("/proc/driver/nvidia/version").read_text()):
             return found[1]
-    with suppress(OSError):  # WSL has no such file
+    return "CUDA {}.{}".format(*newest) if (newest := driver_cuda()) else "unknown"  # WSL has no such file
+
+
+def driver_cuda() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs; None where there is no driver."""
+    with suppress(OSError):
         version = ctypes.c_int()
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-        return f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
-    return "unknown"
+        return version.value // 1000, version.value % 1000 // 10
+    return None
 
 
 def shares_host_memory() -> bool:

@@ -15,6 +15,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, GraphSpec
+from evenstep_engines.backends.tensorrt.packages import install_advice, installed_packages
 from evenstep_engines.build_spec import chosen_settings, uses_gpu, warnings_about
 from evenstep_engines.cache.build_needs import build_needs
 from evenstep_engines.loading.candidates import candidates
@@ -29,7 +30,7 @@ _LIBRARIES = ("torch", "triton", "tensorrt", "tensorrt_rtx_cu13", "onnxruntime",
 _MENDS = {
     "Jetson": "install the SBSA package of TensorRT 11.4.1, on JetPack 7.2.2 or later",
     "has no bfloat16": "CUDA_VISIBLE_DEVICES='' evenstep serve ...",
-    "tensorrt": "pip install '.[tensorrt]'",
+    "tensorrt": "{tensorrt}",
     "Triton needs a C compiler": "apt-get install gcc",
     "needs Triton": "pip install triton",
     "onnxruntime": "pip install onnxruntime",
@@ -76,6 +77,7 @@ def diagnose(
     source: str | None, revision: str | None, settings: dict[str, Any], options: EngineOptions, base: str | None = None
 ) -> Diagnosis:
     found = Diagnosis(libraries={"python": platform.python_version()} | {name: _version(name) for name in _LIBRARIES})
+    found.libraries |= installed_packages("tensorrt") | installed_packages("tensorrt_rtx")
     _find_gpu(found)
     usable = _find_backends(found, options)
     if source is not None and usable:
@@ -116,6 +118,7 @@ def _find_backends(found: Diagnosis, options: EngineOptions) -> list[Backend]:
             blocked.setdefault(obstacle, []).append(backend.label)
     for obstacle, labels in blocked.items():
         fix = next((fix for phrase, fix in _MENDS.items() if phrase in obstacle), "choose another --backend")
+        fix = fix.format(tensorrt=install_advice())
         found.problems.append(Problem("warning" if usable else "error", f"{', '.join(labels)}: {obstacle}", fix))
     return usable
 

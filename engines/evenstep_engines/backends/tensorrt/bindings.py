@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from evenstep_engines.backends import cuda
+from evenstep_engines.backends.tensorrt.packages import cuda_conflict, install_advice
 from evenstep_engines.errors import EngineError
 from evenstep_policy.errors import EvenstepError
 
@@ -101,6 +102,10 @@ def find_bindings() -> Bindings:
     names = ["tensorrt", "tensorrt_rtx"]
     problems = []
     for name in names if cuda.compute_capability() else reversed(names):
+        # Before the import, which would load the other CUDA's libraries into this process.
+        if cuda.compute_capability() and (conflict := cuda_conflict(name)):
+            problems.append(f"{name}: {conflict}")
+            continue
         try:
             module = importlib.import_module(name)
         except Exception as error:  # importing loads native libraries, and they fail in their own ways
@@ -114,7 +119,7 @@ def find_bindings() -> Bindings:
             problems.append(f"tensorrt: found version {module.__version__}")
             continue
         return Bindings(module)
-    remedy = tensorrt_package() if _is_jetson() else "tensorrt 11 or tensorrt-rtx"
+    remedy = tensorrt_package() if _is_jetson() else f"tensorrt 11 or tensorrt-rtx: {install_advice()}"
     raise TensorRTError(f"TensorRT is not usable ({'; '.join(problems)}); install {remedy}")
 
 
