@@ -209,5 +209,5 @@ def test_help_has_titled_groups_within_80_columns(command):
 )
 def test_a_file_with_withdrawn_settings_still_opens(run, tmp_path, text, backend, kernels):
     (path := tmp_path / "old.toml").write_text(f'version = 1\ncheckpoint = "demo"\n{text}\n')
-    options = run("serve", "--config", path)[0].options
+    options = run(f"serve --config {path}")[0].options
     assert (options.backend, options.kernels) == (backend, kernels)
