@@ -7,10 +7,8 @@ from evenstep_policy.errors import SettingsError
 Kernels = tuple[str, ...]  # in the order of `_ALL`; empty for the stock kernels
 
 AUTO, STOCK = "auto", "stock"
-# Each brings the token-major block. A set of kernels has at most one.
+# A set of kernels has at most one. With none, torch runs its first, and TensorRT its stock block.
 ATTENTIONS = {"torch": ("masked", "flash", "cudnn", "split", "flash3"), "tensorrt": ("masked", "lengths", "folded")}
-FUSIONS = ("fused-adds", "fused-rope", "fused-up")
-COMPILED_ENCODER = "compiled-encoder"
 FUSED_UP = "fused-up"
 # These change the rounding, so they are never chosen unasked.
 FP8_ATTENTION, FAST_ACCUMULATION = TRADES = ("fp8-attention", "fast-accumulation")
@@ -18,7 +16,7 @@ FP8_ATTENTIONS = {"torch": ("flash3",), "tensorrt": ("lengths", "folded")}  # th
 FLASH3_MODULE = "flash_attn_interface"
 
 ANY_ATTENTION = tuple(dict.fromkeys(name for names in ATTENTIONS.values() for name in names))
-_PINNABLE = (*ANY_ATTENTION, *FUSIONS, COMPILED_ENCODER)
+_PINNABLE = (*ANY_ATTENTION, FUSED_UP)
 _ALL = (*_PINNABLE, *TRADES)
 
 
@@ -27,15 +25,14 @@ def ordered(names: Iterable[str]) -> Kernels:
 
 
 def parse_kernels(text: str) -> Kernels:
-    """What `--kernels` pins. `auto` pins nothing, and so starts from stock."""
+    """Returns what `--kernels` pins, which for `auto` and `stock` is nothing."""
     names = text.replace(",", " ").split()
     if names in ([AUTO], [STOCK]):
         return ()
     if not names or not set(names) <= set(_PINNABLE):
         raise SettingsError(f"kernels: got {text!r:.80}, need {AUTO}, {STOCK}, or some of {', '.join(_PINNABLE)}")
-    attentions = set(names) & set(ANY_ATTENTION)
-    if len(attentions) > 1 or (set(names) & set(FUSIONS) and not attentions):
-        raise SettingsError(f"kernels: got {text!r:.80}, need exactly one of {', '.join(ANY_ATTENTION)} among them")
+    if len(set(names) & set(ANY_ATTENTION)) > 1:
+        raise SettingsError(f"kernels: got {text!r:.80}, need at most one of {', '.join(ANY_ATTENTION)} among them")
     return ordered(names)
 
 
@@ -45,8 +42,3 @@ def kernels_text(kernels: Kernels) -> str:
 
 def attention_in(kernels: Kernels) -> str | None:
     return next((name for name in kernels if name in ANY_ATTENTION), None)
-
-
-def kernels_of(graph: str, kernels: Kernels) -> Kernels:
-    """Those that touch one graph."""
-    return tuple(name for name in kernels if graph == ("encode" if name == COMPILED_ENCODER else "denoise"))

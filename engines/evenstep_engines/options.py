@@ -54,7 +54,7 @@ class EngineOptions:
     )
     kernels: str = setting(
         AUTO,
-        "auto times the candidates at the first start on a GPU; stock, or names such as cudnn,fused-rope, pin them.",
+        "auto times the candidates at the first start on a GPU; stock, or names such as cudnn,fused-up, pin them.",
     )
     fp8_attention: bool = setting(False, "For fp8: round attention's inputs to FP8 too, which changes the actions.")
     fast_accumulation: bool = setting(False, "For fp8 on torch: sum products in fewer bits, which changes the actions.")

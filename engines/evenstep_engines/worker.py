@@ -42,6 +42,7 @@ class Worker:
         """Returns the function's result, or raises `CallFailed`. All that goes either way is pickled."""
         process = self._process = self._process or self._start()
         assert process.stdin and process.stdout
+        result: Any = None
         try:
             # Twice, so that the imports that unpickling makes, and their errors, belong to the call.
             process.stdin.write(pickle.dumps(pickle.dumps((function, arguments))))

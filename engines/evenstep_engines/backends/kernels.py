@@ -11,6 +11,7 @@ from evenstep_engines.kernel_names import (
     FLASH3_MODULE,
     FP8_ATTENTION,
     FP8_ATTENTIONS,
+    FUSED_UP,
     TRADES,
     attention_in,
 )
@@ -19,6 +20,7 @@ _DEEPEST_TILE = 64  # of the up product
 
 
 def backend_obstacle(name: str, backend: Backend) -> str | None:
+    """Says why a backend cannot run this kernel here, for any model."""
     on_gpu = cuda.compute_capability() is not None
     if backend.label not in ATTENTIONS:
         return f"backend {backend.label} has only its stock kernels"
@@ -28,13 +30,13 @@ def backend_obstacle(name: str, backend: Backend) -> str | None:
         return "only the torch backend has it"
     if name in ("flash3", FP8_ATTENTION) and backend.name == "torch" and on_gpu and not find_spec(FLASH3_MODULE):
         return "torch needs FlashAttention-3 for it, which is not installed"
-    if name in ("fused-rope", "fused-up", FAST_ACCUMULATION) and not on_gpu:
+    if name in (FUSED_UP, FAST_ACCUMULATION) and not on_gpu:
         return "it needs a GPU"
     return None
 
 
 def obstacle(name: str, spec: GraphSpec, backend: Backend) -> str | None:
-    """`spec` is the denoise graph's."""
+    """Says why this kernel cannot run the denoise graph that `spec` describes."""
     config, on_gpu = spec.checkpoint.config, cuda.compute_capability() is not None
     if reason := backend_obstacle(name, backend):
         return reason
@@ -42,10 +44,10 @@ def obstacle(name: str, spec: GraphSpec, backend: Backend) -> str | None:
         return "it needs --precision fp8"
     if name == FP8_ATTENTION and attention_in(spec.kernels) not in (takers := FP8_ATTENTIONS[backend.name]):
         return f"it needs {' or '.join(takers)} as the attention"
-    if name in (*ANY_ATTENTION, "fused-up") and name != "masked" and on_gpu and spec.precision == "fp32":
+    if name in (*ANY_ATTENTION, FUSED_UP) and name != "masked" and on_gpu and spec.precision == "fp32":
         return "it has no float32"
-    if name in ("fused-adds", "fused-up") and (spec.scales is not None or spec.precision == "fp16"):
+    if name == FUSED_UP and (spec.scales is not None or spec.precision == "fp16"):
         return "it has no fp16 or fp8"
-    if name == "fused-up" and (config.hidden_act != "relu2" or config.hidden_size % _DEEPEST_TILE):
+    if name == FUSED_UP and (config.hidden_act != "relu2" or config.hidden_size % _DEEPEST_TILE):
         return f"it needs a relu2 MLP, as Edge has, and a width that is a multiple of {_DEEPEST_TILE}"
     return None

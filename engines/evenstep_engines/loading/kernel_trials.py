@@ -17,7 +17,7 @@ from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, GraphSpec
 from evenstep_engines.backends.kernels import obstacle
 from evenstep_engines.backends.torch import attention
-from evenstep_engines.kernel_names import ATTENTIONS, FUSED_UP, Kernels, attention_in, ordered
+from evenstep_engines.kernel_names import ATTENTIONS, FP8_ATTENTION, FUSED_UP, Kernels, ordered
 from evenstep_engines.parity.distances import distance
 from evenstep_engines.worker import CallFailed, Worker
 
@@ -71,7 +71,7 @@ def usual_sizes(spec: GraphSpec) -> Sizes:
 def candidate_kernels(spec: GraphSpec, backend: Backend) -> dict[str, list[str]]:
     """Lists the kernels of each operation that has a choice, the default first. `spec` is the denoise graph's."""
     candidates = {}
-    if backend.label == "torch" and not attention_in(spec.kernels):  # FP8 attention settles it
+    if backend.label == "torch" and FP8_ATTENTION not in spec.kernels:  # only one kernel has that
         candidates["attention"] = [name for name in ATTENTIONS["torch"] if not obstacle(name, spec, backend)]
     if not obstacle(FUSED_UP, spec, backend):
         candidates["up"] = ["cublas", FUSED_UP]
@@ -138,22 +138,19 @@ def _attention_case(name: str, sizes: Sizes, rows: int, draw: Callable[..., Tens
     lengths, exact = [sizes.tokens + _USUAL_PROMPT_TOKENS, sizes.tokens + 1][:rows], []
     for row, length in enumerate(lengths):
         values[row, length - 1 :] *= _LOUDNESS  # so that one key too many or too few shows among thousands
-        seen = (x[None].transpose(1, 2).float() for x in (queries[row], keys[row, :length], values[row, :length]))
-        exact.append(F.scaled_dot_product_attention(*seen, scale=1.0).transpose(1, 2))
+        q, k, v = (x[None].transpose(1, 2).float() for x in (queries[row], keys[row, :length], values[row, :length]))
+        exact.append(F.scaled_dot_product_attention(q, k, v, scale=1.0).transpose(1, 2))
     key_lengths = torch.tensor(lengths, dtype=torch.int32, device=keys.device)
     return partial(getattr(attention, name), queries, keys, values, key_lengths, sizes.tokens), torch.cat(exact)
 
 
 def _up_case(name: str, sizes: Sizes, rows: int, draw: Callable[..., Tensor]) -> Case:
-    from evenstep_engines.backends.torch import triton_kernels  # a CPU build of torch has no Triton
+    from evenstep_engines.backends.torch import operations  # a CPU build of torch has no Triton
 
     x = draw(rows * sizes.tokens, sizes.hidden_size)
     weight = draw(sizes.intermediate_size, sizes.hidden_size) * sizes.hidden_size**-0.5
     exact = (x.float() @ weight.float().T).relu_().square_().unflatten(0, (rows, -1))
-    if name == FUSED_UP:
-        tiles = triton_kernels.up_tiles(torch.cuda.get_device_capability())
-        return partial(triton_kernels.squared_relu_product, x, weight, tiles), exact
-    return lambda: (x @ weight.T).relu_().square_(), exact
+    return partial(operations.fused_up if name == FUSED_UP else operations.up_then_activation, x, weight), exact
 
 
 def _host_seconds(call: Callable[[], Tensor]) -> float:

@@ -17,7 +17,7 @@ from evenstep_engines.build_spec import chosen_settings, make_build_spec
 from evenstep_engines.cache.prune import list_items, prune
 from evenstep_engines.loading import kernel_choice
 from evenstep_engines.loading.kernel_choice import choice_path, kernels_in, reject_choice, with_chosen_kernels
-from evenstep_engines.loading.kernel_trials import Sizes, Trial, fastest, judged, run_trial
+from evenstep_engines.loading.kernel_trials import Sizes, Trial, candidate_kernels, fastest, judged, run_trial
 from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
@@ -57,7 +57,7 @@ def chosen(build, may_time=True):
     return kernels_in(with_chosen_kernels(build, Observer(), may_time))
 
 
-@pytest.mark.parametrize("name", ["masked", "flash", "cudnn", "split", "flash3,fused-adds"])
+@pytest.mark.parametrize("name", ["masked", "flash", "cudnn", "split", "flash3"])
 def test_pinned_kernels_give_nvidias_answer_under_an_identity_of_their_own(name, engine_cache):
     options = EngineOptions("torch", "fp32", engine_cache, kernels=name)
     loaded = load_policy(EXAMPLE.checkpoint, EXAMPLE.settings, options, warm=False)
@@ -71,10 +71,10 @@ def test_pinned_kernels_give_nvidias_answer_under_an_identity_of_their_own(name,
     ("options", "message"),
     [
         ({"kernels": "quick"}, "need auto, stock, or some of masked"),
-        ({"kernels": "flash,cudnn"}, "need exactly one of"),
-        ({"kernels": "fused-rope"}, "need exactly one of"),
+        ({"kernels": "flash,cudnn"}, "need at most one of"),
+        ({"kernels": "flash,fused-rope"}, "need auto, stock, or some of"),
         ({"kernels": "lengths"}, "cannot use lengths: backend torch has masked"),
-        ({"kernels": "flash,fused-up"}, "cannot use fused-up: it needs a GPU"),
+        ({"kernels": "fused-up"}, "cannot use fused-up: it needs a GPU"),
         ({"fp8_attention": True}, "cannot use fp8-attention: it needs --precision fp8"),
     ],
 )
@@ -122,6 +122,13 @@ def test_an_attention_with_a_planted_fault_is_out(shift, factor, problem, monkey
     monkeypatch.setattr(attention, "flash", faulty)
     default, trial = (run_trial("attention", each, SIZES, torch.bfloat16, None) for each in ("masked", "flash"))
     assert judged(trial, default).problem.startswith(problem)
+
+
+def test_every_attention_is_a_candidate_unless_fp8_attention_settles_it():
+    spec, backend = spec_and_feed(TINY_EDGE, "bf16")[0], get_backend("torch")
+    every = {"attention": ["masked", "flash", "cudnn", "split", "flash3"]}
+    assert candidate_kernels(spec, backend) == every == candidate_kernels(replace(spec, kernels=("cudnn",)), backend)
+    assert candidate_kernels(replace(spec, kernels=("flash3", "fp8-attention")), backend) == {}
 
 
 def test_a_worker_that_fails_costs_only_that_call():
@@ -211,7 +218,7 @@ def test_chosen_kernels_serve_until_they_fail_the_gate_whatever_parity_says(tmp_
 
 def test_pruning_and_trimming_work_on_reformed_layers(engine_cache):
     options = EngineOptions("torch", "fp32", engine_cache, keep_tokens=1.0, trim_last_layer=True)
-    policy = load_policy(TINY_EDGE, EXAMPLE.settings, replace(options, kernels="cudnn,fused-adds"), warm=False).policy
+    policy = load_policy(TINY_EDGE, EXAMPLE.settings, replace(options, kernels="cudnn"), warm=False).policy
     actions = policy.infer(EXAMPLE.typed_observation, EXAMPLE.seed).actions
     assert relative_error(actions, EXAMPLE.expected["actions"]) <= TOLERANCE
 
