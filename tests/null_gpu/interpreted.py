@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from evenstep_engines.backends.base import GraphSpec
+from evenstep_engines.backends.offload import StreamedTower
 from evenstep_engines.backends.torch import operations
 from evenstep_engines.backends.torch.forms import gpu_module
 from evenstep_engines.backends.torch.runners import EagerEngine
@@ -37,6 +38,22 @@ CALLS = {
     "denoise": Call(Shape("denoise", 2, 5), (5, 1)),
 }
 both_checkpoints = pytest.mark.parametrize("checkpoint", [TINY_EDGE, TINY_NANO], ids=lambda path: path.name)
+
+
+@pytest.fixture(autouse=True)
+def _skip_the_interpreters_repeated_work(monkeypatch):
+    """At each call of a helper it patches Triton's language again, which takes most of its time."""
+
+    def call(function, *arguments, **options):
+        if function.fn.__module__ not in patched:
+            patched.add(function.fn.__module__)
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()(*arguments, **options)
+
+    patched = set()
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+    options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)  # its result is never read
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
 
 
 @pytest.fixture(autouse=True)
@@ -132,6 +149,11 @@ def test_variants_that_share_a_tower_equal_plain_torch(kernels):
     assert all(error_of(spec, run) < 1e-5 for spec, run in zip(specs, runs, strict=True))
 
 
+def test_an_offloaded_text_tower_equals_plain_torch():
+    spec = spec_of(TINY_EDGE, "prefill")
+    assert error_of(spec, StreamedTower(spec, CPU, triton=True)) < 1e-5
+
+
 @pytest.mark.parametrize("controls", [2, 3])
 def test_several_controls_equal_plain_torch(controls):
     geometry = Geometry(0, 0, (("video", 3 * (controls + 1)),), controls=controls)
@@ -183,7 +205,9 @@ def test_a_conformance_case_gives_nvidias_actions():
     checkpoint = open_checkpoint(example.checkpoint)
     settings = chosen_settings(checkpoint, example.settings)
     geometry = policy_geometry(checkpoint.config, settings)
-    specs = [GraphSpec(graph, checkpoint, geometry, Plan(), "fp32") for graph in CALLS]
+    specs = [
+        GraphSpec(graph, checkpoint, geometry, Plan(buckets=(32, 64), prefill_chunk=64), "fp32") for graph in CALLS
+    ]
     graphs = GraphRunner(Interpreted(*specs), specs, Observer())
     policy = Policy(checkpoint.config, settings, load_tokenizer(checkpoint), graphs, PromptCache(0))
     actions = policy.infer(example.typed_observation, example.seed).actions

@@ -13,9 +13,8 @@ from tests.null_gpu.memory_table import SETUPS, Setup, measure
     ("setup", "backend", "offloaded"),
     [
         (SETUPS["edge"], "torch", False),
-        # Uncompiled blocks need more memory than compiled ones, and save compiling a second plan.
         (SETUPS["nano"], "torch-uncompiled", False),
-        (SETUPS["nano-offloaded"]._replace(offload_text=None), "torch-uncompiled", True),
+        (SETUPS["nano-offloaded"]._replace(offload_text=None), "torch", True),
     ],
     ids=list(SETUPS),
 )

@@ -2,14 +2,17 @@
 
 import gc
 import sys
+from contextlib import closing
 
 import pytest
 import torch
 
-from evenstep_engines.backends import get_backend
+from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.errors import EngineError
 from evenstep_engines.loading.policy import load_policy
+from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
+from evenstep_policy.graphs import Shape
 from tests.null_gpu import card
 from tests.support.cases import case
 
@@ -68,6 +71,50 @@ def test_reloading_again_and_again_takes_no_more_memory(tmp_path):
     assert held == held[:1] * 4
 
 
+def test_an_unwarmed_shape_a_capture_and_a_triton_compile_each_count_as_a_recompile(tmp_path):
+    class Recompiles(Observer):
+        count = 0
+
+        def recompiled(self, shape):
+            self.count += 1
+
+    def counted(shape, **changed):
+        before = observer.count
+        graphs.run(shape, graphs.specs["denoise"].zeros(shape, "cuda") | changed)
+        return observer.count - before
+
+    with closing(load(tmp_path)) as loaded:
+        graphs, shapes = loaded.graphs, loaded.graphs.plan.shapes("denoise")
+        graphs.observers.append(observer := Recompiles())
+        hot, long, unplanned = shapes[0], shapes[-1], Shape("denoise", 1, 4001)
+        assert graphs.plan.is_hot(hot) and not graphs.plan.is_hot(long)
+        before = cuda.specialisations.count
+        assert [counted(shape) for shape in (hot, long, unplanned, unplanned)] == [0, 0, 1, 0]
+        assert cuda.specialisations.count == before
+        del graphs.engine._prepared[hot]
+        assert [counted(hot), counted(hot)] == [1, 0]
+        size = graphs.specs["denoise"].inputs(long)["rope_cos"].shape
+        unaligned = torch.zeros(torch.Size(size).numel() + 1, device="cuda")[1:].view(size)
+        assert [counted(long, rope_cos=unaligned), counted(long, rope_cos=unaligned)] == [1, 0]
+
+
+def test_a_start_a_request_and_fp8_import_neither_dynamo_nor_inductor(tmp_path):
+    code = f"""
+import sys
+from dataclasses import replace
+from pathlib import Path
+from evenstep_engines.backends import get_backend
+from evenstep_policy.model.fp8 import layer_paths
+from tests.null_gpu.test_torch_calls import EXAMPLE, load
+loaded = load(Path({str(tmp_path)!r}))
+loaded.policy.infer(EXAMPLE.typed_observation, 0)
+spec = replace(loaded.graphs.specs["denoise"], scales=dict.fromkeys(layer_paths(1), 1.0))
+get_backend("torch").load([(spec, Path())]).prepare(spec.plan.shapes("denoise")[0])
+print([name for name in ("torch._dynamo", "torch._inductor", "triton") if name in sys.modules])
+"""
+    assert card.run_python(code) == "['triton']\n"
+
+
 def test_each_path_has_its_own_identity_and_default(monkeypatch):
     def describe(label):
         backend = get_backend(label)
@@ -83,7 +130,7 @@ def test_each_path_has_its_own_identity_and_default(monkeypatch):
 
 def test_an_older_card_has_no_fp8_and_one_without_bfloat16_is_refused():
     code = """
-from evenstep_engines.backends import get_backend
+from evenstep_engines.backends import cuda, get_backend
 print(get_backend("torch").precisions)
 try:
     get_backend("torch").load([])

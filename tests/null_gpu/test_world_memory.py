@@ -84,7 +84,9 @@ def test_the_vae_stays_under_4_gb_with_its_weights_and_within_its_estimate(stage
 @pytest.fixture(scope="module")
 def policy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
-    options = EngineOptions("torch-uncompiled", cache_dir=folder, prompt_buckets=(256,), prompt_cache_bytes=2**29)
+    options = EngineOptions(
+        "torch", cache_dir=folder, prompt_buckets=(256,), prompt_cache_bytes=2**29, kernels="masked"
+    )
     with blank_probes(), closing(load_policy(blank_checkpoint("edge"), {}, options)) as loaded:
         yield loaded
 
@@ -93,7 +95,7 @@ def policy(tmp_path_factory):
 def test_on_the_smallest_card_that_takes_a_job_robots_are_served_between_its_turns(policy, geometries, tmp_path):
     before = torch.cuda.memory_allocated()
     with blank_probes():
-        loaded = world(geometries, "torch-uncompiled", policy, cache_dir=tmp_path)
+        loaded = world(geometries, "torch", policy, cache_dir=tmp_path)
     asked, stages, reports = {"width": 832, "height": 480, "frames": 189, "num_steps": 3}, [], []
 
     class Accepted(Exception):
@@ -124,7 +126,7 @@ def test_on_the_smallest_card_that_takes_a_job_robots_are_served_between_its_tur
         print(f"accepted with {free / GB:.2f} GB free")
         vae_bytes = sum(each.nbytes for each in loaded.model.codecs.load_vae().parameters())
         tower = graph_weight_bytes(policy.graphs.specs["denoise"])
-        assert torch.cuda.memory_allocated() - before - vae_bytes < 0.1 * tower  # and so no second tower
+        assert torch.cuda.memory_allocated() - before - vae_bytes < 0.05 * tower  # not even its output matrices
         with card.memory_limit(used + free), pytest.raises(Accepted):
             generate(loaded, turn, lambda stage, *_: reports.append(stage), **asked)
 

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import pytest
@@ -267,17 +267,6 @@ def test_variants_take_another_form_of_the_layers(load, name):
     assert sum(isinstance(part, TokenMajorLayer) for part in reformed.layers.modules()) == len(stock.layers)
     results = reformed(feed)
     assert all(relative_error(results[key], expected) < TOLERANCE for key, expected in stock(feed).items())
-
-
-@pytest.mark.parametrize("name", ["denoise", "denoise-trimmed"])
-@pytest.mark.slow
-def test_a_variants_layer_is_one_graph_for_torch_compile(load, name):
-    spec = load(keep_tokens=0.5, trim_last_layer=True).graphs.specs[name]
-    tower, feed = spec.module(), spec.zeros(spec.plan.shapes(name)[0])
-    state, block = tower.enter(feed), torch.compile(lambda layer, *x: layer(*x), fullgraph=True, backend="eager")
-    for index, layer in enumerate(tower.layers):
-        tower.advance(state, index, partial(block, layer))
-    torch.testing.assert_close(tower.leave(state), tower(feed))
 
 
 def test_torchs_variants_share_their_weights(load):

@@ -1,6 +1,8 @@
 """Keeps the text tower on the host, and streams it through the device a layer at a time. Only new prompts need it."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from importlib import import_module
 from typing import cast
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Engine, GraphSpec
+from evenstep_engines.backends.devices import selected
 from evenstep_policy.graphs import Shape, Tensors
 from evenstep_policy.model.tower import Tower
 
@@ -15,13 +18,14 @@ _ALIGNMENT = 256  # bytes; cuBLAS takes slower kernels for weights that are alig
 
 
 class StreamedTower:
-    """Eager torch on the caller's stream.
+    """Runs on the caller's stream, on our kernels with `triton` and otherwise on eager torch.
 
     Every layer's weights are views of one window on the device, which is filled just before that layer runs. The copy
     takes far longer than the arithmetic, so there is nothing to gain by overlapping them.
     """
 
-    def __init__(self, spec: GraphSpec, device: torch.device) -> None:
+    def __init__(self, spec: GraphSpec, device: torch.device, triton: bool = False) -> None:
+        self._fused = import_module(f"{__package__}.torch.fused") if triton else None
         self._tower = cast(Tower, spec.module(device, resident=False))
         self._window = torch.empty(0, dtype=torch.uint8, device=device)
         self._layers: list[tuple[nn.Module, Tensor]] = []
@@ -35,9 +39,11 @@ class StreamedTower:
             self._pins = pins.pop_all()
 
     def __call__(self, feed: Tensors) -> Tensors:
+        if self._fused:
+            with selected(self._window.device):
+                return self._fused.prefill(self._tower, self._in_turn(), feed)
         state = self._tower.enter(feed)
-        for index, (layer, stored) in enumerate(self._layers):
-            self._window[: len(stored)].copy_(stored, non_blocking=True)
+        for index, layer in enumerate(self._in_turn()):
             self._tower.advance(state, index, layer)
         return self._tower.leave(state)
 
@@ -46,6 +52,11 @@ class StreamedTower:
         self._pins.close()
         self._layers.clear()
         self._window = torch.empty(0)
+
+    def _in_turn(self) -> Iterator[nn.Module]:
+        for layer, stored in self._layers:
+            self._window[: len(stored)].copy_(stored, non_blocking=True)
+            yield layer
 
     def _move_to_window(self, layer: nn.Module) -> Tensor:
         """Returns the part of the window that the layer takes."""
@@ -62,9 +73,9 @@ class StreamedTower:
 class OffloadingEngine:
     """Streams `spec`'s graph, and leaves the others to `engine`."""
 
-    def __init__(self, engine: Engine, spec: GraphSpec) -> None:
+    def __init__(self, engine: Engine, spec: GraphSpec, triton: bool = False) -> None:
         self.device, self._engine, self._graph = engine.device, engine, spec.graph
-        self._tower = StreamedTower(spec, engine.device)
+        self._tower = StreamedTower(spec, engine.device, triton)
 
     def prepare(self, shape: Shape) -> None:
         if shape.graph != self._graph:

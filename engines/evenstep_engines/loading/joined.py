@@ -10,8 +10,9 @@ from typing import cast
 import torch
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Engine, GraphSpec
+from evenstep_engines.backends.base import Backend, Engine, GraphSpec
 from evenstep_engines.backends.devices import SpreadEngine, selected
+from evenstep_engines.backends.torch.forms import Forward, gpu_module, has_our_kernels
 from evenstep_engines.memory import require_memory
 from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
@@ -35,13 +36,20 @@ class JoinedGraphs:
 class EagerGraphs:
     """One module of each graph takes any size, and compiles nothing. They are loaded when first asked for.
 
+    Where `backend` has our kernels they use those, which the text tower has warmed, and so share its engines' weights.
     Each of the `further` devices gets modules too, and takes its share of the rows of a call.
     """
 
     def __init__(
-        self, text: GraphRunner, specs: list[GraphSpec], further: Sequence[torch.device] = (), plan: Plan | None = None
+        self,
+        text: GraphRunner,
+        backend: Backend,
+        specs: list[GraphSpec],
+        further: Sequence[torch.device] = (),
+        plan: Plan | None = None,
     ) -> None:
         self._text, self._specs, self._devices, self._plan = text, specs, [text.device, *further], plan
+        self.has_our_kernels = has_our_kernels(backend, text.device)
         self._engines: list[Engine] = []
         self._loading = threading.Lock()
 
@@ -57,10 +65,11 @@ class EagerGraphs:
     def _load(self, device: torch.device) -> Engine:
         logger.info("loading the generation tower for geometries that were not planned")
         on_gpu = device.type == "cuda"
+        load: Callable[..., Forward] = gpu_module if self.has_our_kernels else GraphSpec.module
         with selected(device):
             require_memory(self._specs, on_gpu)  # or the kernel would end the robots' server
             with cuda.loading() if on_gpu else nullcontext():
-                modules = {spec.graph: spec.module(device, loaded={}) for spec in self._specs}
+                modules = {spec.graph: load(spec, device, loaded={}) for spec in self._specs}
         return cast(Engine, _Modules(device, modules))
 
 
@@ -69,7 +78,7 @@ class _Modules:
     """As much of an engine as running it takes."""
 
     device: torch.device
-    modules: Mapping[GraphName, torch.nn.Module]
+    modules: Mapping[GraphName, Forward]
 
     def run(self, shape: Shape, feed: Tensors) -> Tensors:
         return self.modules[shape.graph](feed)

@@ -11,6 +11,7 @@ import torch
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, Engine, GraphSpec
 from evenstep_engines.backends.offload import OffloadingEngine
+from evenstep_engines.backends.torch.forms import has_our_kernels
 from evenstep_engines.build_spec import BuildSpec, uses_gpu
 from evenstep_engines.cache.build_process import Builder
 from evenstep_engines.cache.engines import EngineCache, Entry
@@ -85,7 +86,8 @@ def load_engine(build: BuildSpec, entries: list[Entry]) -> Engine:
             engine = backend.load(built)
             on_failure.callback(close_failed, engine)
             for spec in build.specs:
-                engine = OffloadingEngine(engine, spec) if spec.offloaded else engine
+                if spec.offloaded:
+                    engine = OffloadingEngine(engine, spec, has_our_kernels(backend, engine.device))
         torch.cuda.empty_cache()  # what the loader's stream has freed, no other stream can reuse
         on_failure.pop_all()
     return engine

@@ -57,7 +57,8 @@ class Variants:
                 stack.callback(runner.engine.close)
                 self._engines[geometry] = runner, self._facts(build) | {"verdicts": {**main.verdicts, **verdicts}}
                 self.failed_graphs |= {graph for graph, verdict in verdicts.items() if not verdict.passed}
-            self._eager = EagerGraphs(main.graphs, _build_spec(main.checkpoint, options, backend, own, pool).specs)
+            specs = _build_spec(main.checkpoint, options, backend, own, pool).specs
+            self._eager = EagerGraphs(main.graphs, backend, specs)
             stack.callback(self._eager.close)
             self._owned = stack.pop_all()
 
@@ -71,7 +72,8 @@ class Variants:
             runner, facts = self._engines[geometry]
             graphs = JoinedGraphs(main.graphs, runner.run, runner.plan)
         else:
-            build = _build_spec(checkpoint, self._options, get_backend("torch-uncompiled"), geometry)
+            backend = get_backend("torch" if self._eager.has_our_kernels else "torch-uncompiled")
+            build = _build_spec(checkpoint, self._options, backend, geometry)
             graphs, facts = self._eager.joined(), self._facts(build) | {"verdicts": {}}
         tokenizer, cache = main.policy.tokenizer, main.policy.cache
         policy = self._on_device(partial(Policy, checkpoint.config, settings, tokenizer, graphs, cache))

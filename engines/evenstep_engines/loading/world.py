@@ -81,7 +81,7 @@ class LoadedWorld:
             self._planned = {geometry: owned(build_spec("denoise", geometry)) for geometry in planned}
             self._engines = stack.pop_all()
         self._has_own_scratch, self._eager_spec = backend.name == "tensorrt", _eager_spec(self.graphs, pool)
-        self._eager = EagerGraphs(self.graphs, [self._eager_spec], further, together)
+        self._eager = EagerGraphs(self.graphs, backend, [self._eager_spec], further, together)
         cache = policy.policy.cache if policy else PromptCache(options.prompt_cache_bytes)
         served, device = list(policy.graphs.specs.values()) if policy else [], self.graphs.device
         shared = [spec for spec in served if spec.graph == "denoise"]

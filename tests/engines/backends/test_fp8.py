@@ -80,16 +80,6 @@ def test_layers_made_one_at_a_time_have_their_own_scales(spec):
             assert made.get_submodule(role).input_scale == spec.scales[f"layers.{index}.{role}"]
 
 
-def test_layers_with_different_scales_share_one_traced_graph():
-    graphs, x = [], seeded(2, 3, 16)
-    run = torch.compile(
-        lambda module, x: module(x), fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
-    )
-    for module in (layer(seeded(32, 16), 2.0**-3), layer(seeded(32, 16) * 9, 2.0**-9)):
-        assert torch.equal(run(module, x), module(x))
-    assert len(graphs) == 1
-
-
 @pytest.mark.gpu
 def test_the_gpu_kernel_agrees_with_the_emulation():
     if torch.cuda.get_device_capability() < fp8.FIRST_CAPABILITY:

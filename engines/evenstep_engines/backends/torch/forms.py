@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
-from evenstep_engines.backends.base import GraphSpec, Loaded
+from evenstep_engines.backends.base import Backend, GraphSpec, Loaded
+from evenstep_engines.backends.devices import selected
 from evenstep_engines.backends.torch import attention
 from evenstep_engines.kernel_names import FP8_ATTENTION, Kernels, attention_in
 from evenstep_policy.graphs import Tensors
@@ -19,10 +20,14 @@ from evenstep_policy.model.token_major import Form, reform
 Forward = Callable[[Tensors], Tensors]
 
 
+def has_our_kernels(backend: Backend, device: torch.device) -> bool:
+    return backend.label == "torch" and device.type == "cuda"
+
+
 def gpu_module(spec: GraphSpec, device: torch.device, loaded: Loaded | None = None, triton: bool = True) -> Forward:
     """Without `triton` it is the plain module."""
     module = spec.module(device, aligned_attention, loaded=loaded)
-    return partial(_run, import_module(f"{__package__}.fused").fused(spec, module) if triton else module)
+    return partial(_run, device, import_module(f"{__package__}.fused").fused(spec, module) if triton else module)
 
 
 def with_its_kernels(spec: GraphSpec, module: nn.Module) -> nn.Module:
@@ -46,6 +51,7 @@ def aligned_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tenso
         return folded_attention(queries, keys, values, mask)
 
 
-def _run(module: Forward, feed: Tensors) -> Tensors:
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # or fp32 would keep 10 bits
+def _run(device: torch.device, module: Forward, feed: Tensors) -> Tensors:
+    """Triton launches on the current GPU. With TF32, convolutions in fp32 would keep 10 bits."""
+    with selected(device), torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         return module(feed)

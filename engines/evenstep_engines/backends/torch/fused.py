@@ -4,6 +4,7 @@ Heads stay behind tokens, as the products write and read them. Heads that share 
 the text's keys come last, so the keys that count are a prefix of each row.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,7 @@ def fused(spec: GraphSpec, module: Any) -> Forward:
     if spec.graph == "encode":
         return _fused_encoder(module)
     if spec.graph == "prefill":
-        return partial(_prefill, module)
+        return partial(prefill, module, module.layers)
     tower = getattr(module, "tower", module)
     for index, layer in enumerate(tower.layers):
         if hasattr(layer, "out"):  # unless a variant of the same tower came first
@@ -143,10 +144,10 @@ def _reorder_out(layer: Any, source: Any, index: int) -> None:
         out.weight = source.pool.get(source.weights, source.dtype, source.device, f"folded out {index}", reordered)
 
 
-def _prefill(tower: Any, feed: Tensors) -> Tensors:
+def prefill(tower: Any, layers: Iterable[nn.Module], feed: Tensors) -> Tensors:
     state = tower.enter(feed)
     stream = _Stream(state.pop("x"))
-    for index, layer in enumerate(tower.layers):
+    for index, layer in enumerate(layers):
         past = feed["text_keys"][index : index + 1], feed["values"][index : index + 1]
         state["results"].append(_text_layer(layer, stream, (feed["rope_cos"], feed["rope_sin"]), past, state["mask"]))
     return tower.leave(state)
