@@ -201,13 +201,11 @@ def test_the_gate_passes_the_kernels_and_catches_planted_faults(fault):
 
 
 def test_a_conformance_case_gives_nvidias_actions():
-    example = case("edge-small-plain-prompt")
+    example = case("edge-small-one-step")
     checkpoint = open_checkpoint(example.checkpoint)
     settings = chosen_settings(checkpoint, example.settings)
     geometry = policy_geometry(checkpoint.config, settings)
-    specs = [
-        GraphSpec(graph, checkpoint, geometry, Plan(buckets=(32, 64), prefill_chunk=64), "fp32") for graph in CALLS
-    ]
+    specs = [GraphSpec(graph, checkpoint, geometry, Plan(buckets=(224,)), "fp32") for graph in CALLS]
     graphs = GraphRunner(Interpreted(*specs), specs, Observer())
     policy = Policy(checkpoint.config, settings, load_tokenizer(checkpoint), graphs, PromptCache(0))
     actions = policy.infer(example.typed_observation, example.seed).actions
