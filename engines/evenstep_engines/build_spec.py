@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, GraphSpec, Scales
 from evenstep_engines.cache.identity import Identity, execution_identity
 from evenstep_engines.fp8_export import with_precision_decided
@@ -82,7 +81,7 @@ def chosen_plan(options: EngineOptions) -> Plan:
 def policy_plan(options: EngineOptions, backend: Backend, geometry: Geometry) -> Plan:
     """A short row leaves a GPU waiting for its weights and for the host, so more of them share a call."""
     is_short = sum(count for _, count in geometry.tokens) <= _SHORT_ROW_TOKENS
-    if options.max_rows is None and is_short and (backend.name == "tensorrt" or uses_gpu(backend)):
+    if options.max_rows is None and is_short and (backend.needs_gpu or backend.uses_gpu):
         options = replace(options, max_rows=_SHORT_ROWS)
     return chosen_plan(options)
 
@@ -101,7 +100,7 @@ def base_precision(options: EngineOptions, backend: Backend) -> str:
 
 
 def uses_gpu(backend: Backend) -> bool:
-    return backend.name != "onnxruntime" and cuda.compute_capability() is not None
+    return backend.uses_gpu
 
 
 def policy_specs(

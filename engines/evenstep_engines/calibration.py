@@ -6,7 +6,7 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import GraphSpec, Scales
+from evenstep_engines.backends.base import Backend, GraphSpec, Scales
 from evenstep_engines.backends.offload import StreamedTower
 from evenstep_engines.cache.identity import weights_digest
 from evenstep_engines.errors import CacheError
@@ -26,7 +26,7 @@ from evenstep_engines.memory import require_memory
 from evenstep_engines.observer import Observer, OnDevice
 from evenstep_engines.options import CalibrationSample, EngineOptions
 from evenstep_engines.plan import Plan
-from evenstep_engines.store import digest, write_whole
+from evenstep_engines.store import digest, read_versioned, try_to_store
 from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
 from evenstep_policy.graphs import GRAPH_VERSION, GraphName, Shape, Tensors
@@ -50,6 +50,7 @@ def find_scales(
     checkpoint: Checkpoint,
     settings: PolicySettings,
     options: EngineOptions,
+    backend: Backend,
     observations: Sequence[Observation],
     observer: Observer,
     on_device: OnDevice,
@@ -58,7 +59,7 @@ def find_scales(
     exported = fp8.exported_scales(checkpoint)
     if not observations and not exported:
         raise SettingsError("precision: fp8 needs --calibration, a folder of observations from your robot")
-    capability = None if options.backend == "onnxruntime" else cuda.compute_capability()
+    capability = cuda.compute_capability() if backend.uses_gpu else None
     if capability is not None and capability < fp8.FIRST_CAPABILITY:
         raise SettingsError(f"precision: fp8 needs SM89 or later, and this GPU is {cuda.gpu_name()}; use bf16")
     if exported:
@@ -76,7 +77,7 @@ def find_scales(
             "and --no-build forbids making one; run `evenstep build` with the same flags"
         )
     with ExitStack() as lock:
-        with suppress(OSError):  # `_write` reports an unwritable cache
+        with suppress(OSError):  # `try_to_store` reports an unwritable cache
             path.parent.mkdir(parents=True, exist_ok=True)
             lock.enter_context(FileLock(path.with_suffix(".lock")))
         if scales := _read(path, key):  # another process was first
@@ -86,7 +87,8 @@ def find_scales(
         device = torch.device("cpu" if capability is None else "cuda")
         with closing(_Recorder(checkpoint, settings, device, bool(options.offload_text))) as recorder:
             scales = _calibrate(recorder, tokenizer, samples, observer, on_device)
-        _write(path, key, scales)
+        content = {"version": CALIBRATION_VERSION, "checksum": digest(key, scales), "scales": scales}
+        try_to_store(path, json.dumps(content, indent=1), "the next start will calibrate again")
     gc.collect()
     torch.cuda.empty_cache()  # TensorRT cannot use what torch's allocator keeps
     return scales
@@ -104,7 +106,7 @@ class _Recorder:
         ]
         self.dtype = specs[0].dtype
         require_memory(specs, on_gpu=device.type == "cuda")
-        with cuda.loading() if device.type == "cuda" else nullcontext():
+        with cuda.loading(device.type == "cuda"):
             self._modules: dict[str, Any] = {
                 spec.graph: StreamedTower(spec, device) if spec.offloaded else spec.module(device) for spec in specs
             }
@@ -178,16 +180,5 @@ def _content_digest(observation: Observation) -> str:
 
 def _read(path: Path, key: str) -> Scales | None:
     """None if there is nothing to trust."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        stored = json.loads(path.read_bytes())
-        if stored["version"] == CALIBRATION_VERSION and stored["checksum"] == digest(key, stored["scales"]):
-            return dict(stored["scales"])
-    return None
-
-
-def _write(path: Path, key: str, scales: Scales) -> None:
-    content = {"version": CALIBRATION_VERSION, "checksum": digest(key, scales), "scales": scales}
-    try:
-        write_whole(path, json.dumps(content, indent=1))
-    except OSError as error:
-        logger.warning("cannot store %s (%s), so the next start will calibrate again", path, error.strerror)
+    stored = read_versioned(path, CALIBRATION_VERSION)
+    return stored.get("scales") if stored.get("checksum") == digest(key, stored.get("scales")) else None

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from evenstep_engines.options import BACKENDS
-
 if TYPE_CHECKING:
     from evenstep_policy.graphs import Shape, Tensors
 
@@ -20,7 +18,6 @@ REBUILD_REASONS = (
     "backend_version",
     "device",
 )
-FALLBACK_BACKENDS = BACKENDS
 FALLBACK_REASONS = ("parity", "engine")
 
 # Calls its argument on the thread that owns the device, and returns the result.

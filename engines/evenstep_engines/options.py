@@ -11,6 +11,7 @@ from evenstep_policy.observation import Observation
 from evenstep_policy.values import setting
 
 BACKENDS = ("tensorrt", "tensorrt-opset20", "onnxruntime", "torch", "torch-uncompiled")
+CPU_BACKENDS = ("onnxruntime",)  # these never use a GPU
 _PRECISION_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 PLAIN_MARK = ", opset 20"  # ends the backend_version of an engine that is built from the plainer graph
 

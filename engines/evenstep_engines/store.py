@@ -6,6 +6,7 @@ because an entry appears and disappears by renaming.
 
 import hashlib
 import json
+import logging
 import os
 import re
 import secrets
@@ -20,6 +21,9 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from evenstep_engines.errors import CacheError
 
+logger = logging.getLogger(__name__)
+
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError)  # what using JSON of another layout raises
 ENGINES_FOLDER = "engines"
 FAILURES_FOLDER = "failures"
 KERNELS_FOLDER = "kernels"
@@ -74,6 +78,23 @@ def write_whole(path: Path, content: str | bytes, hidden: bool = False) -> None:
         with suppress(OSError):
             draft.unlink()
         raise
+
+
+def try_to_store(path: Path, content: str | bytes, otherwise: str, level: int = logging.WARNING) -> None:
+    """Writes a file that only saves time. If that fails, it logs what will happen `otherwise`."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, content)
+    except OSError as error:
+        logger.log(level, "cannot store %s (%s), so %s", path, error.strerror, otherwise)
+
+
+def read_versioned(path: Path, *versions: int) -> dict[str, Any]:
+    """Returns a JSON file's fields, or none if it is missing, damaged or of another version."""
+    with suppress(OSError, *MALFORMED):
+        if (stored := json.loads(path.read_bytes()))["version"] in versions:
+            return dict(stored)
+    return {}
 
 
 def sweep_drafts(engines: Path, held: Path) -> None:

@@ -91,7 +91,9 @@ class Study:
         settings, backend = chosen_settings(checkpoint, SETTINGS), get_backend("torch")
         options, scales = EngineOptions("torch", "bf16", folder), None
         if precision == "fp8":
-            scales = calibration.find_scales(checkpoint, settings, options, _observations(), Observer(), run_here)
+            scales = calibration.find_scales(
+                checkpoint, settings, options, backend, _observations(), Observer(), run_here
+            )
         build = make_build_spec(checkpoint, settings, options, backend, scales)
         self.build = replace(build, specs=[replace(spec, plan=PLAN) for spec in build.specs])
         self.engine = trained.SplitProductEngine(self.build.specs)

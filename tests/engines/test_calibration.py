@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from evenstep_engines.backends import cuda
+from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.build_spec import chosen_settings
 from evenstep_engines.calibration import find_scales
 from evenstep_engines.errors import CacheError
@@ -49,9 +49,8 @@ def calibrate(tmp_path):
             pieces.append(work)
             return work()
 
-        scales = find_scales(
-            checkpoint, chosen_settings(checkpoint, settings), chosen, observations, Observer(), on_device
-        )
+        settings, backend = chosen_settings(checkpoint, settings), get_backend(chosen.backend)
+        scales = find_scales(checkpoint, settings, chosen, backend, observations, Observer(), on_device)
         return scales, len(pieces)
 
     return run
@@ -97,7 +96,7 @@ def test_an_older_gpu_is_refused_before_any_work(folder, calibrate, monkeypatch)
     monkeypatch.setattr(cuda, "compute_capability", lambda: (8, 0))
     monkeypatch.setattr(cuda, "gpu_name", lambda: "A100 (SM80)")
     with pytest.raises(SettingsError, match=r"needs SM89 or later, and this GPU is A100"):
-        calibrate(read_calibration(folder), backend="auto")
+        calibrate(read_calibration(folder), backend="torch")
 
 
 def test_each_scale_leaves_headroom_over_the_largest_input_of_any_step(folder, calibrate):

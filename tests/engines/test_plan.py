@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from evenstep_engines.backends import get_backend
 from evenstep_engines.build_spec import policy_plan
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.plan import Plan, Route
@@ -142,4 +143,4 @@ def test_lengths_outside_the_plan_are_refused(length):
 )
 def test_a_gpu_batches_more_rows_where_they_are_short(backend, tokens, asked, rows):
     geometry = SimpleNamespace(tokens=(("video", tokens - 16), ("action", 16)))
-    assert policy_plan(EngineOptions(max_rows=asked), SimpleNamespace(name=backend), geometry).max_rows == rows
+    assert policy_plan(EngineOptions(max_rows=asked), get_backend(backend), geometry).max_rows == rows

@@ -40,9 +40,7 @@ class StandIn(torch_backend.TorchBackend):
 
     def __init__(self, label, fault):
         super().__init__(uses_triton=False)
-        self.__dict__.update(_label=label, _fault=fault)
-
-    label = property(lambda self: self._label)
+        self.label, self._fault = label, fault
 
     def load(self, built):
         engine = super().load(built)

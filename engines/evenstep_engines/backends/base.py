@@ -1,5 +1,7 @@
 """The contract that every backend keeps. Building an engine is separate from running it."""
 
+import platform
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +9,9 @@ from typing import Any, Protocol
 
 import torch
 
+from evenstep_engines.backends import cuda
 from evenstep_engines.kernel_names import Kernels
+from evenstep_engines.options import CPU_BACKENDS
 from evenstep_engines.plan import Plan
 from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.graphs import TRIMMED, Geometry, GraphName, Shape, Tensors
@@ -114,37 +118,44 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-class Backend(Protocol):
-    @property
-    def name(self) -> str:
-        """The runtime."""
+class Backend(ABC):
+    name: str  # the runtime
+    label: str  # as `--backend` takes it: the runtime, and for a fallback what sets it apart
+    builds = True  # False if it runs straight from the checkpoint
+    needs_gpu = False  # its engines are made for a GPU, even on a machine that has none
+    has_own_scratch = False  # a loaded engine holds the memory for its activations
 
     @property
-    def label(self) -> str:
-        """As `--backend` takes it: the runtime, and for a fallback what sets it apart."""
-
-    @property
+    @abstractmethod
     def precisions(self) -> tuple[str, ...]:
         """The default comes first."""
 
     @property
-    def builds(self) -> bool:
-        """False if it runs straight from the checkpoint."""
+    def uses_gpu(self) -> bool:
+        return self.name not in CPU_BACKENDS and cuda.compute_capability() is not None
 
     @property
     def is_eager(self) -> bool:
         """True if it calls the torch modules as they are."""
+        return not self.builds and not self.uses_gpu
 
+    def device_name(self) -> str:
+        if self.uses_gpu:
+            return cuda.gpu_name()
+        return "no GPU" if self.needs_gpu else f"CPU ({platform.machine()})"
+
+    @abstractmethod
     def version(self) -> str: ...
 
-    def device_name(self) -> str: ...
-
+    @abstractmethod
     def unavailable(self) -> str | None:
         """Why it cannot run here."""
 
     def build(self, spec: GraphSpec, folder: Path) -> None:
         """Writes an engine into an empty folder."""
+        raise NotImplementedError(f"{self.label} builds no engines")
 
+    @abstractmethod
     def load(self, built: Sequence[tuple[GraphSpec, Path]]) -> Engine: ...
 
 

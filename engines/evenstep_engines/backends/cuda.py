@@ -14,6 +14,7 @@ import torch
 
 from evenstep_policy.graphs import Shape
 
+FIRST_WITH_BFLOAT16 = (8, 0)
 _MOST_TIMED_CALLS = 16  # kept for a reader who may never come
 # torch keeps a cuBLAS workspace of up to 33 MiB for every stream that it has ever used, so a reload takes an old one.
 _spare_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
@@ -91,9 +92,9 @@ def is_lost() -> bool:
 
 
 @contextmanager
-def loading() -> Iterator[None]:
+def loading(on_gpu: bool = True) -> Iterator[None]:
     """Queues the block's GPU work on the loader's stream, so that requests do not wait behind gigabytes of uploads."""
-    if not torch.cuda.is_available():
+    if not on_gpu or not torch.cuda.is_available():
         yield
         return
     with torch.cuda.stream(stream := _loader_stream(torch.cuda.current_device())):
@@ -236,8 +237,3 @@ class CudaDevice:
     def release_memory(self) -> None:
         """Hand what torch has freed back to the driver, where TensorRT and other processes can have it."""
         torch.cuda.empty_cache()
-
-    def memory_bytes(self) -> int:
-        """Memory in use on the whole GPU, since torch's own count leaves out what TensorRT allocates."""
-        free, total = torch.cuda.mem_get_info(self.device)
-        return total - free

@@ -2,7 +2,6 @@
 
 from importlib.util import find_spec
 
-from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, GraphSpec
 from evenstep_engines.kernel_names import (
     ANY_ATTENTION,
@@ -21,7 +20,7 @@ _DEEPEST_TILE = 64  # of the up product
 
 def backend_obstacle(name: str, backend: Backend) -> str | None:
     """Says why a backend cannot run this kernel here, for any model."""
-    on_gpu = cuda.compute_capability() is not None
+    on_gpu = backend.uses_gpu
     if backend.label not in ATTENTIONS:
         return f"backend {backend.label} has only its stock kernels"
     if name in ANY_ATTENTION and name not in ATTENTIONS[backend.name]:
@@ -37,7 +36,7 @@ def backend_obstacle(name: str, backend: Backend) -> str | None:
 
 def obstacle(name: str, spec: GraphSpec, backend: Backend) -> str | None:
     """Says why this kernel cannot run the denoise graph that `spec` describes."""
-    config, on_gpu = spec.checkpoint.config, cuda.compute_capability() is not None
+    config, on_gpu = spec.checkpoint.config, backend.uses_gpu
     if reason := backend_obstacle(name, backend):
         return reason
     if name in TRADES and spec.scales is None:

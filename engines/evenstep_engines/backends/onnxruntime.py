@@ -1,6 +1,5 @@
 """The ONNX Runtime backend: the graphs that TensorRT compiles, exported in float32 and run on the CPU."""
 
-import platform
 from collections.abc import Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -66,17 +65,12 @@ def _session(path: Path) -> Any:
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-class OnnxRuntimeBackend:
+class OnnxRuntimeBackend(Backend):
     name = label = "onnxruntime"
     precisions: tuple[str, ...] = ("fp32", "fp8")  # fp8 shows its rounding, and is no faster
-    builds = True
-    is_eager = False
 
     def version(self) -> str:
         return f"onnxruntime {version('onnxruntime')}"
-
-    def device_name(self) -> str:
-        return f"CPU ({platform.machine()})"
 
     def unavailable(self) -> str | None:
         return None if find_spec("onnxruntime") else "onnxruntime is not installed"

@@ -1,6 +1,7 @@
 """Notes of builds that failed, so that a restart does not spend minutes on them again. This imports no torch."""
 
 import json
+import logging
 import math
 import platform
 import re
@@ -47,17 +48,15 @@ def note_path(cache_folder: Path, identity: Identity) -> Path:
 
 def remember(cache_folder: Path, identity: Identity, source: str, cause: str, out_of_memory: bool) -> None:
     note = FailedBuild(identity, source, cause, time.time(), _tools(), _free_bytes() if out_of_memory else None)
-    path = note_path(cache_folder, identity)
-    with suppress(OSError):  # the build's own error says more
-        path.parent.mkdir(exist_ok=True)
-        store.write_whole(path, json.dumps({"version": NOTE_VERSION} | asdict(note), indent=2))
+    content = json.dumps({"version": NOTE_VERSION} | asdict(note), indent=2)
+    store.try_to_store(note_path(cache_folder, identity), content, "the next start will build again", logging.DEBUG)
 
 
 def read_note(path: Path) -> FailedBuild | None:
     """None if there is none to trust, which costs one more try."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        stored = json.loads(path.read_bytes())
-        if stored["version"] == NOTE_VERSION and entry_name(stored["identity"]) == path.stem:
+    stored = store.read_versioned(path, NOTE_VERSION)
+    with suppress(*store.MALFORMED):
+        if entry_name(stored["identity"]) == path.stem:
             free = stored["free_bytes"] and [float(size) for size in stored["free_bytes"]]
             source, cause, failed_at = str(stored["source"]), str(stored["cause"]), float(stored["failed_at"])
             return FailedBuild(stored["identity"], source, cause, failed_at, stored["tools"], free)
@@ -77,7 +76,7 @@ def _tools() -> dict[str, str]:
 
 def _free_bytes() -> list[float]:
     from evenstep_engines import memory  # these import torch
-    from evenstep_engines.backends import cuda  # these import torch
+    from evenstep_engines.backends import cuda
 
     free = memory.free_memory(on_gpu=cuda.compute_capability() is not None)
     return [size if math.isfinite(size) else 0 for size in free]

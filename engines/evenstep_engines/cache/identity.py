@@ -1,6 +1,7 @@
 """The execution identity, which keys engines and timings, and the policy fingerprint, which names an answer."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evenstep_engines.store import digest, file_digest, write_whole
+from evenstep_engines.store import digest, file_digest, try_to_store
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.settings import PolicySettings
 
@@ -87,7 +88,5 @@ def _remembered(path: Path, opened: "Stamp", folder: Path) -> str:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
     if stamp(path) != opened:
         raise CheckpointError(f"{path} changed while it was being loaded; try again once it is complete")
-    with suppress(OSError):  # a read-only cache only costs time
-        folder.mkdir(parents=True, exist_ok=True)
-        write_whole(note, result)
+    try_to_store(note, result, "the next start will read the weights twice", logging.DEBUG)
     return result

@@ -13,7 +13,7 @@ from typing import Any
 from evenstep_engines.cache.identity import Identity
 from evenstep_engines.errors import CacheError
 from evenstep_engines.options import PLAIN_MARK
-from evenstep_engines.store import digest, file_digest, write_whole
+from evenstep_engines.store import MALFORMED, digest, file_digest, read_versioned, write_whole
 
 MANIFEST_FILE = "manifest.json"
 MANIFEST_VERSION = 1
@@ -96,7 +96,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise Damaged(f"{MANIFEST_FILE} describes another engine")
         if version != MANIFEST_VERSION or not _is_well_formed(manifest):
             raise Damaged(f"{MANIFEST_FILE} is malformed")
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except MALFORMED:
         raise Damaged(f"{MANIFEST_FILE} is malformed") from None
     except OSError as error:
         raise _blame(MANIFEST_FILE, error) from None
@@ -112,10 +112,9 @@ def check_files(folder: Path, manifest: Manifest) -> None:
 def check_changed_files(folder: Path, manifest: Manifest) -> None:
     """Reads only the files that have changed since they last matched, and all of them once a week."""
     known: dict[str, Any] = {}
-    checked_at = time.time()
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        stored = json.loads((folder / CHECKED_FILE).read_bytes())
-        if stored["version"] == _CHECKED_VERSION and 0 <= checked_at - stored["checked_at"] < _CHECK_AGAIN_SECONDS:
+    checked_at, stored = time.time(), read_versioned(folder / CHECKED_FILE, _CHECKED_VERSION)
+    with suppress(*MALFORMED):
+        if 0 <= checked_at - stored["checked_at"] < _CHECK_AGAIN_SECONDS:
             known, checked_at = dict(stored["files"]), stored["checked_at"]
     stamps = {name: _check_file(folder, name, recorded, known.get(name)) for name, recorded in manifest.files.items()}
     if stamps != known:

@@ -1,16 +1,14 @@
 """The outcome of comparing one engine with the reference, and the file that keeps it beside the engine."""
 
 import json
-import logging
 import math
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from evenstep_engines.cache.identity import Identity, differing_field
-from evenstep_engines.store import write_whole
-
-logger = logging.getLogger(__name__)
+from evenstep_engines.store import MALFORMED, try_to_store
 
 VERDICT_FILE = "verdict.json"
 # Raise this when the format, the probes or the limits change: engines are then verified again.
@@ -70,20 +68,13 @@ class VerdictFile:
 
 def open_verdicts(path: Path) -> VerdictFile | None:
     """Reads every released version. None if the file is missing or damaged."""
-    try:
+    with suppress(OSError, *MALFORMED):
         stored = json.loads(path.read_bytes())
         contexts = {"": stored["checks"]} if stored["version"] == 1 else stored["contexts"]
         verdicts = {context: Verdict(list(map(_parsed, checks))) for context, checks in contexts.items()}
-        is_whole = verdicts and all(
-            each.checks and all(check.limit > 0 for check in each.checks) for each in verdicts.values()
-        )
-        return (
-            VerdictFile(stored["version"], dict(stored["identity"]), stored.get("driver"), verdicts)
-            if is_whole
-            else None
-        )
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return None
+        if verdicts and all(each.checks and all(c.limit > 0 for c in each.checks) for each in verdicts.values()):
+            return VerdictFile(stored["version"], dict(stored["identity"]), stored.get("driver"), verdicts)
+    return None
 
 
 def read_verdict(path: Path, identity: Identity) -> Verdict | None:
@@ -101,11 +92,7 @@ def write_verdict(
     verdicts = [*(pair for pair in earlier.items() if not pair[0].startswith(context)), (context, verdict)]
     contexts = {name: list(map(_serialised, each.checks)) for name, each in verdicts[-_MOST_CONTEXTS:]}
     content = {"version": VERDICT_VERSION, "identity": identity, "driver": driver, "contexts": contexts}
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, json.dumps(content, indent=1))
-    except OSError as error:
-        logger.warning("cannot store %s (%s), so the next start will verify again", path, error.strerror)
+    try_to_store(path, json.dumps(content, indent=1), "the next start will verify again")
 
 
 def _parsed(check: dict[str, Any]) -> Check:

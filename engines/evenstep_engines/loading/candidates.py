@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, GraphSpec
-from evenstep_engines.build_spec import PolicyBuildSpec, largest_specs, make_build_spec, uses_gpu
+from evenstep_engines.build_spec import PolicyBuildSpec, largest_specs, make_build_spec
 from evenstep_engines.calibration import find_scales
 from evenstep_engines.errors import OutOfMemory
 from evenstep_engines.fp8_export import report_precision, with_precision_decided
@@ -33,8 +33,8 @@ class PolicyCandidate(Candidate):
     checkpoint: Checkpoint
     settings: PolicySettings
     instead_of: "PolicyCandidate | None" = None  # the same with chosen kernels; if this one starts, they were to blame
-    # The build with the kernels that were asked for, then with those that were chosen, once these are known to differ.
-    choice: tuple[PolicyBuildSpec, PolicyBuildSpec] | None = field(default=None, init=False)
+    # The build with only the kernels that were asked for, once others are known to have been chosen.
+    unchosen: PolicyBuildSpec | None = field(default=None, init=False)
 
     @property
     def largest_specs(self) -> list[GraphSpec]:
@@ -52,16 +52,16 @@ class PolicyCandidate(Candidate):
         report_precision(checkpoint, settings, options, self.backend)
         scales = None
         if options.precision == "fp8":
-            scales = find_scales(checkpoint, settings, options, calibration, observer, on_device)
+            scales = find_scales(checkpoint, settings, options, self.backend, calibration, observer, on_device)
         asked = with_asked_kernels(make_build_spec(checkpoint, settings, options, self.backend, scales))
         chosen = with_chosen_kernels(asked, observer, time_kernels)
-        self.choice = None if chosen is asked else (asked, chosen)
+        self.unchosen = None if chosen is asked else asked
         return chosen
 
     def reject_kernels(self) -> None:
         """Keeps later starts from taking the chosen kernels, unless they only lacked memory, which may pass."""
-        if self.choice and not isinstance(self.failure, OutOfMemory):
-            reject_choice(*self.choice, str(self.failure))
+        if self.unchosen and not isinstance(self.failure, OutOfMemory):
+            reject_choice(self.unchosen, str(self.failure))
 
 
 def candidates(
@@ -82,7 +82,7 @@ def candidates(
         return PolicyCandidate(backend, decided, checkpoint, settings)
 
     rounds = [options]
-    if options.offload_text is None and uses_gpu(backends[0]) and not cuda.shares_host_memory():
+    if options.offload_text is None and backends[0].uses_gpu and not cuda.shares_host_memory():
         rounds.append(replace(options, offload_text=True))
         if by_free_memory and not _fits_the_gpu(on(backends[0], options)):
             logger.warning("the GPU cannot hold the whole model, so the text tower stays on the host (--offload-text)")
@@ -90,7 +90,7 @@ def candidates(
     for each in rounds:
         for backend in backends:
             yield (last := on(backend, each))
-            if last.choice:
+            if last.unchosen:
                 if cuda.is_lost():  # the process must end, and the next one should not do the same
                     last.reject_kernels()
                 yield (last := replace(on(backend, replace(each, kernels=STOCK)), instead_of=last))

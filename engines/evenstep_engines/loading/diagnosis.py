@@ -16,7 +16,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, GraphSpec
 from evenstep_engines.backends.tensorrt.packages import install_advice, installed_packages
-from evenstep_engines.build_spec import chosen_settings, uses_gpu, warnings_about
+from evenstep_engines.build_spec import chosen_settings, warnings_about
 from evenstep_engines.cache.build_needs import build_needs
 from evenstep_engines.loading.candidates import candidates
 from evenstep_engines.loading.fallback import survey_backends
@@ -134,7 +134,7 @@ def _find_needs(
     for warning in warnings_about(checkpoint, overrides):
         found.problems.append(Problem("warning", warning, "settle that before it drives a robot"))
     first = next(candidates(checkpoint, chosen_settings(checkpoint, overrides), options, backends))
-    backend, options, specs, on_gpu = first.backend, first.options, first.largest_specs, uses_gpu(first.backend)
+    backend, options, specs, on_gpu = first.backend, first.options, first.largest_specs, first.backend.uses_gpu
     found.checkpoint = {
         "name": checkpoint.name,
         "family": checkpoint.config.family,

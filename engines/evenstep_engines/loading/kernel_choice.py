@@ -10,7 +10,7 @@ from typing import Any
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.kernels import obstacle
-from evenstep_engines.build_spec import PolicyBuildSpec, uses_gpu
+from evenstep_engines.build_spec import PolicyBuildSpec
 from evenstep_engines.cache.identity import execution_identity
 from evenstep_engines.kernel_names import (
     AUTO,
@@ -25,14 +25,13 @@ from evenstep_engines.kernel_names import (
 )
 from evenstep_engines.loading.kernel_trials import Trial, candidate_kernels, fastest, time_kernels, usual_sizes
 from evenstep_engines.observer import Observer
-from evenstep_engines.store import KERNELS_FOLDER, digest, lock_of, write_whole
+from evenstep_engines.store import KERNELS_FOLDER, MALFORMED, digest, lock_of, read_versioned, write_whole
 from evenstep_policy.errors import SettingsError
 
 logger = logging.getLogger(__name__)
 
 # Raise this when the format or the candidates' code changes: they are then timed again.
 CHOICE_VERSION = 2
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, SettingsError)
 
 Choice = dict[str, Any]  # as its file holds it
 
@@ -75,7 +74,7 @@ def with_chosen_kernels(build: PolicyBuildSpec, observer: Observer, may_time: bo
     return replace(_with_kernels(build, ordered([*kernels_in(build), *kernels])), options=options)
 
 
-def reject_choice(base: PolicyBuildSpec, chosen: PolicyBuildSpec, reason: str) -> None:
+def reject_choice(base: PolicyBuildSpec, reason: str) -> None:
     """Stores that the default kernels serve this policy. Others keep the choice, since the weights may be to blame."""
     if choice := _read_choice(base):
         choice["rejected"][digest(base.identities)] = reason
@@ -106,7 +105,7 @@ def _denoise_spec(build: PolicyBuildSpec) -> GraphSpec:
 
 def _has_a_choice(build: PolicyBuildSpec) -> bool:
     spec = _denoise_spec(build)
-    is_open = build.options.kernels == AUTO and uses_gpu(build.backend) and spec.precision == "bf16"
+    is_open = build.options.kernels == AUTO and build.backend.uses_gpu and spec.precision == "bf16"
     return is_open and bool(candidate_kernels(spec, build.backend))
 
 
@@ -123,9 +122,8 @@ def _with_kernels(build: PolicyBuildSpec, kernels: Kernels) -> PolicyBuildSpec:
 def _make_choice(build: PolicyBuildSpec, observer: Observer) -> Choice | None:
     logger.info("timing kernels, once for this GPU, its software and these sizes; --kernels stock starts without that")
     for path in choice_path(build).parent.glob("*.json"):
-        with suppress(*_UNREADABLE):
-            if json.loads(path.read_bytes())["version"] == 1:  # named after the weights, so `_read_choice` misses it
-                logger.info("ignoring the choice of kernels in %s: version 1 timed other kernels", path)
+        if read_versioned(path, 1):  # named after the weights, so `_read_choice` misses it
+            logger.info("ignoring the choice of kernels in %s: version 1 timed other kernels", path)
     conditions, trials = _conditions(build), list[Trial]()
     candidates = conditions["candidates"].values()
     with closing(time_kernels(_denoise_spec(build), build.backend)) as timed:
@@ -160,7 +158,7 @@ def _read_choice(build: PolicyBuildSpec, level: int = logging.INFO) -> Choice | 
             return choice | {"rejected": dict(choice["rejected"])}
     except FileNotFoundError:
         return None
-    except _UNREADABLE:
+    except (OSError, SettingsError, *MALFORMED):
         reason = "it is damaged"
     logger.log(level, "ignoring the choice of kernels in %s: %s", path, reason)
     return None

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, GraphSpec
 from evenstep_engines.backends.kernels import obstacle
 from evenstep_engines.backends.torch import attention
+from evenstep_engines.costs import Clock
 from evenstep_engines.kernel_names import ATTENTIONS, FP8_ATTENTION, FUSED_UP, Kernels, ordered
 from evenstep_engines.parity.distances import distance
 from evenstep_engines.worker import CallFailed, Worker
@@ -123,7 +123,7 @@ def run_trial(operation: str, name: str, sizes: Sizes, dtype: torch.dtype, gpu: 
     for rows in sizes.rows:
         call, exact = (_attention_case if operation == "attention" else _up_case)(name, sizes, rows, draw)
         error = max(error, *map(distance, call().view(exact.shape), exact))
-        seconds += _host_seconds(call) if gpu is None else _gpu_seconds(call)
+        seconds += Clock(exact.device).time(call) if gpu is None else _gpu_seconds(call)
     if error == math.inf:
         return Trial(operation, name, problem="it gave NaN or infinity")
     return Trial(operation, name, seconds, error)
@@ -151,12 +151,6 @@ def _up_case(name: str, sizes: Sizes, rows: int, draw: Callable[..., Tensor]) ->
     weight = draw(sizes.intermediate_size, sizes.hidden_size) * sizes.hidden_size**-0.5
     exact = (x.float() @ weight.float().T).relu_().square_().unflatten(0, (rows, -1))
     return partial(operations.fused_up if name == FUSED_UP else operations.up_then_activation, x, weight), exact
-
-
-def _host_seconds(call: Callable[[], Tensor]) -> float:
-    started = time.perf_counter()
-    call()
-    return time.perf_counter() - started
 
 
 def _gpu_seconds(call: Callable[[], Tensor]) -> float:

@@ -4,7 +4,6 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -61,8 +60,8 @@ class DiffusersCodecs:
             for index in range(count):
                 pixels = tile.with_margin(_pixels(frames[_frames_of(index)]), LATENT_SCALE)
                 tile.place_in(features[:, :, index : index + 1], 1).copy_(self._in_turn(turn, encode, pixels))
-        encode = partial(Stream(vae).encode_coarse)
-        means = torch.cat([self._in_turn(turn, encode, frame) for frame in features.split(1, 2)], 2)
+        coarse = Stream(vae).encode_coarse
+        means = torch.cat([self._in_turn(turn, coarse, frame) for frame in features.split(1, 2)], 2)
         return (_finite(means[0].float()) - self._mean) / self._std
 
     def decode_pieces(self, latents: Tensor, turn: Turn) -> Iterator[Tensor]:
@@ -112,7 +111,7 @@ class DiffusersCodecs:
                     self._room.require(sum(each.nbytes for each in module.parameters()), f"loading {part}")
                 elif self._dtype == torch.float32 and torch.backends.mkldnn.is_available():
                     convolve_with_onednn(module)
-                with cuda.loading() if on_gpu else nullcontext():
+                with cuda.loading(on_gpu):
                     self._modules[part] = module.to(self._device)
             return self._modules[part]
 

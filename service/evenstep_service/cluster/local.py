@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES
+from evenstep_engines.options import CPU_BACKENDS
 from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_service.cluster.options import TOKEN_VARIABLE, ReplicaOptions, Scaling, check_supported
 from evenstep_service.config.access import Access
@@ -138,7 +139,7 @@ def _share(resources: dict[str, float], options: ReplicaOptions, scaling: Scalin
     cpus = resources["CPU"] / scaling.most
     share = {"num_cpus": int(cpus) or int(cpus * 1000) / 1000}
     gpus = int(resources.get("GPU", 0))
-    if not gpus or options.source.options.backend == "onnxruntime":
+    if not gpus or options.source.options.backend in CPU_BACKENDS:
         return share
     if scaling.most > gpus:
         raise SettingsError(f"{scaling.most} replicas need a GPU each, and this machine has {gpus}")

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
 from evenstep_client.protocol.proto import LIMIT_KINDS
-from evenstep_engines.observer import FALLBACK_BACKENDS, FALLBACK_REASONS, REBUILD_REASONS, Observer
+from evenstep_engines.observer import FALLBACK_REASONS, REBUILD_REASONS, Observer
+from evenstep_engines.options import BACKENDS
 from evenstep_policy.robots.doubts import DOUBT_KINDS
 from evenstep_policy.settings import MAX_PROMPT_TOKENS
 from evenstep_service.errors import CODES
@@ -138,7 +139,7 @@ class Metrics:
         )
         for kind in LIMIT_KINDS:
             self._violations.labels(kind)
-        for labels in product(FALLBACK_BACKENDS, FALLBACK_REASONS):
+        for labels in product(BACKENDS, FALLBACK_REASONS):
             self.fallbacks.labels(*labels)
         for result in ("ok", "failed"):
             self.swaps.labels(result)

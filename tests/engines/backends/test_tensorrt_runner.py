@@ -94,10 +94,11 @@ def test_after_warming_nothing_is_specialised_captured_or_allocated(gpu, trt, lo
     assert set(gpu.allocations) == allocations
 
 
-def test_memory_is_one_scratch_and_the_largest_shape_of_each_tensor(trt, load):
+def test_memory_is_one_scratch_and_the_largest_shape_of_each_tensor(gpu, trt, load):
     engine = load(trt.specs["prefill"], trt.specs["denoise"])
     keys, sums, lengths = 2 * 4099 * 2, 4099 * 4, 8
-    assert CudaDevice().memory_bytes() == max(SCRATCH_BYTES.values()) + 2 * (keys + sums) + (1 + 4) * lengths
+    free, total = gpu.mem_get_info()
+    assert total - free == max(SCRATCH_BYTES.values()) + 2 * (keys + sums) + (1 + 4) * lengths
     assert len(trt.scratch_addresses) == 1
     assert len(trt.contexts) == len(PLAN.profiles("prefill") + PLAN.profiles("denoise"))
     engine.close()

@@ -6,11 +6,13 @@ import os
 import time
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from evenstep_engines.backends import cuda, get_backend
+from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.torch import attention
 from evenstep_engines.backends.torch.forms import with_its_kernels
 from evenstep_engines.build_spec import chosen_settings, make_build_spec
@@ -42,7 +44,13 @@ def timings(monkeypatch, caplog):
         timed.append(spec)
         yield from (DEFAULT, Trial("attention", "cudnn", 0.5, 0.01))
 
-    monkeypatch.setattr(kernel_choice, "uses_gpu", lambda backend: True)
+    has_a_choice = kernel_choice._has_a_choice
+
+    def on_a_gpu(build):
+        with patch.object(Backend, "uses_gpu", True):
+            return has_a_choice(build)
+
+    monkeypatch.setattr(kernel_choice, "_has_a_choice", on_a_gpu)
     monkeypatch.setattr(kernel_choice, "time_kernels", time_kernels)
     caplog.set_level(logging.INFO)
     return timed
@@ -173,7 +181,8 @@ def test_nothing_is_stored_if_the_default_kernel_fails(tmp_path, timings, monkey
 
 def test_a_rejection_holds_only_for_the_policy_that_failed(tmp_path, timings):
     base = build_of(tmp_path)
-    reject_choice(base, with_chosen_kernels(base, Observer(), may_time=True), "it failed the gate")
+    assert chosen(base)
+    reject_choice(base, "it failed the gate")
     assert with_chosen_kernels(base, Observer(), may_time=True) is base
     assert chosen(build_of(tmp_path, seed=1)) == ("cudnn",) and len(timings) == 1
 

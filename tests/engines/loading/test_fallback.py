@@ -7,6 +7,7 @@ import torch
 
 from evenstep_engines import memory
 from evenstep_engines.backends import cuda, get_backend
+from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.torch import TorchBackend
 from evenstep_engines.build_spec import chosen_settings, make_build_spec, policy_specs
 from evenstep_engines.errors import EngineError, OutOfMemory
@@ -25,7 +26,7 @@ SMALL_PLAN = {"max_rows": 2, "prompt_buckets": (256,)}
 ERRORS = [RuntimeError("CUDA error:\nan unknown error"), torch.OutOfMemoryError("Tried to allocate 2 GiB")]
 
 
-class Failing:
+class Failing(Backend):
     """Eager torch under another name, which raises `error` at one stage."""
 
     name = label = "onnxruntime"
@@ -44,9 +45,6 @@ class Failing:
     def version(self):
         self.reach("start")
         return "failing"
-
-    def device_name(self):
-        return "CPU"
 
     def load(self, built):
         self.reach("load its engines")

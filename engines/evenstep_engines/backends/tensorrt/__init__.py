@@ -12,20 +12,17 @@ from evenstep_engines.backends.tensorrt.builder import MIN_WORKSPACE_BYTES, buil
 from evenstep_engines.backends.tensorrt.forms import tensorrt_form
 from evenstep_engines.backends.tensorrt.runner import TensorRTEngine
 from evenstep_engines.options import PLAIN_MARK
-from evenstep_engines.store import digest
 from evenstep_policy.model import fp8
 
-_FIRST_WITH_BFLOAT16 = (8, 0)
 # Raise this when engines should be built again though the graphs compute the same, which keeps calibrations valid.
 _BUILD_REVISION = 2
 _EXPORT_FOLDER = "export"
 
 
-class TensorRTBackend:
+class TensorRTBackend(Backend):
     name = "tensorrt"
     precisions: tuple[str, ...] = ("bf16", "fp16", "fp8")  # fp32 has no fused attention kernel
-    builds = True
-    is_eager = False
+    needs_gpu = has_own_scratch = True
 
     def __init__(self, plain: bool = False) -> None:
         """`plain` spells attention as MatMul and Softmax, for a TensorRT that has no kernel for the Attention node."""
@@ -39,15 +36,12 @@ class TensorRTBackend:
         """The one of the two that an identity with this backend_version asks for."""
         return TensorRTBackend(plain=version.endswith(PLAIN_MARK))
 
-    def device_name(self) -> str:
-        return cuda.gpu_name() if cuda.compute_capability() else "no GPU"
-
     def unavailable(self) -> str | None:
         """Why engines cannot run here. TensorRT-RTX can build them all the same."""
         capability = cuda.compute_capability()
         if capability is None:
             return "torch sees no CUDA GPU"
-        if capability < _FIRST_WITH_BFLOAT16:
+        if capability < cuda.FIRST_WITH_BFLOAT16:
             return f"{cuda.gpu_name()} has no bfloat16, which needs SM80 or later"
         try:
             bindings = find_bindings()
@@ -79,7 +73,7 @@ class TensorRTBackend:
             (onnx_file,) = (folder / _EXPORT_FOLDER).glob("*.onnx")
             bindings, timings = find_bindings(), None
             if cache_folder is not None and not bindings.is_rtx:  # TensorRT-RTX times no kernels
-                timings = cache_folder / store.TIMINGS_FOLDER / digest(bindings.version, self.device_name())
+                timings = cache_folder / store.TIMINGS_FOLDER / store.digest(bindings.version, self.device_name())
             build_engine(bindings, spec, onnx_file, folder, self._workspace_bytes(spec), timings)
         finally:
             shutil.rmtree(folder / _EXPORT_FOLDER)  # a second copy of the weights, which the engine does not need

@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from evenstep_engines.store import write_whole
+from evenstep_engines.store import try_to_store
 
 logger = logging.getLogger(__name__)
 
@@ -24,11 +24,7 @@ def read_kernel_cache(path: Path) -> bytes:
 
 
 def write_kernel_cache(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(exist_ok=True)
-        write_whole(path, _header(content) + content)
-    except OSError as error:
-        logger.info("cannot store %s (%s), so TensorRT will do this work again", path, error.strerror)
+    try_to_store(path, _header(content) + content, "TensorRT will do this work again", logging.INFO)
 
 
 def _header(content: bytes) -> bytes:

@@ -1,10 +1,8 @@
 """The torch backend: our kernels in CUDA graphs on a GPU, and the plain modules on the CPU."""
 
 import os
-import platform
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
@@ -15,49 +13,37 @@ from evenstep_engines.backends.base import Backend, Engine, GraphSpec, Loaded
 from evenstep_engines.backends.torch.forms import gpu_module
 from evenstep_engines.backends.torch.runners import CudaGraphEngine, EagerEngine
 from evenstep_engines.errors import EngineError
-
-_FIRST_WITH_BFLOAT16 = (8, 0)
-_FIRST_WITH_FP8 = (8, 9)
+from evenstep_policy.model import fp8
 
 
-@dataclass(frozen=True)
-class TorchBackend:
-    uses_triton: bool = True  # without, it needs neither Triton nor a compiler
-
+class TorchBackend(Backend):
     name = "torch"
     builds = False
 
-    @property
-    def label(self) -> str:
-        return "torch" if self.uses_triton else "torch-uncompiled"
+    def __init__(self, uses_triton: bool = True) -> None:
+        self.uses_triton = uses_triton  # without, it needs neither Triton nor a compiler
+        self.label = "torch" if uses_triton else "torch-uncompiled"
 
     @property
     def precisions(self) -> tuple[str, ...]:
         capability = cuda.compute_capability()
         if capability is None:
             return "fp32", "bf16", "fp16", "fp8"
-        return ("bf16", "fp16", "fp32") + ("fp8",) * (capability >= _FIRST_WITH_FP8)
-
-    @property
-    def is_eager(self) -> bool:
-        return cuda.compute_capability() is None
+        return ("bf16", "fp16", "fp32") + ("fp8",) * (capability >= fp8.FIRST_CAPABILITY)
 
     def version(self) -> str:
-        if cuda.compute_capability() is None:
+        if not self.uses_gpu:
             return f"torch {torch.__version__}"
         cudnn = f"cuDNN {torch.backends.cudnn.version()}"
         if not self.uses_triton:
             return f"torch {torch.__version__}, uncompiled, {cudnn}"
         return f"torch {torch.__version__}, fused kernels, {cudnn}, Triton {_triton_version()}"
 
-    def device_name(self) -> str:
-        return cuda.gpu_name() if cuda.compute_capability() else f"CPU ({platform.machine()})"
-
     def unavailable(self) -> str | None:
         capability = cuda.compute_capability()
         if capability is None:
             return None
-        if capability < _FIRST_WITH_BFLOAT16:
+        if capability < cuda.FIRST_WITH_BFLOAT16:
             return f"{cuda.gpu_name()} has no bfloat16, which needs SM80 or later; CUDA_VISIBLE_DEVICES='' uses the CPU"
         if not self.uses_triton:
             return None
@@ -67,9 +53,6 @@ class TorchBackend:
         if any(map(shutil.which, compilers)):
             return None
         return f"Triton needs a C compiler, and there is no {' or '.join(compilers)}; install one, or name it in CC"
-
-    def build(self, spec: GraphSpec, folder: Path) -> None:
-        pass
 
     def load(self, built: Sequence[tuple[GraphSpec, Path]]) -> Engine:
         if reason := self.unavailable():
