@@ -36,21 +36,8 @@ def masked_attention(queries: Tensor, keys: Tensor, values: Tensor, lengths: Ten
     return mixed.transpose(1, 2)
 
 
-def rotate_by_flipping(layer: GenerationLayer, x: Tensor, cos: Tensor, sin: Tensor) -> Pair:
-    """Norm and RoPE of [B, N, H + KV, d] with no `cat`, at which Inductor would store float32."""
-    signs = torch.arange(2, device=x.device)[:, None] * 2 - 1
-
-    def rotate(part: Tensor, norm: RMSNorm) -> Tensor:
-        halves = (part.float() * norm.weight).unflatten(-1, (2, -1))
-        turned = halves * cos[..., None, :] + halves.flip(-2) * (sin[..., None, :] * signs)
-        return (turned.flatten(-2) * _norm_factor(part, norm)).to(x.dtype)
-
-    count = layer.config.num_attention_heads
-    return rotate(x[:, :, :count], layer.query_norm), rotate(x[:, :, count:], layer.key_norm)
-
-
 def rotate_by_halves(layer: GenerationLayer, x: Tensor, cos: Tensor, sin: Tensor) -> Pair:
-    """The same for TensorRT: all heads in one pass, with each half sliced before its cast, which is then not stored."""
+    """Norm and RoPE of [B, N, H + KV, d]. Each half is sliced before its cast, which TensorRT then does not store."""
     count, half, factor = layer.config.num_attention_heads, x.shape[-1] // 2, _norm_factor(x, layer.key_norm)
     weight = torch.cat(
         [layer.query_norm.weight.expand(count, -1), layer.key_norm.weight.expand(x.shape[2] - count, -1)]
@@ -71,7 +58,7 @@ def make_heads(
 ) -> Heads:
     """qkv is [B, N, H + 2 KV, d], the tables are [B, N, 1, d / 2], and the text is [B, capacity, KV, d]."""
     form, shared = layer.form, text_keys.shape[2]
-    (queries, keys), values = form.rotate(layer, qkv[:, :, :-shared], cos, sin), qkv[:, :, -shared:]
+    (queries, keys), values = rotate_by_halves(layer, qkv[:, :, :-shared], cos, sin), qkv[:, :, -shared:]
     if form.folded:
         queries = queries.unflatten(2, (shared, -1)).transpose(2, 3).flatten(2, 3)
     keys = torch.cat([keys, text_keys], 1)
@@ -83,14 +70,13 @@ def make_heads(
 
 @dataclass(frozen=True)
 class Form:
-    """The steps that a backend may replace with kernels of its own."""
+    """The attention kernel, and the layout that it needs."""
 
     attend: LengthAttention = masked_attention
     # Heads that share keys become extra queries, which fills a GPU's waves better. Query heads are then ordered
     # (group, KV head), so that folding them, and unfolding the result, are views.
     folded: bool = True
     key_alignment: int = 1  # zero keys pad each row to a multiple of this
-    rotate: Callable[[GenerationLayer, Tensor, Tensor, Tensor], Pair] = rotate_by_flipping
 
 
 class TokenMajorLayer(GenerationLayer):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from evenstep_engines.kernel_names import FP8_ATTENTION, Kernels, attention_in
 from evenstep_policy.model import fp8
-from evenstep_policy.model.token_major import Form, masked_attention, rotate_by_halves
+from evenstep_policy.model.token_major import Form, masked_attention
 
 _SOFTMAX_SCALE = np.array([2.0**-8], np.float32)  # TensorRT reads it during the build, so it must stay alive
 
@@ -18,7 +18,7 @@ def tensorrt_form(kernels: Kernels) -> Form | None:
     if (name := attention_in(kernels)) is None:
         return None
     attend = masked_attention if name == "masked" else _attend_in_fp8 if FP8_ATTENTION in kernels else _attend_by_length
-    return Form(attend, folded=name == "folded", rotate=rotate_by_halves)
+    return Form(attend, folded=name == "folded")
 
 
 def round_attention_weights(trt: Any, network: Any) -> None:
