@@ -99,10 +99,6 @@ def base_precision(options: EngineOptions, backend: Backend) -> str:
     return backend.precisions[0] if precision == "fp8" else precision
 
 
-def uses_gpu(backend: Backend) -> bool:
-    return backend.uses_gpu
-
-
 def policy_specs(
     checkpoint: Checkpoint, settings: PolicySettings, options: EngineOptions, backend: Backend, scales: Scales | None
 ) -> list[GraphSpec]:
@@ -145,7 +141,9 @@ def make_build_spec(
 ) -> PolicyBuildSpec:
     precision = chosen_precision(options, backend)
     specs = policy_specs(checkpoint, settings, options, backend, scales)
-    identities: dict[str, Identity] = {
-        spec.name: execution_identity(spec, backend, options.cache_folder) for spec in specs
-    }
+    identities = identities_of(specs, options, backend)
     return PolicyBuildSpec(checkpoint, options, backend, precision, specs, identities, settings)
+
+
+def identities_of(specs: list[GraphSpec], options: EngineOptions, backend: Backend) -> dict[str, Identity]:
+    return {spec.name: execution_identity(spec, backend, options.cache_folder) for spec in specs}

@@ -56,18 +56,15 @@ def free_memory(on_gpu: bool) -> MemoryBytes:
     return MemoryBytes(host, 0 if not on_gpu else host if cuda.shares_host_memory() else cuda.free_bytes())
 
 
-def shortage(needs: MemoryBytes, free: MemoryBytes) -> str | None:
-    for kind, needed, there in (("GPU memory", needs.device, free.device), ("memory", needs.host, free.host)):
-        if needed > there:
-            return f"needs about {size_text(needed)} of {kind}, and {size_text(there)} is free"
-    return None
-
-
 def require_memory(specs: Sequence[GraphSpec], on_gpu: bool) -> None:
     """A GPU would refuse an allocation late in the start, and on the host Linux would kill the process."""
-    if problem := shortage(memory_needs(specs, on_gpu), free_memory(on_gpu)):
-        offloaded = any(spec.offloaded for spec in specs)
-        raise DoesNotFit(f"the model {problem}" + ", even with the text tower on the host" * (offloaded and on_gpu))
+    needs, free = memory_needs(specs, on_gpu), free_memory(on_gpu)
+    even = ", even with the text tower on the host" if on_gpu and any(spec.offloaded for spec in specs) else ""
+    for kind, needed, there in (("GPU memory", needs.device, free.device), ("memory", needs.host, free.host)):
+        if needed > there:
+            raise DoesNotFit(
+                f"the model needs about {size_text(needed)} of {kind}, and {size_text(there)} is free{even}"
+            )
 
 
 def size_text(size: float) -> str:

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
-from evenstep_engines.backends.base import HostEngine
+from evenstep_engines.backends.base import Engine
 from evenstep_policy.checkpoint import schema
 from evenstep_policy.checkpoint.config import ModelConfig
 from evenstep_policy.checkpoint.synthetic import RandomWeights, tiny_checkpoint
@@ -77,7 +77,7 @@ class ShortTokenizer:
         return tuple(self._tokenizer.encode(f"<|im_start|>{caption}").ids[: self._most])
 
 
-class SplitProductEngine(HostEngine):
+class SplitProductEngine(Engine):
     """Correct, but rounds unlike eager torch, and more often: it sums each product in two halves, as split-K does."""
 
     def __init__(self, specs):

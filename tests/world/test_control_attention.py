@@ -92,7 +92,7 @@ def test_a_control_of_weight_zero_might_as_well_be_absent(eager):
 def test_onnx_runtime_agrees_and_new_weights_and_prompt_lengths_compile_nothing(eager, engine_cache):
     recompiles, weights = Recompiles(), WEIGHTS[1]
     built = world("transfer:80x48x9+3", "onnxruntime", observer=recompiles, cache_dir=engine_cache)
-    built._eager = None  # so that only its engines can answer
+    built._media._load = None  # so that only its engines can answer
     for words in (1, 7, 400):
         asked = {"prompt": " ".join(["the"] * words), "num_steps": 1}
         changed = weights | {"depth": 1 / words}

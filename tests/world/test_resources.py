@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from evenstep_engines.backends.base import HostEngine
+from evenstep_engines.backends.base import Engine
 from evenstep_engines.errors import NoRoom
 from evenstep_engines.loading import room
 from evenstep_engines.loading.policy import load_policy
@@ -102,7 +102,7 @@ def test_a_long_pass_is_remembered_across_the_vaes_short_turns(monkeypatch):
 
     idle.set()
     scheduler = SimpleNamespace(robots_can_spare=lambda: spare[-1], call_in_spare_time=at_once)
-    turns = background.JobTurns(scheduler, HostEngine(), idle, 50, lambda *seconds: waits.append(seconds))
+    turns = background.JobTurns(scheduler, Engine(), idle, 50, lambda *seconds: waits.append(seconds))
     turns.take(lambda: clock.append(10))
     turns.trust_timings()
     for _ in range(20):

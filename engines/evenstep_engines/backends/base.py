@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -99,23 +99,29 @@ class GraphSpec:
         return self.scored_frames, dict(self.geometry.tokens)["video"] // (self.scored_frames + 1)
 
 
-class Engine(Protocol):
-    """The loaded graphs of one policy. One thread at a time may use it."""
+class Engine:
+    """The loaded graphs of one policy. One thread at a time may use it.
 
-    @property
-    def device(self) -> torch.device: ...
+    The defaults suit the CPU, where a call has finished by the time it returns.
+    """
+
+    device = torch.device("cpu")
 
     def prepare(self, shape: Shape) -> None:
         """Compiles or captures whatever `shape` needs."""
 
     def run(self, shape: Shape, feed: Tensors) -> Tensors:
         """Leaves `feed` unchanged. The caller owns the result, which the device may still be computing."""
+        raise NotImplementedError
 
-    def upload(self, tensor: torch.Tensor) -> torch.Tensor: ...
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        pass
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        pass
 
 
 class Backend(ABC):
@@ -157,18 +163,3 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, built: Sequence[tuple[GraphSpec, Path]]) -> Engine: ...
-
-
-class HostEngine:
-    """Base of engines on the CPU, where a call has finished by the time it returns."""
-
-    device = torch.device("cpu")
-
-    def prepare(self, shape: Shape) -> None:
-        pass
-
-    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor
-
-    def synchronize(self) -> None:
-        pass

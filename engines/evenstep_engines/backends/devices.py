@@ -1,7 +1,7 @@
 """Several devices behind one engine. The rows of a denoise call are independent, so each device takes some of them."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 import torch
 
@@ -14,7 +14,7 @@ def selected(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device.index) if device.type == "cuda" else nullcontext()
 
 
-class SpreadEngine:
+class SpreadEngine(Engine):
     """Inputs and outputs are on the first engine's device, which also runs every call of one row.
 
     Rows are a guided request's two branches, or different requests. No thread is needed to run them side by side,
@@ -57,7 +57,7 @@ class SpreadEngine:
     def close(self) -> None:
         with ExitStack() as stack:  # closes every one, even if another has failed
             for engine in self._engines:
-                stack.callback(close_on_its_device, engine)
+                stack.callback(_close_on_its_device, engine)
 
     def _shares(self, shape: Shape) -> list[tuple[Engine, Shape]]:
         each, extra = divmod(shape.rows, len(self._engines))
@@ -65,6 +65,17 @@ class SpreadEngine:
         return [(engine, shape._replace(rows=each + (index < extra))) for index, engine in engines]
 
 
-def close_on_its_device(engine: Engine) -> None:
+@contextmanager
+def closed_on_failure(engine: Engine) -> Iterator[None]:
+    """Closes `engine` if the block fails. It may fail to close too, which must not hide what broke it."""
+    try:
+        yield
+    except BaseException:
+        with suppress(Exception):
+            _close_on_its_device(engine)
+        raise
+
+
+def _close_on_its_device(engine: Engine) -> None:
     with selected(engine.device):
         engine.close()

@@ -70,7 +70,7 @@ class StreamedTower:
         return used
 
 
-class OffloadingEngine:
+class OffloadingEngine(Engine):
     """Streams `spec`'s graph, and leaves the others to `engine`."""
 
     def __init__(self, engine: Engine, spec: GraphSpec, triton: bool = False) -> None:

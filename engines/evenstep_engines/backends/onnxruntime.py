@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from evenstep_engines.backends.base import Backend, Engine, GraphSpec, HostEngine
+from evenstep_engines.backends.base import Backend, Engine, GraphSpec
 from evenstep_engines.backends.onnx_export import MODEL_FILE, export_onnx
 from evenstep_policy.graphs import Shape, Tensors
 from evenstep_policy.model.layers import grouped_attention
@@ -40,7 +40,7 @@ def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor)
     return mixed.unflatten(2, (heads, size)).unflatten(1, (-1, count)).permute(0, 2, 3, 1, 4).flatten(2)
 
 
-class OnnxEngine(HostEngine):
+class OnnxEngine(Engine):
     def __init__(self, built: Sequence[tuple[GraphSpec, Path]]) -> None:
         self._sessions = {spec.name: _session(folder / MODEL_FILE) for spec, folder in built}
 

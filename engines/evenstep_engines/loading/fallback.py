@@ -84,7 +84,8 @@ def start_first(candidates: Iterable[C], start: Callable[[C], T], observer: Obse
     for candidate in candidates:
         if failed is not None:
             _report_fallback(failed, candidate, observer)
-            free_failed_engine()
+            gc.collect()  # here, since the `except` block's traceback held what had been loaded
+            torch.cuda.empty_cache()
         try:
             with blamed_on(candidate.backend, "start"):
                 return start(candidate)
@@ -102,12 +103,6 @@ def _report_fallback(failed: Candidate, following: Candidate, observer: Observer
     logger.error("FALLING BACK from %s to %s: %s", str(failed), str(following), str(failed.failure))
     if following.backend is not failed.backend or following.options.offload_text != failed.options.offload_text:
         observer.fell_back(failed.backend.label, "parity" if isinstance(failed.failure, ParityError) else "engine")
-
-
-def free_failed_engine() -> None:
-    """Call it after the `except` block, whose traceback holds what had been loaded."""
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 @contextmanager

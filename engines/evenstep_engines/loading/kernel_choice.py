@@ -10,8 +10,7 @@ from typing import Any
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.kernels import obstacle
-from evenstep_engines.build_spec import PolicyBuildSpec
-from evenstep_engines.cache.identity import execution_identity
+from evenstep_engines.build_spec import PolicyBuildSpec, identities_of
 from evenstep_engines.kernel_names import (
     AUTO,
     FP8_ATTENTION,
@@ -115,8 +114,7 @@ def _with_kernels(build: PolicyBuildSpec, kernels: Kernels) -> PolicyBuildSpec:
         replace(spec, kernels=kernels if spec.scales else exact) if spec.graph == "denoise" else spec
         for spec in build.specs
     ]
-    identities = {spec.name: execution_identity(spec, build.backend, build.options.cache_folder) for spec in specs}
-    return replace(build, specs=specs, identities=identities)
+    return replace(build, specs=specs, identities=identities_of(specs, build.options, build.backend))
 
 
 def _make_choice(build: PolicyBuildSpec, observer: Observer) -> Choice | None:

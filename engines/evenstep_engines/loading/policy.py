@@ -2,28 +2,28 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Engine, HostEngine
-from evenstep_engines.backends.devices import selected
-from evenstep_engines.build_spec import BuildSpec, PolicyBuildSpec, chosen_settings, uses_gpu, warnings_about
+from evenstep_engines.backends.base import Engine
+from evenstep_engines.backends.devices import closed_on_failure, selected
+from evenstep_engines.build_spec import BuildSpec, PolicyBuildSpec, chosen_settings, warnings_about
 from evenstep_engines.cache.engines import Entry
 from evenstep_engines.cache.identity import Identity, policy_fingerprint
 from evenstep_engines.cache.verdict import Verdict
 from evenstep_engines.costs import Costs, CostTable, read_costs
 from evenstep_engines.kernel_names import kernels_text
 from evenstep_engines.loading.candidates import PolicyCandidate, candidates
-from evenstep_engines.loading.devices import launch_on_devices, other_devices, with_checks_of
+from evenstep_engines.loading.devices import other_devices, with_checks_of
 from evenstep_engines.loading.fallback import blamed_on, candidate_backends, runnable, start_first
 from evenstep_engines.loading.kernel_choice import kernels_in
-from evenstep_engines.loading.launch import close_failed, fetch_engines, load_engine, timed
+from evenstep_engines.loading.launch import Launcher, fetch_engines, load_engine
 from evenstep_engines.loading.room import Room
 from evenstep_engines.loading.video_codecs import DiffusersCodecs
 from evenstep_engines.memory import require_memory
@@ -90,9 +90,9 @@ def load_policy(
     Without `warm`, the first call of each shape counts as a recompile. All computing on the device goes through
     `on_device` in short pieces, so another policy can serve meanwhile; timing kernels would slow that one.
     """
-    backends, seconds = candidate_backends(options), dict[str, float]()
+    backends, launcher = candidate_backends(options), Launcher(observer, warm, on_device)
     runnable(backends[0])
-    with timed(seconds, "open"):
+    with launcher.timed("open"):
         opened = _open(checkpoint, revision, base)
         tokenizer = load_tokenizer(opened)  # before the build, which may take minutes
     for warning in warnings_about(opened, settings):
@@ -101,10 +101,10 @@ def load_policy(
     def start(candidate: PolicyCandidate) -> LoadedPolicy:
         # Hashing the weights takes minutes, so refuse first. FP8's needs are known only once its scales are.
         if options.precision != "fp8":
-            require_memory(candidate.largest_specs, uses_gpu(candidate.backend))
-        with timed(seconds, "identity"):
+            require_memory(candidate.largest_specs, candidate.backend.uses_gpu)
+        with launcher.timed("identity"):
             build = candidate.build_spec(calibration, observer, on_device, time_kernels and warm)
-        loaded = _load(build, tokenizer, observer, warm, on_device, seconds)
+        loaded = _load(build, tokenizer, launcher)
         if candidate.instead_of:
             candidate.instead_of.reject_kernels()
         return loaded
@@ -117,11 +117,10 @@ def build_engines(
     settings: Mapping[str, Any],
     options: EngineOptions,
     observer: Observer = _SILENT,
-    revision: str | None = None,
     calibration: Sequence[Observation] = (),
 ) -> list[Entry]:
     """Builds and stores the first candidate's engines. The backend need not be able to run them here."""
-    candidate = _first_candidate(checkpoint, revision, settings, options, runs=False)
+    candidate = _first_candidate(checkpoint, settings, options, runs=False)
     return fetch_engines(candidate.build_spec(calibration, observer), observer, retry_failed=True)
 
 
@@ -130,12 +129,11 @@ def verify_engines(
     settings: Mapping[str, Any],
     options: EngineOptions,
     observer: Observer = _SILENT,
-    revision: str | None = None,
     calibration: Sequence[Observation] = (),
 ) -> tuple[BuildSpec, dict[str, Verdict]]:
     """Judges the first candidate's engines, whatever verdicts are stored, and stores the new ones."""
-    build = _first_candidate(checkpoint, revision, settings, options, runs=True).build_spec(calibration, observer)
-    require_memory(build.specs, uses_gpu(build.backend))
+    build = _first_candidate(checkpoint, settings, options, runs=True).build_spec(calibration, observer)
+    require_memory(build.specs, build.backend.uses_gpu)
 
     def judged(part: BuildSpec) -> dict[str, Verdict]:
         entries = fetch_engines(part, observer)
@@ -153,41 +151,31 @@ def outline_policy(
     checkpoint: CheckpointSource,
     settings: Mapping[str, Any],
     options: EngineOptions,
-    revision: str | None = None,
     calibration: Sequence[Observation] = (),
 ) -> tuple[Policy, CostTable | None]:
     """A policy without engines, which can say what calls a request would make but cannot make them."""
-    build = _first_candidate(checkpoint, revision, settings, options, runs=False).build_spec(calibration, _SILENT)
-    graphs, tokenizer = GraphRunner(cast(Engine, HostEngine()), build.specs, _SILENT), load_tokenizer(build.checkpoint)
+    build = _first_candidate(checkpoint, settings, options, runs=False).build_spec(calibration, _SILENT)
+    graphs, tokenizer = GraphRunner(Engine(), build.specs, _SILENT), load_tokenizer(build.checkpoint)
     return Policy(build.checkpoint.config, build.settings, tokenizer, graphs, PromptCache(0)), _costs(build)
 
 
 def _first_candidate(
-    checkpoint: CheckpointSource, revision: str | None, settings: Mapping[str, Any], options: EngineOptions, runs: bool
+    checkpoint: CheckpointSource, settings: Mapping[str, Any], options: EngineOptions, runs: bool
 ) -> PolicyCandidate:
     backends = candidate_backends(options)
     if runs:
         runnable(backends[0])
-    opened = _open(checkpoint, revision)
+    opened = _open(checkpoint)
     return next(candidates(opened, chosen_settings(opened, settings), options, backends, by_free_memory=runs))
 
 
-def _load(
-    build: PolicyBuildSpec,
-    tokenizer: Tokenizer,
-    observer: Observer,
-    warm: bool,
-    on_device: OnDevice,
-    seconds: dict[str, float],
-) -> LoadedPolicy:
+def _load(build: PolicyBuildSpec, tokenizer: Tokenizer, launcher: Launcher) -> LoadedPolicy:
     costs = _costs(build)
-    with ExitStack() as on_failure:
-        graphs, verdicts = launch_on_devices(build, observer, warm, on_device, seconds)
-        on_failure.callback(close_failed, graphs.engine)
+    graphs, verdicts = launcher.launch(build)
+    with closed_on_failure(graphs.engine):
         cache = PromptCache(_prompt_cache_bytes(build))
-        policy = on_device(partial(Policy, build.checkpoint.config, build.settings, tokenizer, graphs, cache))
-        on_failure.pop_all()
-    if uses_gpu(build.backend):
+        policy = launcher.on_device(partial(Policy, build.checkpoint.config, build.settings, tokenizer, graphs, cache))
+    if build.backend.uses_gpu:
         logger.info("kernels: %s", kernels_text(kernels_in(build)))
     return LoadedPolicy(
         policy=policy,
@@ -201,7 +189,7 @@ def _load(
         costs=costs.seconds if costs else None,
         codecs=DiffusersCodecs(build.checkpoint, graphs.device, graphs.dtype, Room(graphs.device, build.specs, cache)),
         fingerprint=policy_fingerprint(list(build.answering.values()), tokenizer.digest, build.settings),
-        startup_seconds=seconds,
+        startup_seconds=launcher.seconds,
     )
 
 
@@ -213,7 +201,7 @@ def _costs(build: PolicyBuildSpec) -> CostTable | None:
 def _prompt_cache_bytes(build: PolicyBuildSpec) -> int:
     """On a small card, a cache of the size asked for would make requests run out of memory once it had filled."""
     asked = build.options.prompt_cache_bytes
-    if not uses_gpu(build.backend) or cuda.shares_host_memory():
+    if not build.backend.uses_gpu or cuda.shares_host_memory():
         return asked
     room = max(torch.cuda.mem_get_info()[0] // 2, _SMALLEST_PROMPT_CACHE_BYTES)  # the rest is for requests
     if room < asked:
@@ -221,5 +209,5 @@ def _prompt_cache_bytes(build: PolicyBuildSpec) -> int:
     return min(asked, room)
 
 
-def _open(source: CheckpointSource, revision: str | None, base: str | None = None) -> Checkpoint:
+def _open(source: CheckpointSource, revision: str | None = None, base: str | None = None) -> Checkpoint:
     return source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, base)

@@ -1,25 +1,23 @@
 """A loaded policy under other settings: its own engines, engines for each planned size, or eager torch."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.base import Backend, GraphSpec
 from evenstep_engines.build_spec import BuildSpec, base_precision, policy_plan
-from evenstep_engines.cache.engines import Entry
-from evenstep_engines.cache.identity import execution_identity, policy_fingerprint
+from evenstep_engines.cache.identity import policy_fingerprint
 from evenstep_engines.loading.fallback import candidate_backends
-from evenstep_engines.loading.joined import EagerGraphs, JoinedGraphs
-from evenstep_engines.loading.launch import fetch_engines, launch
+from evenstep_engines.loading.geometries import Geometries, JoinedGraphs, geometry_build
+from evenstep_engines.loading.launch import Launcher
 from evenstep_engines.loading.policy import LoadedPolicy
 from evenstep_engines.observer import Observer, OnDevice
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.runner import GraphRunner
 from evenstep_policy.checkpoint import Checkpoint
-from evenstep_policy.graphs import Geometry, GraphName, Graphs
+from evenstep_policy.graphs import Geometry, GraphName
 from evenstep_policy.model.weight_pool import WeightPool
 from evenstep_policy.policy import Policy, policy_geometry
 from evenstep_policy.settings import PolicySettings
@@ -47,60 +45,50 @@ class Variants:
         backend, own = get_backend(main.backend), main.graphs.specs["denoise"].geometry
         pool = main.graphs.specs["denoise"].pool
         # FP8 scales were measured at the main policy's size, and hold for no other.
-        self._options = options = replace(options, precision=base_precision(options, backend), calibration=None)
-        self._engines: dict[Geometry, tuple[GraphRunner, dict[str, Any]]] = {own: (main.graphs, {})}
-        self.failed_graphs: set[str] = set()  # of its own engines, which serve under `--parity warn`
-        with ExitStack() as stack:
-            for geometry in _geometries(main.checkpoint, planned, own):
-                build = _build_spec(main.checkpoint, options, backend, geometry, None if backend.builds else pool)
-                runner, verdicts = launch(build, observer, True, on_device, {})
-                stack.callback(runner.engine.close)
-                self._engines[geometry] = runner, self._facts(build) | {"verdicts": {**main.verdicts, **verdicts}}
-                self.failed_graphs |= {graph for graph, verdict in verdicts.items() if not verdict.passed}
-            specs = _build_spec(main.checkpoint, options, backend, own, pool).specs
-            self._eager = EagerGraphs(main.graphs, backend, specs)
-            stack.callback(self._eager.close)
-            self._owned = stack.pop_all()
+        options = replace(options, precision=base_precision(options, backend), calibration=None, devices=None)
+        self._build = partial(_build_spec, main.checkpoint, options)
+        sizes = _geometries(main.checkpoint, planned, own)
+        self._builds = {size: self._build(backend, size, None if backend.builds else pool) for size in sizes}
+        launcher, eager = Launcher(observer, on_device=on_device), self._build(backend, own, pool).specs
+        self._others = Geometries(main.graphs, backend, launcher, list(self._builds.values()), eager)
+        self.failed_graphs = self._others.failed_graphs  # of its own engines, which serve under `--parity warn`
 
     def make(self, settings: PolicySettings) -> Variant:
         """Any thread but the device's may call it. The first size that was not planned waits for weights to load."""
-        main, checkpoint = self._main, self._main.checkpoint
-        geometry = policy_geometry(checkpoint.config, settings)
-        runner: GraphRunner | None = None
-        graphs: Graphs
-        if geometry in self._engines:
-            runner, facts = self._engines[geometry]
-            graphs = JoinedGraphs(main.graphs, runner.run, runner.plan)
+        main, others = self._main, self._others
+        geometry = policy_geometry(main.checkpoint.config, settings)
+        runner: GraphRunner | None = main.graphs
+        if geometry == main.graphs.specs["denoise"].geometry:
+            graphs = JoinedGraphs(main.graphs, main.graphs.run, main.graphs.plan)
         else:
-            backend = get_backend("torch" if self._eager.has_our_kernels else "torch-uncompiled")
-            build = _build_spec(checkpoint, self._options, backend, geometry)
-            graphs, facts = self._eager.joined(), self._facts(build) | {"verdicts": {}}
+            runner, graphs = others.runners.get(geometry), others.graphs_for(geometry)
+            eager = get_backend("torch" if others.has_our_kernels else "torch-uncompiled")
+            build = self._builds[geometry] if runner else self._build(eager, geometry)
+            main = replace(
+                main,
+                backend=build.backend.label,
+                precision=build.precision,
+                identities={
+                    graph: build.identities.get(graph, main.identities[graph]) for graph in get_args(GraphName)
+                },
+                verdicts={**main.verdicts, **others.verdicts[geometry]} if runner else {},
+                costs=None,
+            )
         tokenizer, cache = main.policy.tokenizer, main.policy.cache
-        policy = self._on_device(partial(Policy, checkpoint.config, settings, tokenizer, graphs, cache))
-        loaded = replace(main, policy=policy, **facts)
-        fingerprint = policy_fingerprint(list(loaded.identities.values()), tokenizer.digest, settings)
-        return Variant(replace(loaded, fingerprint=fingerprint), runner)
+        policy = self._on_device(partial(Policy, main.checkpoint.config, settings, tokenizer, graphs, cache))
+        fingerprint = policy_fingerprint(list(main.identities.values()), tokenizer.digest, settings)
+        return Variant(replace(main, policy=policy, fingerprint=fingerprint), runner)
 
     def close(self) -> None:
-        self._owned.close()
-
-    def _facts(self, build: BuildSpec) -> dict[str, Any]:
-        """The fields of `LoadedPolicy` that say what ran."""
-        identities = {graph: build.identities.get(graph, self._main.identities[graph]) for graph in get_args(GraphName)}
-        return {"backend": build.backend.label, "precision": build.precision, "identities": identities, "costs": None}
+        self._others.close()
 
 
-def build_variant_engines(
-    checkpoint: Checkpoint,
-    options: EngineOptions,
-    main: PolicySettings,
-    planned: Sequence[PolicySettings],
-    observer: Observer,
-) -> list[Entry]:
-    """Those that the main policy does not bring."""
+def variant_builds(
+    checkpoint: Checkpoint, options: EngineOptions, main: PolicySettings, planned: Sequence[PolicySettings]
+) -> list[BuildSpec]:
+    """Lists the engines that the main policy does not bring."""
     geometries = _geometries(checkpoint, planned, policy_geometry(checkpoint.config, main))
-    builds = [_build_spec(checkpoint, options, candidate_backends(options)[0], each) for each in geometries]
-    return [entry for build in builds for entry in fetch_engines(build, observer, retry_failed=True)]
+    return [_build_spec(checkpoint, options, candidate_backends(options)[0], each) for each in geometries]
 
 
 def _geometries(checkpoint: Checkpoint, planned: Sequence[PolicySettings], own: Geometry) -> list[Geometry]:
@@ -115,5 +103,4 @@ def _build_spec(
     plan = policy_plan(options, backend, geometry)
     specs = [GraphSpec(graph, checkpoint, geometry, plan, precision) for graph in _SIZED]
     specs = [replace(spec, pool=pool) if spec.graph == "denoise" else spec for spec in specs]
-    identities = {str(spec.graph): execution_identity(spec, backend, options.cache_folder) for spec in specs}
-    return BuildSpec(checkpoint, options, backend, precision, specs, identities)
+    return geometry_build(specs, options, backend)

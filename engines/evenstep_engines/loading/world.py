@@ -1,7 +1,7 @@
 """The world model's graphs: the policy's text tower, an engine for each named geometry, and eager torch for others."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -9,13 +9,10 @@ from functools import partial
 from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.base import Backend, GraphSpec
 from evenstep_engines.build_spec import BuildSpec, base_precision, chosen_plan, chosen_settings
-from evenstep_engines.cache.engines import Entry
-from evenstep_engines.cache.identity import execution_identity
-from evenstep_engines.cache.verdict import Verdict
-from evenstep_engines.loading.devices import checked_device, launch_on_devices
+from evenstep_engines.loading.devices import checked_device
 from evenstep_engines.loading.fallback import Candidate, candidate_backends, runnable, start_first
-from evenstep_engines.loading.joined import EagerGraphs, JoinedGraphs
-from evenstep_engines.loading.launch import fetch_engines
+from evenstep_engines.loading.geometries import Geometries, geometry_build
+from evenstep_engines.loading.launch import Launcher
 from evenstep_engines.loading.policy import LoadedPolicy
 from evenstep_engines.loading.room import Room
 from evenstep_engines.loading.video_codecs import DiffusersCodecs
@@ -54,13 +51,12 @@ class LoadedWorld:
         backend: Backend,
         geometries: Sequence[JobGeometry],
         policy: LoadedPolicy | None,
-        start: Callable[[BuildSpec, Plan], tuple[GraphRunner, dict[str, Verdict]]],
+        launcher: Launcher,
     ) -> None:
         self.backend, self.device_name = backend.label, backend.device_name()
         self.precision, self.geometries = base_precision(options, backend), geometries
         self.checkpoint, sound = checkpoint, _sound_format(checkpoint)
         self.modes = possible_modes(checkpoint, sound)
-        self.failed_graphs: set[str] = set()  # of its own engines, which serve under `--parity warn`
         options = replace(options, devices=options.devices and options.devices[:_BRANCHES_OF_ONE_LAYOUT])
         further = [checked_device(index, backend) for index in (options.devices or ())[1:]]
         together = replace(chosen_plan(options), max_rows=1 + len(further), batched_up_to=MAX_PROMPT_TOKENS)
@@ -69,19 +65,17 @@ class LoadedWorld:
         planned = _graph_geometries(geometries, checkpoint, sound)
         tokenizer = policy.policy.tokenizer if policy else load_tokenizer(checkpoint)
         with ExitStack() as stack:
-
-            def owned(build: BuildSpec) -> GraphRunner:
-                graphs, verdicts = start(build, together)
-                stack.callback(graphs.engine.close)
-                self.failed_graphs |= {f"world_{graph}" for graph, verdict in verdicts.items() if not verdict.passed}
-                return graphs
-
             # These hold the text tower.
-            self.graphs = policy.graphs if policy else owned(build_spec("prefill", _TEXT))
-            self._planned = {geometry: owned(build_spec("denoise", geometry)) for geometry in planned}
+            self.graphs, verdicts = (policy.graphs, {}) if policy else launcher.launch(build_spec("prefill", _TEXT))
+            if not policy:
+                stack.callback(self.graphs.engine.close)
+            self._has_own_scratch, self._eager_spec = backend.has_own_scratch, _eager_spec(self.graphs, pool)
+            builds = [build_spec("denoise", geometry) for geometry in planned]
+            self._media = Geometries(self.graphs, backend, launcher, builds, [self._eager_spec], further, together)
+            stack.callback(self._media.close)
             self._engines = stack.pop_all()
-        self._has_own_scratch, self._eager_spec = backend.name == "tensorrt", _eager_spec(self.graphs, pool)
-        self._eager = EagerGraphs(self.graphs, backend, [self._eager_spec], further, together)
+        failed = self._media.failed_graphs | {graph for graph, verdict in verdicts.items() if not verdict.passed}
+        self.failed_graphs = {f"world_{graph}" for graph in failed}  # its own, which serve under `--parity warn`
         cache = policy.policy.cache if policy else PromptCache(options.prompt_cache_bytes)
         served, device = list(policy.graphs.specs.values()) if policy else [], self.graphs.device
         shared = [spec for spec in served if spec.graph == "denoise"]
@@ -92,20 +86,19 @@ class LoadedWorld:
         self.model = WorldModel(checkpoint, tokenizer, cache, codecs, sound, self._graphs_for, robot)
 
     def is_planned(self, geometry: JobGeometry) -> bool:
-        return all(each in self._planned for each in geometry.graph_geometries(self.model.sound))
+        return all(each in self._media.runners for each in geometry.graph_geometries(self.model.sound))
 
     def close(self) -> None:
-        self._eager.close()
         self._engines.close()
 
     def _graphs_for(self, geometry: Geometry) -> Graphs:
-        planned, spec = self._planned.get(geometry), replace(self._eager_spec, geometry=geometry)
+        planned, spec = geometry in self._media.runners, replace(self._eager_spec, geometry=geometry)
         needed = _PASS_HEADROOM * working_bytes(spec, activations=not (planned and self._has_own_scratch))
         needed += _STATE_COPIES * sum(4 * math.prod(each.shape) for each in spec.outputs(Shape("denoise")).values())
         for room in self._rooms:
             weights = 0 if planned else unloaded_bytes(spec, room.device)
             room.require(needed + weights, "denoising a job of this size")
-        return JoinedGraphs(self.graphs, planned.run, planned.plan) if planned else self._eager.joined()
+        return self._media.graphs_for(geometry)
 
 
 def load_world(
@@ -117,25 +110,21 @@ def load_world(
     warm: bool = True,
     on_device: OnDevice = run_here,
 ) -> LoadedWorld:
-    def start(build: BuildSpec, together: Plan) -> tuple[GraphRunner, dict[str, Verdict]]:
-        return launch_on_devices(build, observer, warm, on_device, {}, together)
-
     def load(candidate: Candidate) -> LoadedWorld:
-        return LoadedWorld(checkpoint, options, candidate.backend, geometries, policy, start)
+        return LoadedWorld(
+            checkpoint, options, candidate.backend, geometries, policy, Launcher(observer, warm, on_device)
+        )
 
     backends = [get_backend(policy.backend)] if policy else candidate_backends(options)
     runnable(backends[0])
     return start_first([Candidate(backend, options) for backend in backends], load, observer)
 
 
-def build_world_engines(
-    checkpoint: Checkpoint, options: EngineOptions, geometries: Sequence[JobGeometry], observer: Observer
-) -> list[Entry]:
-    """Those that the checkpoint's policy, if it has one, does not bring."""
+def world_builds(checkpoint: Checkpoint, options: EngineOptions, geometries: Sequence[JobGeometry]) -> list[BuildSpec]:
+    """Lists the engines that the checkpoint's policy, if it has one, does not bring."""
     build = partial(_build_spec, checkpoint, options, candidate_backends(options)[0])
     builds = [build("denoise", each) for each in _graph_geometries(geometries, checkpoint, _sound_format(checkpoint))]
-    builds += [build("prefill", _TEXT)] if checkpoint.not_a_policy else []
-    return [entry for each in builds for entry in fetch_engines(each, observer, retry_failed=True)]
+    return [*builds, build("prefill", _TEXT)] if checkpoint.not_a_policy else builds
 
 
 def _build_spec(
@@ -152,8 +141,7 @@ def _build_spec(
         spec = replace(spec, plan=_row_by_row(plan), pool=pool)
     else:
         spec = replace(spec, offloaded=bool(options.offload_text))
-    identity = execution_identity(spec, backend, options.cache_folder)
-    return BuildSpec(checkpoint, options, backend, precision, [spec], {graph: identity})
+    return geometry_build([spec], options, backend)
 
 
 def _row_by_row(plan: Plan) -> Plan:

@@ -19,9 +19,10 @@ def build(policy: PolicyFlags, world: WorldSizes, http: HttpOptions) -> None:
     from evenstep_service.runtime.loader import calibration_of
 
     calibration = calibration_of(source)
+    from evenstep_engines.loading.launch import fetch_engines
     from evenstep_engines.loading.policy import build_engines
-    from evenstep_engines.loading.variants import build_variant_engines
-    from evenstep_engines.loading.world import build_world_engines
+    from evenstep_engines.loading.variants import variant_builds
+    from evenstep_engines.loading.world import world_builds
 
     geometries, checkpoint, entries = world.planned(), source.open(), []
     with StartupProgress() as progress:
@@ -29,11 +30,13 @@ def build(policy: PolicyFlags, world: WorldSizes, http: HttpOptions) -> None:
             settings = HttpSettings(checkpoint, source.settings)
             source, planned = replace(source, settings=settings.main_overrides), settings.planned(http)
             checkpoint = settings.checkpoint
-            entries += build_variant_engines(checkpoint, source.options, settings.main, planned, progress)
+            for each in variant_builds(checkpoint, source.options, settings.main, planned):
+                entries += fetch_engines(each, progress, retry_failed=True)
         if not checkpoint.not_a_policy:
             entries += build_engines(checkpoint, source.settings, source.options, progress, calibration=calibration)
         if geometries or checkpoint.not_a_policy:
-            entries += build_world_engines(checkpoint, source.options, geometries, progress)
+            for each in world_builds(checkpoint, source.options, geometries):
+                entries += fetch_engines(each, progress, retry_failed=True)
     if not entries:
         typer.echo("this backend has no engines to build")
     for entry in entries:

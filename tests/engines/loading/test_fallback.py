@@ -12,7 +12,7 @@ from evenstep_engines.backends.torch import TorchBackend
 from evenstep_engines.build_spec import chosen_settings, make_build_spec, policy_specs
 from evenstep_engines.errors import EngineError, OutOfMemory
 from evenstep_engines.loading.fallback import Candidate, start_first
-from evenstep_engines.loading.launch import launch
+from evenstep_engines.loading.launch import Launcher
 from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.memory import DoesNotFit, graph_weight_bytes
 from evenstep_engines.observer import Observer
@@ -90,7 +90,7 @@ def test_too_little_memory_is_refused_before_anything_is_built(monkeypatch, tmp_
     checkpoint, options = synthetic_checkpoint("edge"), EngineOptions(cache_dir=tmp_path)
     build = make_build_spec(checkpoint, chosen_settings(checkpoint, {}), options, get_backend("onnxruntime"), None)
     with pytest.raises(DoesNotFit, match=r"^the model needs about 1\d\.\d GiB of memory, and 8.0 GiB is free$"):
-        launch(build, Observer(), True, lambda work: work(), {})
+        Launcher(Observer()).launch(build)
     assert not list(tmp_path.iterdir())
 
 

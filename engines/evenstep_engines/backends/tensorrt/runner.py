@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from evenstep_engines.backends.base import GraphSpec, TensorSpec
+from evenstep_engines.backends.base import Engine, GraphSpec, TensorSpec
 from evenstep_engines.backends.buffers import BoundCall, GraphBuffers
 from evenstep_engines.backends.cuda import CudaDevice
 from evenstep_engines.backends.tensorrt.bindings import Bindings, TensorRTError, torch_dtype
@@ -19,7 +19,7 @@ from evenstep_policy.graphs import Shape, Tensors
 RUNTIME_CACHE_FILE = "runtime.cache"
 
 
-class TensorRTEngine:
+class TensorRTEngine(Engine):
     """Any of one policy's graphs. Their work shares one stream, which is what lets them share scratch memory."""
 
     def __init__(self, bindings: Bindings, gpu: CudaDevice, built: Sequence[tuple[GraphSpec, Path]]) -> None:

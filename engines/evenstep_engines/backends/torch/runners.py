@@ -5,14 +5,14 @@ from functools import partial
 
 import torch
 
-from evenstep_engines.backends.base import GraphSpec, HostEngine, Loaded
+from evenstep_engines.backends.base import Engine, GraphSpec, Loaded
 from evenstep_engines.backends.buffers import BoundCall, GraphBuffers
 from evenstep_engines.backends.cuda import CudaDevice
 from evenstep_engines.backends.torch.forms import Forward, with_its_kernels
 from evenstep_policy.graphs import Shape, Tensors
 
 
-class EagerEngine(HostEngine):
+class EagerEngine(Engine):
     def __init__(self, specs: Sequence[GraphSpec]) -> None:
         loaded: Loaded = {}
         self._modules = {spec.name: with_its_kernels(spec, spec.module(loaded=loaded)) for spec in specs}
@@ -24,7 +24,7 @@ class EagerEngine(HostEngine):
         self._modules.clear()
 
 
-class CudaGraphEngine:
+class CudaGraphEngine(Engine):
     """Hot shapes replay a CUDA graph. The others launch the same kernels one by one, straight from their inputs."""
 
     def __init__(self, gpu: CudaDevice, modules: Sequence[tuple[GraphSpec, Forward]]) -> None:
