@@ -73,7 +73,9 @@ def check(arguments: argparse.Namespace, folder: Path) -> int:
     if report["unfit"] and not arguments.rehearse:
         sys.exit(f"gpu-check: {report['unfit']}; --rehearse tries this script without measuring anything")
     for name in names:
-        if (left := deadline - time.monotonic()) > 0:
+        if name == "tests" and report["gpu"] and report["unfit"]:
+            parts[name] = {"status": "skipped", "reason": "they compare numbers, and this GPU computes none"}
+        elif (left := deadline - time.monotonic()) > 0:
             # One that hangs leaves half of the time to the others.
             parts[name] = run_part(name, folder, left if name == names[-1] else min(left, arguments.seconds / 2))
         print(f"{name}: {parts[name]['status']} {parts[name].get('reason', '')}".rstrip(), file=sys.stderr)

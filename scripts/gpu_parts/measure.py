@@ -131,7 +131,7 @@ class Part:
     def _source(self, changes: dict[str, Any]) -> PolicySource:
         options = EngineOptions("torch", self.job["precision"], Path(self.job["cache"]), kernels=self.job["kernels"])
         options = replace(options, **changes)
-        if self.job["rehearse"]:
+        if self.is_tiny:
             options = replace(options, max_rows=2, prompt_buckets=(256,))
         if options.precision == "fp8":
             options = replace(options, calibration=self._calibration())

@@ -22,9 +22,10 @@ def test_the_null_gpu_is_not_measured(tmp_path):
 
 
 def test_a_rehearsal_runs_and_prints_no_figure(tmp_path):
-    result, report = gpu_check(tmp_path, "--rehearse", "--parts", "torch", "kernels")
+    result, report = gpu_check(tmp_path, "--rehearse", "--parts", "torch", "kernels", "tests")
     assert result.returncode == 0, json.dumps(report, indent=1)
-    served, kernels = report["parts"].values()
+    served, kernels, tests = report["parts"].values()
+    assert tests["status"] == "skipped"
     assert report["rehearsal"] and served["policy"]["device"].startswith("Null GPU") and served["recompiles"] == 0
     assert kernels["floor"]["timing"] == "cuda_events" and kernels["trials"]
     assert "A REHEARSAL" in result.stdout and re.search(r"\| bf16, 8 clients \| #+\.# ms", result.stdout)
