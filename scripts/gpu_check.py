@@ -7,7 +7,6 @@ its own results.
 import argparse
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -27,7 +26,13 @@ REPORT_VERSION = 2
 PARTS = (*USUAL_PARTS, "serve", "tensorrt", "onnxruntime")
 SERVE_TEST = "tests/gpu/test_serve_on_gpu.py"
 PYTEST_PARTS = {"tests": ["tests/gpu", f"--ignore={SERVE_TEST}"], "serve": [SERVE_TEST]}
-UNREACHED_PACKAGES = ("grpc_health", "grpc_reflection", "mcap", "websockets")  # a server imports them all
+# Those that a server imports and that machines set up for training tend to lack, by module.
+SERVER_PACKAGES = {
+    "grpc_health": "grpcio-health-checking",
+    "grpc_reflection": "grpcio-reflection",
+    "mcap": "mcap",
+    "websockets": "websockets",
+}
 KERNEL_CACHES = {"TRITON_CACHE_DIR": "triton", "CUDA_CACHE_PATH": "cuda"}
 PROBE_SECONDS = 120
 STOP_SECONDS = 25  # in which a part that is interrupted ends its server
@@ -61,14 +66,15 @@ def check(arguments: argparse.Namespace, folder: Path) -> int:
     except OSError as error:
         sys.exit(f"gpu-check: cannot write {arguments.output}: {error.strerror}")
     cache = (arguments.cache_dir or folder / "cache").absolute()
-    absent = [name for name in UNREACHED_PACKAGES if find_spec(name) is None]
-    prepare_environment(folder, cache, absent)
+    if absent := [package for module, package in SERVER_PACKAGES.items() if find_spec(module) is None]:
+        sys.exit(f"gpu-check: the server needs more packages; pip install {' '.join(absent)}")
+    prepare_environment(cache)
     job = {name: getattr(arguments, name) for name in ("precision", "kernels", "rehearse", "layers")}
     write(folder / "job.json", job | {"cache": str(cache)})
     machine = run_part("machine", folder, PROBE_SECONDS)
     if machine["status"] != "passed":
         sys.exit("\n".join([*machine["log"], f"gpu-check: cannot start: {machine['reason']}"]))
-    report |= machine["found"] | {"precision": arguments.precision, "absent_packages": absent}
+    report |= machine["found"] | {"precision": arguments.precision}
     write(arguments.output, report)
     if report["unfit"] and not arguments.rehearse:
         sys.exit(f"gpu-check: {report['unfit']}; --rehearse tries this script without measuring anything")
@@ -87,12 +93,9 @@ def check(arguments: argparse.Namespace, folder: Path) -> int:
     return 0 if report["passed"] else 1
 
 
-def prepare_environment(folder: Path, cache: Path, absent: list[str]) -> None:
-    """Of the parts and their servers."""
-    (stand_ins := folder / "absent").mkdir()
-    for name in absent:
-        shutil.copy(ROOT / "tests/support/absent_package.py", stand_ins / f"{name}.py")
-    paths = [ROOT, *(ROOT / name for name in ("policy", "engines", "service", "clients")), stand_ins]
+def prepare_environment(cache: Path) -> None:
+    """Sets the variables of the parts and their servers."""
+    paths = [ROOT, *(ROOT / name for name in ("policy", "engines", "service", "clients"))]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, [*paths, os.environ.get("PYTHONPATH")])))
     os.environ.update({variable: str(cache / name) for variable, name in KERNEL_CACHES.items()})
 

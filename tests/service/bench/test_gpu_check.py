@@ -19,7 +19,8 @@ from scripts.gpu_parts.report import markdown
 ROOT = Path(__file__).parents[3]
 PRESENT = ("torch", "numpy", "scipy", "safetensors", "transformers", "pytest")
 PRESENT += ("grpcio", "protobuf", "prometheus-client", "pillow", "msgpack", "rich")
-ABSENT = ("pydantic", "websockets", "typer", "pytest_timeout", "xdist", "onnx", "evenstep_policy")
+PRESENT += ("grpcio-health-checking", "grpcio-reflection", "mcap", "websockets")
+ABSENT = ("pydantic", "typer", "pytest_timeout", "xdist", "onnx", "evenstep_policy")
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +63,6 @@ def test_the_rehearsal_fills_every_row_with_only_what_a_bare_machine_has(bare_py
     result, report = gpu_check(bare_python, tmp_path, "--rehearse")
     assert result.returncode == 0, json.dumps(report, indent=1)
     parts = report["parts"]
-    assert report["absent_packages"] == ["grpc_health", "grpc_reflection", "mcap", "websockets"]
     assert {name for name, part in parts.items() if part["status"] != "passed"} == {"tests"}
     assert parts["tests"]["tests"] > 0 == parts["tests"]["errors"]
     assert (parts["torch"]["cold"], parts["restart"]["cold"]) == (True, False)
@@ -117,3 +117,10 @@ def test_what_a_test_measures_reaches_the_report(tmp_path):
     test.write_text("def test_it(record_testsuite_property):\n    record_testsuite_property('error', '0.25')\n")
     subprocess.run([sys.executable, "-m", "pytest", f"--junitxml={junit}", test], cwd=tmp_path, check=True)
     assert read_tests(junit) == {"tests": 1, "failures": 0, "errors": 0, "skipped": 0, "error": 0.25}
+
+
+def test_missing_packages_are_named_before_any_time_is_spent(tmp_path):
+    command = [sys.executable, "-S", ROOT / "scripts/gpu_check.py", "--output", tmp_path / "report.json"]
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.endswith("pip install grpcio-health-checking grpcio-reflection mcap websockets\n")
