@@ -15,7 +15,6 @@ from evenstep_engines.backends.torch.forms import gpu_module
 from evenstep_engines.backends.torch.runners import EagerEngine
 from evenstep_engines.build_spec import chosen_settings
 from evenstep_engines.observer import Observer, run_here
-from evenstep_engines.parity.compare import compare
 from evenstep_engines.parity.distances import distance
 from evenstep_engines.parity.probes import Call, engine_feed, probe
 from evenstep_engines.plan import Plan
@@ -29,6 +28,7 @@ from evenstep_policy.policy import Policy, policy_geometry
 from evenstep_policy.tokenizer import load_tokenizer
 from tests.support import sabotage
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
+from tests.support.parity import compare
 
 CPU = torch.device("cpu")
 GEOMETRY = Geometry(32, 64, (("video", 4), ("action", 5)))  # one future frame of two tokens

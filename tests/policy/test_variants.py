@@ -18,7 +18,6 @@ from evenstep_engines.loading.variants import Variants
 from evenstep_engines.memory import graph_weight_bytes, memory_needs
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.parity.compare import compare
 from evenstep_engines.parity.probes import probe
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.checkpoint.synthetic import synthetic_checkpoint
@@ -29,6 +28,7 @@ from evenstep_policy.variants.pruning import choose_positions
 from evenstep_service.config.flags import PRESETS
 from evenstep_service.runtime.rollout import check_rollout
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, case, load_cases, relative_error
+from tests.support.parity import compare
 from tests.support.server import QUICK_TORCH, Server
 
 SMALL = {"resolution": "128x96", "image_height": 96, "image_width": 128}  # 12 tokens a frame

@@ -34,11 +34,6 @@ class _Probe:
     eager: Mapping[str, Errors]  # by output; empty where the engine must equal float32
 
 
-def compare(engine: Engine, spec: GraphSpec, observer: Observer, on_device: OnDevice) -> Verdict:
-    """For an engine with one graph."""
-    return compare_graphs(engine, [spec], observer, on_device)[spec.name]
-
-
 def compare_graphs(
     engine: Engine, specs: Sequence[GraphSpec], observer: Observer, on_device: OnDevice
 ) -> dict[str, Verdict]:

@@ -12,7 +12,6 @@ from evenstep_engines.backends.torch.forms import aligned_attention
 from evenstep_engines.backends.torch.runners import CudaGraphEngine
 from evenstep_engines.build_spec import chosen_settings
 from evenstep_engines.observer import Observer, run_here
-from evenstep_engines.parity.compare import compare
 from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
 from evenstep_policy.checkpoint import open_checkpoint
@@ -21,6 +20,7 @@ from evenstep_policy.policy import Policy, policy_geometry
 from evenstep_policy.tokenizer import load_tokenizer
 from tests.support.cases import TOLERANCE, case, relative_error
 from tests.support.fake_cuda import FakeCuda
+from tests.support.parity import compare
 
 PLAN = Plan(buckets=(32,), max_rows=2, batched_up_to=1024)
 EXAMPLE = case("edge-small")

@@ -8,7 +8,7 @@ from evenstep_engines.backends import get_backend
 from evenstep_engines.build_spec import chosen_settings, make_build_spec
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.parity.compare import compare, compare_graphs
+from evenstep_engines.parity.compare import compare_graphs
 from evenstep_engines.parity.probes import planned_calls
 from evenstep_engines.parity.requests import compare_requests
 from evenstep_policy.checkpoint import open_checkpoint
@@ -18,6 +18,7 @@ from evenstep_policy.model.tower import Tower
 from evenstep_policy.tokenizer import load_tokenizer
 from tests.support import sabotage
 from tests.support.cases import TINY_EDGE, TINY_NANO
+from tests.support.parity import compare
 
 SMALL = {"resolution": "128x96", "image_height": 96, "image_width": 128, "action_chunk_size": 8}
 
