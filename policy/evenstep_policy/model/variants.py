@@ -61,17 +61,19 @@ class _ScoringLayer(Module):
         self, x: Tensor, cos: Tensor, sin: Tensor, text_keys: Tensor, text_values: Tensor, mask: Tensor
     ) -> tuple[Tensor, Tensor]:
         queries, keys, values = self.layer.heads(x, cos, sin, text_keys, text_values)
-        scores = self.score(queries.unflatten(1, (keys.shape[1], -1)), keys, mask, keys.shape[2])
-        return self.layer.update(x, queries, keys, values, mask), scores
+        paid = self.paid(queries, keys, mask)
+        return self.layer.update(x, queries, keys, values, mask), self.score(paid)
 
-    def score(self, queries: Tensor, keys: Tensor, mask: Tensor, end: int) -> Tensor:
-        """`queries` is [B, KV, groups, N, d], `keys` [B, KV, K, d], and the generation tokens' keys stop at `end`."""
+    def paid(self, queries: Tensor, keys: Tensor, mask: Tensor, after: int = 0) -> Tensor:
+        """[B, actions, frames, positions]. `queries` end with the action rows', and `after` more keys follow theirs."""
         actions, future = self.frames * FRAMES_PER_LATENT, self.frames * self.positions
         # Fused attention does not give its weights, so those of the few action queries are computed again.
-        asking = queries[:, :, :, -actions:].flatten(2, 3)
+        asking = queries[:, :, -actions:].unflatten(1, (keys.shape[1], -1)).flatten(2, 3)
         paid = (asking.float() @ keys.float().transpose(2, 3) + mask).softmax(-1)
-        paid = paid[..., end - future - self.action_rows : end - self.action_rows]
-        paid = paid.reshape(keys.shape[0], -1, actions, self.frames, self.positions).mean(1)
+        paid = paid[..., -future - self.action_rows - after : -self.action_rows - after]
+        return paid.reshape(keys.shape[0], -1, actions, self.frames, self.positions).mean(1)
+
+    def score(self, paid: Tensor) -> Tensor:
         return (paid * self.weights).sum(1)
 
 

@@ -92,10 +92,7 @@ def _denoise(module: Any, tower: Any, form: Form, fused_up: bool, feed: Tensors)
             column_scales=getattr(layer.qkv, "column_scales", None),
         )  # fmt: skip
         if isinstance(module, ScoringTower):
-            mask = additive_mask(torch.arange(key_count, device=keys.device) < lengths[:, None], keys.dtype)
-            asked = queries.permute(0, 3, 2, 1, 4), keys.transpose(1, 2), mask[:, None, None], seen
-            state["attention"].append(module.layers[index].score(*asked))  # type: ignore[operator, union-attr]
-            del asked
+            state["attention"].append(_score(module.layers[index], queries, keys, lengths))
         if isinstance(module, TrimmedTower) and index == len(tower.layers) - 1:
             stream, queries = _Stream(stream.x[:, -module.action_rows :]), queries[:, -module.action_rows :]
         if "control_weights" in feed:
@@ -110,6 +107,12 @@ def _denoise(module: Any, tower: Any, form: Form, fused_up: bool, feed: Tensors)
         stream.add_mlp(layer, fused_up)
     state["x"] = stream.x if stream.pending is None else stream.x.add_(stream.pending)
     return module.leave(state)
+
+
+def _score(scorer: Any, queries: Tensor, keys: Tensor, lengths: Tensor) -> Tensor:
+    mask = additive_mask(torch.arange(keys.shape[1], device=keys.device) < lengths[:, None, None, None], keys.dtype)
+    asking = queries[:, -scorer.action_rows :].permute(0, 3, 2, 1, 4).flatten(1, 2)
+    return scorer.score(scorer.paid(asking, keys.transpose(1, 2), mask, after=keys.shape[1] - queries.shape[1]))
 
 
 def _attend(form: Form, queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, tokens: int) -> Tensor:
