@@ -7,13 +7,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from evenstep_client.protocol.messages import InputError
 from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_policy.observation import Observation
-from evenstep_policy.settings import PolicySettings
 from evenstep_service.config.http import NO_HTTP, HttpOptions, HttpSettings
 from evenstep_service.config.options import NO_WORLD, WorldOptions
 from evenstep_service.config.source import PolicySource
@@ -25,6 +24,7 @@ from evenstep_service.runtime.http_policies import HttpPolicies
 from evenstep_service.runtime.models import ServedModel
 from evenstep_service.runtime.rollout import check_rollout
 from evenstep_service.runtime.service import InferenceService
+from evenstep_service.runtime.swap_checks import check_same_robot
 from evenstep_service.storage.observations import read_calibration
 
 if TYPE_CHECKING:
@@ -35,15 +35,6 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Robots read these once, and would misread the new policy's actions if they changed.
-_FIXED_WHILE_SERVING = (
-    "action_space",
-    "conditioning_fps",
-    "action_chunk_size",
-    "domain_name",
-    "history_length",
-    "use_state",
-)
 
 Loaded = tuple["LoadedPolicy | None", "LoadedWorld | None", HttpPolicies | None]
 
@@ -171,26 +162,6 @@ class Loader:
 
     def _on_device(self, work: Callable[[], T]) -> T:
         return self._service.scheduler.call_when_idle(work).result()
-
-
-def check_same_robot(old: PolicySettings, new: PolicySettings) -> None:
-    """Statistics, captions and the resizing filter may change: they come with the weights, and no robot sees them."""
-    before, after = _seen_by_robots(old), _seen_by_robots(new)
-    for name in before:
-        if before[name] != after[name]:
-            change = f"{name} would change from {before[name]} to {after[name]}"
-            raise SettingsError(f"{change} under running robots; restart")
-
-
-def _seen_by_robots(settings: PolicySettings) -> dict[str, Any]:
-    seen = {name: getattr(settings, name) for name in _FIXED_WHILE_SERVING}
-    if (robot := settings.robot) is None:  # DROID, whose action spaces no other robot has
-        return seen
-    seen |= {f"cameras.{name}": getattr(robot.cameras, name) for name in ("rows", "view_size", "picture_size", "turn")}
-    seen["columns"] = [column.name for column in robot.columns]
-    for column in robot.columns:
-        seen |= {f"{name} of {column.name}": value for name, value in vars(column).items() if name != "flip"}
-    return seen
 
 
 def _running(model: ServedModel) -> "LoadedPolicy | LoadedWorld":

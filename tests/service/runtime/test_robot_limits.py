@@ -17,8 +17,8 @@ from evenstep_service.config.options import ServingOptions
 from evenstep_service.config.source import PolicySource
 from evenstep_service.errors import ServingError
 from evenstep_service.runtime.action_limits import check_actions
-from evenstep_service.runtime.loader import check_same_robot
 from evenstep_service.runtime.robot_limits import LimitChoice
+from evenstep_service.runtime.swap_checks import check_same_robot
 from tests.support.robot_cases import two_arms
 from tests.support.sleeping import SleepingPolicy
 
