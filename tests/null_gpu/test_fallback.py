@@ -76,8 +76,7 @@ def test_the_next_backend_answers(failing, fault, monkeypatch, tmp_path, caplog)
     loaded, given_up = serve(monkeypatch, tmp_path, dict.fromkeys(CHAIN[:failing], lambda _: fault()))
     assert (given_up, loaded.backend) == (CHAIN[:failing], CHAIN[failing])
     last = [record.message for record in caplog.records if record.levelname == "ERROR"][-1]
-    failed, following = (f"{label} --kernels stock" for label in CHAIN[failing - 1 : failing + 1])  # as `serve` pins
-    assert last.startswith(f"FALLING BACK from {failed} to {following}: ") and "\n" not in last
+    assert last.startswith(f"FALLING BACK from {CHAIN[failing - 1]} to {CHAIN[failing]}: ") and "\n" not in last
     assert ("ran out of memory" in last) == (fault is run_out_of_memory)
     loaded.close()
 

@@ -15,7 +15,7 @@ from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.kernels import backend_obstacle
 from evenstep_engines.build_spec import chosen_precision
 from evenstep_engines.errors import EngineError, OutOfMemory, ParityError
-from evenstep_engines.kernel_names import AUTO
+from evenstep_engines.kernel_names import STOCK
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.errors import EvenstepError, SettingsError
@@ -35,15 +35,6 @@ class Candidate:
     backend: Backend
     options: EngineOptions
     failure: EngineError | None = field(default=None, init=False)  # why it did not start, once it has been tried
-
-    def __str__(self) -> str:
-        """As it would follow `--backend` on the command line."""
-        words = [self.backend.label]
-        if self.options.kernels != AUTO:
-            words += ["--kernels", self.options.kernels]
-        if self.options.offload_text:
-            words.append("--offload-text")
-        return " ".join(words)
 
 
 C = TypeVar("C", bound=Candidate)
@@ -97,11 +88,16 @@ def start_first(candidates: Iterable[C], start: Callable[[C], T], observer: Obse
 
 
 def _report_fallback(failed: Candidate, following: Candidate, observer: Observer) -> None:
+    label = failed.backend.label
+    if following.options.offload_text != failed.options.offload_text:
+        successor = f"{following.backend.label} --offload-text"
+    else:
+        successor = f"{label} --kernels {STOCK}" if following.backend is failed.backend else following.backend.label
     if cuda.is_lost():
-        advice = f"the GPU cannot be used again by this process, so start with --backend {following}"
+        advice = f"the GPU cannot be used again by this process, so start with --backend {successor}"
         raise EngineError(f"{failed.failure}; {advice}")
-    logger.error("FALLING BACK from %s to %s: %s", str(failed), str(following), str(failed.failure))
-    if following.backend is not failed.backend or following.options.offload_text != failed.options.offload_text:
+    logger.error("FALLING BACK from %s to %s: %s", label, successor, str(failed.failure))
+    if not successor.endswith(STOCK):  # the backend itself goes on serving
         observer.fell_back(failed.backend.label, "parity" if isinstance(failed.failure, ParityError) else "engine")
 
 
