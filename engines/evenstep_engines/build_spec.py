@@ -63,12 +63,20 @@ def chosen_settings(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Pol
     return settings
 
 
+def why_no_policy(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> str | None:
+    """Why it can serve only as a world model: it is no policy, or one for a robot that nothing describes."""
+    if checkpoint.not_a_policy:
+        return checkpoint.not_a_policy
+    settings = resolve_settings(checkpoint.config.family, checkpoint.stored_settings, overrides)
+    return "; and ".join(checkpoint.training.why_not_droid(settings, checkpoint.stored_settings, overrides)) or None
+
+
 def warnings_about(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> list[str]:
     """What a user should hear before this checkpoint drives a robot with these flags."""
     settings, stored = chosen_settings(checkpoint, overrides), checkpoint.stored_settings
     return [
         *robot_for(settings).warnings,
-        *doubts_about(settings, stored, overrides),
+        *doubts_about(settings, stored),
         *checkpoint.training.warnings(settings, stored, overrides),
     ]
 

@@ -1,15 +1,16 @@
 """What a policy is asked to do, resolved once from the family's defaults, `checkpoint.json` and the user's flags."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from evenstep_policy.errors import InvalidInput, SettingsError
-from evenstep_policy.robots.base import RobotSpec
-from evenstep_policy.robots.built_in import BUILT_IN
-from evenstep_policy.robots.choice import ROBOT_FLAGS, choose_robot
-from evenstep_policy.robots.description import describe_robot
+from evenstep_policy.robots.base import Column, RobotSpec
+from evenstep_policy.robots.built_in import DROID, DROID_POSE_COLUMNS
+from evenstep_policy.robots.choice import ROBOT_FLAGS, choose_robot, is_for_another_domain, laid_over_droid
+from evenstep_policy.robots.description import DEFAULT_SETTINGS, describe_robot, parse_robot
+from evenstep_policy.robots.domains import domain_id
 from evenstep_policy.values import check_number, setting
 
 MAX_STEPS = 100
@@ -17,15 +18,6 @@ MAX_PROMPT_TOKENS = 4098
 MAX_PROMPT_BYTES = 256 * 1024
 MAX_SEED = 2**32 - 1
 
-DOMAIN_IDS = {
-    "no_action": 0, "av": 1, "camera_pose": 2, "hand_pose": 3, "pusht": 4, "libero": 5, "umi": 6,
-    "bridge_orig_lerobot": 7, "droid_lerobot": 8, "robomind-franka": 8, "embodiment_b": 9, "robomind-franka-dual": 12,
-    "robomind-ur": 13, "agibotworld": 15, "embodiment_c_gripper": 15, "embodiment_c_gripper_ext": 15, "xdof_yam": 16,
-    "molmoact2_yam": 16, "abc_yam": 16, "robotwin": 17, "fractal": 20, "drawanything": 21, "behavior1k_lerobot": 22,
-    "maniparena": 23, "robodojo": 17, "geniesim3_g2a": 15, "webhumanaction_body": 24, "so101-molmo-midtrain-15hz": 25,
-    "so100-molmo-midtrain-15hz": 26, "so101-bimanual-midtrain-conditional": 27, "geniesim3_g2a_joint": 28,
-    "maniparena_mobile": 29, "robocasa": 30, "webhumanaction_hand": 31, "embodiment_b_20260828": 32,
-}  # fmt: skip
 _ACTION_SPACES = {"joint_pos": "joint_pos", "jointpos": "joint_pos", "midtrain": "midtrain", "abs_ik": "midtrain"}
 _TIER_SIDES = (256, 640, 960)  # the longest short side of a picture on the tiers 256, 480 and 720
 # Edge's are the flags of NVIDIA's documented launch command.
@@ -56,6 +48,7 @@ class PolicySettings:
     use_state: bool = setting(True, "Show the model the robot's current state.")
     history_length: int = setting(1, "Rows of state that the model sees, the current one included.")
     robot: RobotSpec | None = None  # None is DROID, which the settings above describe
+    droid_columns: tuple[Column, ...] | None = None  # with the limits that --robot adds to DROID; they decide no answer
 
     @property
     def domain_id(self) -> int:
@@ -63,12 +56,37 @@ class PolicySettings:
 
     def as_json(self) -> dict[str, Any]:
         """`resolve_settings` takes it back. It reaches fingerprints, so DROID's has no `robot`."""
-        values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "robot"}
+        values = {name: getattr(self, name) for name in SETTING_NAMES if name != "robot"}
         return values if self.robot is None else values | {"robot": describe_robot(self.robot)}
 
     @property
     def chunk_seconds(self) -> float:
         return self.action_chunk_size / self.conditioning_fps
+
+    @property
+    def spec(self) -> RobotSpec:
+        """The robot, be it DROID or another."""
+        if self.robot is not None:
+            return self.robot
+        columns = DROID["columns"] if self.action_space == "joint_pos" else DROID_POSE_COLUMNS
+        spec = parse_robot(DROID | {"columns": columns}, Path(), "droid")
+        cameras = replace(spec.cameras, picture_size=(self.image_height, self.image_width), resolution=self.resolution)
+        spec = replace(spec, domain=self.domain_name, cameras=cameras, state_rows=self.history_length)
+        return replace(spec, columns=self.droid_columns or spec.columns)
+
+    def description(self, robot: RobotSpec) -> dict[str, Any]:
+        """`robot`, which is `spec` with the limits in effect, and these settings, as `--robot` reads them."""
+        cameras, size = robot.cameras, (self.image_height, self.image_width)
+        if size != cameras.size:
+            cameras = replace(cameras, picture_size=size)
+        if cameras.resolution or min(size) > _TIER_SIDES[-1] or self.resolution != resolution_for(*size):
+            cameras = replace(cameras, resolution=self.resolution)
+        caption = replace(robot.caption, format=self.prompt_format)
+        settings = {name: getattr(self, name) for name in DEFAULT_SETTINGS}
+        return describe_robot(replace(robot, cameras=cameras, caption=caption, settings=settings))
+
+
+SETTING_NAMES = tuple(each.name for each in fields(PolicySettings) if each.name != "droid_columns")
 
 
 @dataclass(frozen=True)
@@ -98,13 +116,6 @@ _RANGES: dict[str, tuple[float, float, bool]] = {
 }
 
 
-def domain_id(name: Any) -> int:
-    """A fine-tune trains fresh action weights, so it may have used any number."""
-    if isinstance(name, str) and (name in DOMAIN_IDS or re.fullmatch("[0-9]{1,4}", name)):
-        return DOMAIN_IDS[name] if name in DOMAIN_IDS else int(name)
-    raise InvalidInput("domain_name", f"got {name!r:.80}, need a number or one of {', '.join(DOMAIN_IDS)}")
-
-
 def resolution_for(height: int, width: int) -> str:
     """The tier on which training puts a picture of this size."""
     for tier, side in zip(("256", "480", "720"), _TIER_SIDES, strict=True):
@@ -115,41 +126,38 @@ def resolution_for(height: int, width: int) -> str:
 
 def resolve_settings(family: str, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> PolicySettings:
     """`overrides` beat the robot's description and the checkpoint's `stored` settings, which beat the family's."""
-    values = {each.name: each.default for each in fields(PolicySettings)}
+    values = {each.name: each.default for each in fields(PolicySettings) if each.name in SETTING_NAMES}
     if unknown := sorted(set(overrides) - {*values, *ROBOT_FLAGS}):
         raise SettingsError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(values)}")
     robot = choose_robot(stored, overrides)
     try:
         values |= _FAMILY_DEFAULTS[family] if robot is None else {"prompt_format": None}
         values |= {name: value for name, value in _stated(robot, stored, overrides).items() if name in values}
-        return _checked(values | {"robot": robot})
+        settings = _checked(values | {"robot": robot})
+        if robot is None and (laid := laid_over_droid(settings.description(settings.spec), stored, overrides)):
+            values |= {name: value for name, value in laid.settings.items() if name not in overrides}
+            settings = _checked(values | {"robot": None, "droid_columns": laid.columns})
+        return settings
     except InvalidInput as error:
         origin = " (from checkpoint.json)" if error.field in stored and error.field not in overrides else ""
         raise SettingsError(f"{error.field}{origin}: {error.problem}") from None
 
 
-def doubts_about(settings: PolicySettings, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[str]:
+def doubts_about(settings: PolicySettings, stored: Mapping[str, Any]) -> list[str]:
     """What a user should hear at start-up about a robot and a checkpoint that may not belong together."""
-    if (robot := choose_robot(stored, overrides)) is None:
+    if settings.robot is None or not is_for_another_domain(stored, settings.domain_name):
         return []
-    stated = _stated(robot, stored, overrides)
-    doubts = [
-        f"nothing says which {name} {robot.name} was trained with, so it is {getattr(settings, name):g}; "
-        f"pass --{name.replace('_', '-')}"
-        for name in ("action_chunk_size", "conditioning_fps")
-        if name not in stated
-    ]
-    if _is_for_another_domain(stored, settings.domain_name):
-        doubts.append(f"the checkpoint names the domain {stored['domain_name']}, and the robot {settings.domain_name}")
-    return doubts
+    return [f"the checkpoint names the domain {stored['domain_name']}, and the robot {settings.domain_name}"]
 
 
 def _stated(robot: RobotSpec | None, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     if robot is None:
         return {**stored, **overrides}
     trained = dict(robot.settings) | ({"prompt_format": robot.caption.format} if robot.caption.format else {})
-    # A checkpoint knows better than a built-in robot how it was trained, unless that was for another robot.
-    knows_better = robot.name in BUILT_IN and not _is_for_another_domain(stored, robot.domain)
+    # `choose_robot` has added the checkpoint's to the robot's own. A guess would move the arm at another speed.
+    if unsaid := [name for name in ("action_chunk_size", "conditioning_fps") if name not in {*trained, *overrides}]:
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in unsaid)
+        raise SettingsError(f"nothing says which {' and '.join(unsaid)} {robot.name} was trained with; pass {flags}")
     height, width = robot.cameras.size
     described = {
         "domain_name": robot.domain,
@@ -160,15 +168,7 @@ def _stated(robot: RobotSpec | None, stored: Mapping[str, Any], overrides: Mappi
         "history_length": robot.state_rows,
         "action_space": robot.action_space,
     }
-    return (
-        {**trained, **stored, **described, **overrides}
-        if knows_better
-        else {**stored, **trained, **described, **overrides}
-    )
-
-
-def _is_for_another_domain(stored: Mapping[str, Any], domain: str) -> bool:
-    return "domain_name" in stored and domain_id(str(stored["domain_name"])) != domain_id(domain)
+    return {**stored, **trained, **described, **overrides}
 
 
 def _checked(values: dict[str, Any]) -> PolicySettings:

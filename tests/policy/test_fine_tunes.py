@@ -167,7 +167,7 @@ def test_what_lerobot_does_and_we_do_not_is_refused_by_name(so101, file, changes
 
 
 def test_a_normalised_policy_is_not_served_as_droid():
-    with pytest.raises(SettingsError, match="training normalised actions by quantile"):
+    with pytest.raises(SettingsError, match='--robot droid: actions.normalization: got "none", but .* "quantile"'):
         chosen_settings(open_checkpoint(SO101), {"robot": "droid"})
 
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from evenstep_engines.backends.base import GraphSpec
 from evenstep_policy.graphs import Shape
+from evenstep_policy.robots.domains import DOMAIN_IDS
 from evenstep_policy.rope import Rope
-from evenstep_policy.settings import DOMAIN_IDS
 
 Feed = dict[str, Tensor]
 

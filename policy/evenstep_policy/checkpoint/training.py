@@ -1,18 +1,19 @@
 """What a folder says about how it was trained, and what it leaves for a flag to settle."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from evenstep_policy.checkpoint.recipes import settings_of_recipe
 from evenstep_policy.errors import CheckpointError, SettingsError
 from evenstep_policy.json_files import read_json, unknown_key
-from evenstep_policy.robots.choice import StoredRobot
-from evenstep_policy.settings import PolicySettings
+from evenstep_policy.robots.built_in import BUILT_IN, DROID_DOMAINS
+from evenstep_policy.robots.choice import StoredRobot, names_a_robot
+from evenstep_policy.settings import SETTING_NAMES, PolicySettings
 
-_POLICY_KEYS = [*(each.name for each in fields(PolicySettings)), "action_normalization"]
-_DROID_DOMAIN = "droid_lerobot"
+_POLICY_KEYS = [*SETTING_NAMES, "action_normalization"]
+_NOT_SAID = "nothing says that this fine-tune is for DROID; pass --robot droid, another name or a file"
 _MARKS_OF_TRAINING = ("checkpoint_path", "config_file", "experiment")  # null or absent in the published policies
 
 
@@ -22,10 +23,31 @@ class Training:
     strict: bool = False  # whether what is unsettled is refused, rather than warned of
     other_robot: bool = False  # its recipe is for a robot that is not built in
     notes: list[str] = field(default_factory=list)  # warnings about its files
+    http_only: bool = False  # its requests name their own domain, so what is unsettled stops nothing
 
     def require_settled(self, settings: PolicySettings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
-        if self.strict and (unsettled := self._unsettled(settings, stored, flags)):
-            raise SettingsError("; and ".join(unsettled))
+        problems = self.why_not_droid(settings, stored, flags)
+        if self.strict and not self.http_only:
+            problems += self._unsettled(settings, stored, flags)
+        if problems:
+            raise SettingsError("; and ".join(dict.fromkeys(problems)))
+
+    def why_not_droid(self, settings: PolicySettings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
+        """What shows that a checkpoint which would be served as DROID was trained for something else."""
+        if settings.robot is not None or self.http_only:
+            return []
+        found, domain = [], settings.domain_name
+        if not names_a_robot(stored, flags):
+            is_trained_on_another = str(stored.get("domain_name", DROID_DOMAINS[0])) not in DROID_DOMAINS
+            if domain not in DROID_DOMAINS and (self.strict or is_trained_on_another):
+                mend = f"pass --robot {domain if domain in BUILT_IN else 'with a name or a file'}"
+                found.append(f"the domain {domain} is not DROID's, and nothing describes its robot; {mend}")
+            elif self.other_robot and "domain_name" not in flags:
+                found.append(_NOT_SAID)
+        if (trained := stored.get("action_normalization")) not in (None, "none"):
+            mend = "pass --robot with a name or a file"
+            found.append(f"training normalised actions by {trained!s:.40}, and DROID has none; {mend}")
+        return found
 
     def warnings(self, settings: PolicySettings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
         served = f"DROID with {settings.prompt_format} captions" if settings.robot is None else settings.robot.name
@@ -34,26 +56,15 @@ class Training:
     def _unsettled(self, settings: PolicySettings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
         stated, robot, found = {*stored, *flags}, settings.robot, []
         if self.is_fine_tune and robot is None:
-            if "robot" not in stated and settings.domain_name != _DROID_DOMAIN:
-                if self.strict:  # otherwise every reply warns of it
-                    found.append(
-                        f"the domain {settings.domain_name} is not DROID's; pass --robot with a name or a file"
-                    )
-            elif (
-                "robot" not in stated
-                and "domain_name" not in flags
-                and (self.other_robot or "domain_name" not in stored)
-            ):
-                found.append(
-                    "nothing says that this fine-tune is for DROID; pass --robot droid, another name or a file"
-                )
+            if "domain_name" not in stated and not names_a_robot(stored, flags):
+                found.append(_NOT_SAID)
             if "prompt_format" not in stated:
                 found.append("nothing says how training wrote captions; pass --prompt-format json or plain")
-        trained = stored.get("action_normalization")
-        used = "none" if robot is None else robot.action_normalization.method
-        if trained not in (None, used) and (robot is None or "action_normalization" not in flags):
-            mend = "pass --robot with a name or a file" if robot is None else "pass --action-normalization to choose"
-            found.append(f"training normalised actions by {trained!s:.40}, and the robot has {used}; {mend}")
+        if robot is not None and "action_normalization" not in flags:
+            trained, used = stored.get("action_normalization"), robot.action_normalization.method
+            if trained not in (None, used):
+                mend = "pass --action-normalization to choose"
+                found.append(f"training normalised actions by {trained!s:.40}, and the robot has {used}; {mend}")
         return found
 
 
@@ -76,7 +87,7 @@ def read_training(
     except CheckpointError as error:  # what it would have settled is then asked of the flags
         recipe, notes = {}, [*notes, str(error)]
     robot = recipe.pop("robot", "")
-    if robot and strict:  # a folder that is served as DROID today must not stop for want of statistics
+    if robot and strict:  # otherwise --http-port may still serve it with no robot
         recipe["robot"] = StoredRobot(robot, folder)
     stored = {**(known or {}), **recipe, **policy}
     if content.get("robot") is not None:

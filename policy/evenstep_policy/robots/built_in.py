@@ -21,6 +21,7 @@ DROID: dict[str, Any] = {
     "state": {"rows": 1},
     "actions": {"normalization": "none", "absolute": True},
 }
+DROID_DOMAINS = (DROID["domain"], "8")  # not robomind-franka, which has that number and other rows
 # What a reply holds in DROID's other action space. The model's own rows are motions between these poses.
 DROID_POSE_COLUMNS = [
     {"name": "eef_pos", "width": 3, "unit": "metre"},

@@ -1,7 +1,7 @@
 """The JSON form of a robot: what `--robot` reads, what `checkpoint.json` may hold, and what recordings keep."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from evenstep_policy.values import check_number
 
 FORMAT_VERSION = 1  # a description without "version" is version 1
 UNITS = ("", "radian", "degree", "metre", "fraction", "percent")
-# Those that training fixed for a robot, but that a checkpoint or a flag may still override.
-DEFAULT_SETTINGS = ("action_chunk_size", "conditioning_fps", "num_steps", "guidance", "guidance_interval", "shift")
+REQUIRED = ("domain", "cameras", "columns", "actions")
+SAMPLING = ("num_steps", "guidance", "guidance_interval", "shift")
+DEFAULT_SETTINGS = ("action_chunk_size", "conditioning_fps", *SAMPLING)  # flags override them
 
 _RATES = ("max_velocity", "max_acceleration", "max_jerk", "max_jump")
 _UNIT_SPELLINGS = {"rad": "radian", "deg": "degree", "m": "metre", "meter": "metre", "%": "percent"}
@@ -28,8 +29,8 @@ def parse_robot(content: Any, folder: Path, name: str = "custom") -> RobotSpec:
     if isinstance(content, Mapping) and content.get("version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InvalidInput("version", f"got {content['version']!r:.40}, need {FORMAT_VERSION} or a newer evenstep")
     optional = ("version", "name", "caption", "state", "settings")
-    robot = _object("", content, ("domain", "cameras", "columns", "actions"), optional)
-    columns = _columns(robot["columns"])
+    robot = _object("", content, REQUIRED, optional)
+    columns = parse_columns(robot["columns"])
     width = sum(column.width for column in columns)
     state = _object("state", robot.get("state", {"rows": 0}), ("rows",), ("normalization", "statistics"))
     check_number("state.rows", state["rows"], 0, 1024, whole=True)
@@ -70,11 +71,20 @@ def describe_robot(spec: RobotSpec) -> dict[str, Any]:
         "domain": spec.domain,
         "cameras": asdict(spec.cameras),
         "caption": asdict(spec.caption),
-        "columns": [asdict(column) for column in spec.columns],
+        "columns": describe_columns(spec.columns),
         "state": {"rows": spec.state_rows} | units(spec.state_normalization),
         "actions": {"absolute": spec.absolute} | units(spec.action_normalization),
     }
     return _plain(described) | {"settings": dict(spec.settings)}
+
+
+def describe_columns(columns: Sequence[Column]) -> list[dict[str, Any]]:
+    return [_plain(asdict(column)) for column in columns]
+
+
+def read_statistics_file(name: str, folder: Path) -> dict[str, Any]:
+    """A description written on Windows separates folders with backslashes."""
+    return read_json(folder / Path(name.replace("\\", "/")).expanduser())
 
 
 def _plain(value: Any) -> Any:
@@ -115,16 +125,16 @@ def _caption(content: Any) -> Caption:
     )
 
 
-def _columns(content: Any) -> tuple[Column, ...]:
+def parse_columns(content: Any) -> tuple[Column, ...]:
     if not isinstance(content, list) or not content:
         raise InvalidInput("columns", f'got {content!r:.60}, need a list such as [{{"name": "arm", "width": 6}}]')
-    columns = tuple(_column(f"columns[{index}]", each) for index, each in enumerate(content))
+    columns = tuple(parse_column(f"columns[{index}]", each) for index, each in enumerate(content))
     if WHOLE_STATE in _distinct("columns", [column.name for column in columns], _MAX_WIDTH) and len(columns) > 1:
         raise InvalidInput("columns", f"{WHOLE_STATE!r} names all columns together; call this one something else")
     return columns
 
 
-def _column(path: str, content: Any) -> Column:
+def parse_column(path: str, content: Any) -> Column:
     given = _object(path, content, ("name", "width"), ("unit", "flip", "limits", *_RATES))
     check_number(f"{path}.width", given["width"], 1, _MAX_WIDTH, whole=True)
     width, limits = int(given["width"]), given.get("limits")
@@ -153,8 +163,8 @@ def _normalization(path: str, given: Mapping[str, Any], folder: Path, width: int
         if statistics is not None:
             raise InvalidInput(field, "got them, but normalization is none; name the method that training used")
         return Normalization()
-    if isinstance(statistics, str):  # a file written on Windows separates folders with backslashes
-        statistics = read_json(folder / Path(statistics.replace("\\", "/")).expanduser())
+    if isinstance(statistics, str):
+        statistics = read_statistics_file(statistics, folder)
     if not isinstance(statistics, Mapping):
         flag = ", or pass --action-stats-path" * (path == "actions")
         raise InvalidInput(field, f"{method} needs the training data's; name their JSON file{flag}")

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -12,8 +10,7 @@ from evenstep_policy.errors import InvalidInput
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.adapter import COMMITTED, TILED, RobotAdapter
 from evenstep_policy.robots.base import WHOLE_STATE, Array
-from evenstep_policy.robots.built_in import BUILT_IN, DROID, DROID_POSE_COLUMNS
-from evenstep_policy.robots.description import parse_robot
+from evenstep_policy.robots.built_in import BUILT_IN, DROID_DOMAINS
 from evenstep_policy.robots.poses import pose_matrices, pose_rows, row_poses
 from evenstep_policy.settings import PolicySettings
 
@@ -31,12 +28,8 @@ class DroidAdapter(RobotAdapter):
     """Its sizes, domain and history are settings, as they are flags of NVIDIA's server."""
 
     def __init__(self, settings: PolicySettings) -> None:
-        columns = DROID["columns"] if settings.action_space == "joint_pos" else DROID_POSE_COLUMNS
-        spec = parse_robot(DROID | {"columns": columns}, Path(), "droid")
-        size, domain = (settings.image_height, settings.image_width), settings.domain_name
-        cameras = replace(spec.cameras, picture_size=size, resolution=settings.resolution)
-        super().__init__(replace(spec, domain=domain, cameras=cameras, state_rows=settings.history_length), settings)
-        if domain != spec.domain:
+        super().__init__(settings.spec, settings)
+        if (domain := settings.domain_name) not in DROID_DOMAINS:
             self.warnings = (
                 f"the domain {domain} has no robot description, so cameras, state and actions follow DROID's "
                 f"conventions and may be wrong for this robot; pass --robot {domain if domain in BUILT_IN else 'FILE'}",

@@ -39,6 +39,12 @@ class Normalization:
         """For each value, whether the training data ever moved it."""
         return self._affine()[1] > _SMALLEST_SPREAD
 
+    @property
+    def span(self) -> NDArray[Any]:
+        """[2, width]: about the lowest and the highest values of the training data."""
+        reach = 2 if self.method == "meanstd" else 1
+        return self.to_robot(np.array([[-reach], [reach]]))
+
     def _affine(self) -> tuple[NDArray[Any], NDArray[Any]]:
         first, second = np.array(self.statistics or ((-1.0,), (1.0,)))
         if self.method == "meanstd":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.policy import checked_prompt
-from evenstep_policy.settings import domain_id
+from evenstep_policy.robots.domains import domain_id
 from evenstep_policy.world.captions import on_one_line
 from evenstep_policy.world.geometries import JobGeometry
 from evenstep_policy.world.model import SoundFormat, WorldModel

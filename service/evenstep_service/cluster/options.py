@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 
 from evenstep_policy.errors import SettingsError
-from evenstep_policy.robots.choice import ROBOT_FLAGS, choose_robot
-from evenstep_policy.robots.description import describe_robot
+from evenstep_policy.robots.choice import with_files_inline
 from evenstep_policy.values import setting
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import ServingOptions
@@ -55,10 +54,7 @@ class ReplicaOptions:
 
     def with_robot_inline(self) -> "ReplicaOptions":
         """`--robot` and its statistics as content, so that other machines need none of those files."""
-        if (robot := choose_robot({}, self.source.settings)) is None:
-            return self
-        others = {name: value for name, value in self.source.settings.items() if name not in ROBOT_FLAGS}
-        return replace(self, source=replace(self.source, settings=others | {"robot": describe_robot(robot)}))
+        return replace(self, source=replace(self.source, settings=with_files_inline(self.source.settings)))
 
 
 def check_supported(access: Access, serving: ServingOptions) -> None:

@@ -10,8 +10,9 @@ from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
 from evenstep_policy.json_files import read_json
 from evenstep_policy.robots.base import WHOLE_STATE, Cameras, Caption, Column, RobotSpec
 from evenstep_policy.robots.choice import ROBOT_FLAGS
+from evenstep_policy.robots.domains import domain_id
 from evenstep_policy.robots.normalization import METHODS, Normalization, read_statistics
-from evenstep_policy.settings import PolicySettings, domain_id, resolution_for, resolve_settings
+from evenstep_policy.settings import PolicySettings, resolution_for, resolve_settings
 from evenstep_policy.values import setting
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class HttpSettings:
                 checkpoint.training.require_settled(self.main, stored, self.main_overrides)
             except SettingsError as error:  # a fine-tune that may not be DROID's, which this port can still serve
                 self.not_for_other_ports = f"only the HTTP port serves this checkpoint, because {error}"
-                self.checkpoint = replace(checkpoint, training=replace(checkpoint.training, strict=False))
+                self.checkpoint = replace(checkpoint, training=replace(checkpoint.training, http_only=True))
 
     @property
     def requires_state(self) -> bool:

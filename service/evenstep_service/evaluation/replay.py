@@ -4,6 +4,7 @@ import gc
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from evenstep_engines.observer import Observer
 from evenstep_policy.errors import EvenstepError, NonFiniteOutput
 from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.base import Column, RobotSpec
+from evenstep_policy.robots.choice import ROBOT_FLAGS
+from evenstep_policy.robots.description import parse_robot
 from evenstep_policy.settings import Sampling
 from evenstep_service.config.source import PolicySource
 from evenstep_service.errors import ServingError
@@ -139,6 +142,8 @@ def _as_recorded(source: PolicySource, policy: RecordedPolicy, own_weights: str 
     retrained = own_weights not in (None, json.loads(policy.identities_json).get("denoise", {}).get("weights"))
     if settings["robot"] != "droid" and (retrained or "robot" in source.settings):
         settings = {name: value for name, value in settings.items() if name not in _DESCRIBED}
+    elif settings["robot"] != "droid" and not source.settings.keys() & ROBOT_FLAGS:
+        settings["robot"] = parse_robot(settings["robot"], Path())  # as it was served, whatever the checkpoint says
     settings |= source.settings
     return replace(source, settings=settings, options=replace(options, max_rows=rows, prompt_buckets=buckets))
 

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from evenstep_policy.errors import SettingsError
+from evenstep_policy.robots.normalization import Normalization
 from evenstep_policy.settings import PolicySettings
 
 # Robots read these once, and would misread the new policy's actions if they changed.
@@ -14,22 +17,53 @@ _FIXED_WHILE_SERVING = (
     "history_length",
     "use_state",
 )
+# By how much a retrain may scale one value's statistics, and those of most values. Radians become degrees by 57,
+# fractions become percent by 100, and degrees become a servo's ticks by about 11.
+_ONE_VALUE_RATIO, _TYPICAL_RATIO = 20, 5
 
 
 def check_same_robot(old: PolicySettings, new: PolicySettings) -> None:
-    """Statistics, captions and the resizing filter may change: they come with the weights, and no robot sees them."""
+    """Captions, the resizing filter and statistics in the same units may change: they come with the weights."""
     before, after = _seen_by_robots(old), _seen_by_robots(new)
     for name in before:
         if before[name] != after[name]:
             change = f"{name} would change from {before[name]} to {after[name]}"
             raise SettingsError(f"{change} under running robots; restart")
+    robot, successor = old.spec, new.spec
+    if bool(robot.action_normalization.statistics) != bool(successor.action_normalization.statistics):
+        change = f"from {robot.action_normalization.method} to {successor.action_normalization.method}"
+        raise SettingsError(f"the actions' normalisation would change {change}, so their units may differ; restart")
+    labels = [label for column in robot.columns for label in column.labels]
+    _check_same_units("action", labels, robot.action_normalization, successor.action_normalization)
+    _check_same_units("state", labels, robot.state_normalization, successor.state_normalization)
+
+
+def _check_same_units(kind: str, labels: list[str], old: Normalization, new: Normalization) -> None:
+    """A folder names no units, so they show only in the size of its statistics, and another zero in their place."""
+    if not (old.statistics and new.statistics and (moved := np.flatnonzero(old.varies & new.varies)).size):
+        return
+    before, after = old.span[:, moved], new.span[:, moved]
+    growth = np.log(abs(after).max(0) / abs(before).max(0))
+    is_apart = (after[0] > before[1]) | (before[0] > after[1])
+    if abs(growth).max() > np.log(_ONE_VALUE_RATIO) or abs(np.median(growth)) > np.log(_TYPICAL_RATIO):
+        worst = abs(growth).argmax()
+    elif is_apart.mean() > 0.5:
+        worst = is_apart.argmax()
+    else:
+        return
+    spans = ["{:.3g} to {:.3g}".format(*span[:, worst]) for span in (before, after)]
+    raise SettingsError(
+        f"the new {kind} statistics seem to be in other units: {labels[moved[worst]]} spanned {spans[0]}, "
+        f"and would span {spans[1]}; if that is right, stop the robots and restart"
+    )
 
 
 def _seen_by_robots(settings: PolicySettings) -> dict[str, Any]:
     seen = {name: getattr(settings, name) for name in _FIXED_WHILE_SERVING}
-    if (robot := settings.robot) is None:  # DROID, whose action spaces no other robot has
-        return seen
-    seen |= {f"cameras.{name}": getattr(robot.cameras, name) for name in ("rows", "view_size", "picture_size", "turn")}
+    if settings.robot is not None:  # DROID's picture size is a setting like any other
+        cameras = settings.robot.cameras
+        seen |= {f"cameras.{name}": getattr(cameras, name) for name in ("rows", "view_size", "picture_size", "turn")}
+    robot = settings.spec
     seen["columns"] = [column.name for column in robot.columns]
     for column in robot.columns:
         seen |= {f"{name} of {column.name}": value for name, value in vars(column).items() if name != "flip"}

@@ -17,8 +17,8 @@ from evenstep_policy.model.layers import Source, additive_mask
 from evenstep_policy.model.text import TextTower
 from evenstep_policy.model.tower import State, Tower
 from evenstep_policy.policy import policy_layout
+from evenstep_policy.robots.domains import DOMAIN_IDS
 from evenstep_policy.rope import Rope
-from evenstep_policy.settings import DOMAIN_IDS
 from evenstep_policy.tokenizer import Tokenizer, Tokens
 from evenstep_sim.scene import COLOURS
 from evenstep_sim.training.design import MODEL, SETTINGS

@@ -151,6 +151,7 @@ def test_without_limits_the_statistics_catch_a_wrong_unit():
         ("actions.statistics", None, "minmax needs the training data's.*--action-stats-path"),
         ("actions.normalization", "quantile", "quantile needs q01"),
         ("actions.absolute", False, "max_velocity: only absolute actions have it"),
+        ("settings", {"action_chunk_size": 8}, "which conditioning_fps two-arms .*; pass --conditioning-fps$"),
         ("state", {"rows": 1}, "state.normalization: missing"),
         ("domain", "moon", "domain_name: got 'moon', need a number or one of"),
     ],
@@ -188,6 +189,4 @@ def test_libero_needs_its_statistics_and_takes_its_own_checkpoints_settings(tmp_
     flags = {"robot": "libero", "action_stats_path": file}
     settings = resolve_settings("edge", other, flags)
     assert (settings.action_chunk_size, settings.domain_id) == (16, 5)
-    assert doubts_about(settings, other, flags) == [
-        "the checkpoint names the domain droid_lerobot, and the robot libero"
-    ]
+    assert doubts_about(settings, other) == ["the checkpoint names the domain droid_lerobot, and the robot libero"]

@@ -143,6 +143,29 @@ def test_a_reload_may_not_change_what_robots_have_read():
             check_same_robot(old, new)
 
 
+def trained_on(scale=1, offset=0, part="actions"):
+    robot = two_arms()
+    statistics = {name: (np.array(row) * scale + offset).tolist() for name, row in robot[part]["statistics"].items()}
+    robot[part] |= {"statistics": statistics}
+    return resolve_settings("edge", {}, {"robot": robot})
+
+
+@pytest.mark.parametrize("part", ["actions", "state"])
+def test_a_reload_takes_a_retrain_and_refuses_other_units(part):
+    one = np.arange(14) == 6
+    for scale, offset in [(1.3, 10), (0.4, -20), (np.where(one, 8, 1), 0), (np.where(one, 0, 1), 0), (1, one * 150)]:
+        check_same_robot(trained_on(), trained_on(scale, offset, part))
+    for scale, offset in [(np.pi / 180, 0), (4096 / 360, 0), (np.where(one, 0.01, 1), 0), (1, 360)]:
+        with pytest.raises(SettingsError, match=f"the new {part.rstrip('s')} statistics seem to be in other units: "):
+            check_same_robot(trained_on(), trained_on(scale, offset, part))
+
+
+def test_a_reload_may_not_drop_the_statistics_that_show_the_units():
+    raw = resolve_settings("edge", {}, {"robot": two_arms(), "action_normalization": "none"})
+    with pytest.raises(SettingsError, match="normalisation would change from minmax to none"):
+        check_same_robot(trained_on(), raw)
+
+
 def test_replicas_get_the_robot_and_its_statistics_as_content(tmp_path):
     (tmp_path / "robot.json").write_text(json.dumps(two_arms()))
     (tmp_path / "stats.json").write_text(json.dumps({"min": [-1] * 14, "max": [2] * 14}))

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
 from evenstep_policy.robots.adapter import RobotAdapter
-from evenstep_policy.settings import DOMAIN_IDS, domain_id
+from evenstep_policy.robots.domains import DOMAIN_IDS, domain_id
 from evenstep_policy.world.model import WorldModel
 from evenstep_policy.world.task import Task
 

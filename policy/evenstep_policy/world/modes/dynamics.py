@@ -11,7 +11,8 @@ from evenstep_policy.captions import action_caption
 from evenstep_policy.checkpoint.config import LATENT_SCALE
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.layout import media_time, row_segment
-from evenstep_policy.settings import DOMAIN_IDS, PolicySettings, domain_id
+from evenstep_policy.robots.domains import DOMAIN_IDS, domain_id
+from evenstep_policy.settings import PolicySettings
 from evenstep_policy.world.captions import Captions, on_one_line, system_text, with_fields
 from evenstep_policy.world.geometries import JobGeometry
 from evenstep_policy.world.model import WorldModel
