@@ -23,7 +23,7 @@ class ServingOptions:
     max_queued_requests: int = setting(128, "Most requests waiting or running.")
     max_queued_bytes: int = setting(2**30, "Most memory that those requests may hold.")
     limits: str | None = setting(
-        None, "An arm's limits: panda, fr3, none, or a JSON file. Default: the robot's own, and panda for DROID."
+        None, "panda, fr3, none, or a JSON file of limits by column. Default: the robot's own, and panda for DROID."
     )
     on_limit: str = setting("report", "For a chunk beyond the limits: report, clamp or refuse.")
     record: Path | None = setting(None, "Record requests and replies, with their pictures and prompts, in this folder.")

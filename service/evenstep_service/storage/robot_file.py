@@ -49,19 +49,32 @@ _BUILT_IN = {
 }
 
 
-def load_limits(name: str) -> JointLimits | None:
-    """`name` is a built-in robot, "none", or the path of a JSON file."""
+def load_limits(name: str) -> JointLimits | list[Any] | None:
+    """`name` is a built-in arm, "none", or the path of a JSON file. A list is the `columns` of a description."""
     if name.lower() in _BUILT_IN:
         return _BUILT_IN[name.lower()]
     path = Path(name).expanduser()
     try:
-        content = read_json_object(path, "--limits", "max_position_rad")
+        content = read_json_object(path, "--limits", "columns")
     except InvalidInput as error:
         raise SettingsError(f"{error}; --limits takes {', '.join(_BUILT_IN)} or a JSON file") from None
     try:
-        return _from_json(content)
+        return _columns(content) if "columns" in content else _from_json(content)
     except InvalidInput as error:
         raise SettingsError(f"--limits {path}: {error}") from None
+
+
+def _columns(content: dict[str, Any]) -> list[Any]:
+    """Only the robot can check the entries. As in a description, a file without `version` is version 1."""
+    if (version := content.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InvalidInput("version", f"got {version!r:.40}, need {FORMAT_VERSION}")
+    if not isinstance(columns := content.pop("columns"), list) or not columns:
+        raise InvalidInput(
+            "columns", f'got {columns!r:.60}, need a list such as [{{"name": "arm", "limits": [-1, 1]}}]'
+        )
+    if content:
+        raise InvalidInput(f"{min(content)!r:.80}", "a limits file has only columns; pass a description as --robot")
+    return columns
 
 
 def _from_json(content: dict[str, Any]) -> JointLimits:
@@ -70,7 +83,7 @@ def _from_json(content: dict[str, Any]) -> JointLimits:
         got = "missing;" if version is None else f"got {version!r:.40},"
         raise InvalidInput("version", f"{got} need {FORMAT_VERSION}")
     if unknown := sorted(set(content) - set(_FIELDS)):
-        raise InvalidInput(f"{unknown[0]!r:.80}", f"unknown field; the fields are version, {', '.join(_FIELDS)}")
+        raise InvalidInput(f"{unknown[0]!r:.80}", f"unknown field; need columns, or version, {', '.join(_FIELDS)}")
     given = [name for name in _FIELDS if name not in _OPTIONAL or content.get(name) is not None]
     limits = JointLimits(**{name: _per_joint(name, content.get(name)) for name in given})
     for joint, (low, high) in enumerate(zip(limits.min_position_rad, limits.max_position_rad, strict=True)):

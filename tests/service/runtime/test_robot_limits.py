@@ -20,7 +20,6 @@ from evenstep_service.runtime.action_limits import check_actions
 from evenstep_service.runtime.robot_limits import LimitChoice
 from evenstep_service.runtime.swap_checks import check_same_robot
 from tests.support.robot_cases import two_arms
-from tests.support.sleeping import SleepingPolicy
 
 ARM = {"name": "arm", "width": 2, "unit": "degree", "limits": [-170, 170], "max_velocity": 90}
 HAND = {"name": "hand", "width": 1, "unit": "percent", "limits": [0, 100]}
@@ -35,7 +34,7 @@ def described(*columns, absolute=True):
 
 
 def in_effect(policy, **options):
-    return LimitChoice(ServingOptions(**options)).apply(policy.robot or SleepingPolicy.robot.spec, policy)
+    return LimitChoice(ServingOptions(**options)).apply(policy.spec, policy)
 
 
 def check(policy, rows, state=None, mode="report", **options):
@@ -125,6 +124,53 @@ def test_the_flag_replaces_the_limits_of_an_arm_that_it_fits(tmp_path):
 def test_a_flag_that_does_not_fit_is_refused(policy, reason):
     with pytest.raises(SettingsError, match=f"--limits panda is for one arm of 7 joint angles in radians.*{reason}"):
         in_effect(policy, limits="panda")
+
+
+def limited(policy, folder, *columns, **more):
+    (file := folder / "limits.json").write_text(json.dumps({"columns": columns} | more))
+    return in_effect(policy, limits=str(file))
+
+
+def test_a_file_limits_any_columns_and_the_other_limits_stay(tmp_path):
+    changes = {"name": "free", "limits": [0, 2]}, {"name": "arm", "max_velocity": [10, 20]}
+    arm, hand, free = limited(described(ARM, HAND, FREE), tmp_path, *changes).columns
+    assert (arm.max_velocity, arm.limits[1], hand.limits[1], free.limits) == (
+        (10, 20),
+        (170, 170),
+        (100,),
+        ((0,), (2,)),
+    )
+
+
+def test_droid_keeps_the_pandas_limits_that_a_file_leaves_out(tmp_path):
+    slow = {"name": "joint_position", "max_velocity": 1}
+    overlaid = resolve_settings("edge", {}, {"robot": {"columns": [slow]}})
+    wanted = replace(in_effect(PolicySettings()).columns[0], max_velocity=(1,) * 7)
+    assert limited(PolicySettings(), tmp_path, slow).columns[0] == in_effect(overlaid).columns[0] == wanted
+    with pytest.raises(SettingsError, match="max_velocity of joint_position would change"):
+        check_same_robot(resolve_settings("edge", {}, {}), overlaid)
+
+
+@pytest.mark.parametrize(
+    ("columns", "more", "message"),
+    [
+        ([{"name": "arms", "width": 14}], {}, r"columns\[0\].name: got 'arms', need one of left_arm, left_gripper"),
+        ([{"name": "left_arm", "unit": "rad"}], {}, 'unit: got "radian", but the robot has "degree"'),
+        ([{"name": "left_arm", "flip": True}], {}, "flip: got true, but the robot has false"),
+        ([{"name": "left_arm", "max_speed": 1}], {}, "max_speed: unknown key"),
+        ([{"name": "left_arm"}], {"domain": 1}, "'domain': a limits file has only columns"),
+        ([{"name": "left_arm"}], {"version": 2}, "version: got 2"),
+        ([], {}, "columns: got .., need a list"),
+        (
+            [{"name": f"{side}_arm", "limits": [-3, 3]} for side in ("left", "right")],
+            {},
+            "got -3 to 3 for left_arm 1, where training saw -150 to 150",
+        ),
+    ],
+)
+def test_a_file_of_columns_must_fit_the_robot(tmp_path, columns, more, message):
+    with pytest.raises(SettingsError, match=f"^--limits .*{message}"):
+        limited(trained_on(), tmp_path, *columns, **more)
 
 
 def test_a_reload_may_not_change_what_robots_have_read():
