@@ -12,6 +12,7 @@ from evenstep_client.protocol.messages import DROID_SPACES
 _QUATERNION = slice(3, 7)
 _REJOIN_TICKS = 15  # to close the gap to a robot that is not where its chunk begins, if no top speed is known
 _INSIDE = 1 - 1e-4  # of a limit, so that rounding to float32 cannot cross it
+_STALL_SLACK = 1.5  # of how far a value was short of its target when a hold began, for noise and a soft object
 
 
 @dataclass(frozen=True)
@@ -29,20 +30,28 @@ class Seam:
         if not len(old):
             old = carry_on(last, self.chunk[self.skip - 1 :], self.space) if self.skip else self._still(last)
         rows = blend(old, self.chunk[self.skip :], self.fade_ticks, self.space)
-        return self._bounded(rows, last, abs(self.chunk[self.skip].astype(np.float64) - self._row_before))
+        return self._bounded(rows, last)
 
     def from_start(self, seen: NDArray[Any], pose: NDArray[Any]) -> NDArray[Any]:
-        """An episode's first chunk, which is left as it is unless the robot has moved since it was `seen`."""
-        if np.array_equal(seen, pose, equal_nan=True):
-            return self.chunk
-        seen, pose = (np.where(np.isnan(seen), self.chunk[0], each) for each in (seen, pose))
-        jump = np.where(np.isinf(self.limits.jump), 0, self.limits.jump * _INSIDE)
-        return self._bounded(self._rejoined(pose, seen), pose, np.maximum(jump, abs(self.chunk[0] - seen)))
+        """An episode's first chunk, for a robot that may have moved since it was `seen`.
 
-    def from_rest(self, last: NDArray[Any], pose: NDArray[Any]) -> NDArray[Any]:
-        """For a robot that has had no new row since `last`, and may have been moved."""
+        The first row may lead the pose by a jump. One that asks for more gets no lead, and is approached at top speed.
+        """
+        limits, is_still = self.limits, np.array_equal(seen, pose, equal_nan=True)
+        first = self.chunk[0].clip(limits.lowest, limits.highest)
+        seen, pose = (np.where(np.isnan(each), first, each) for each in (seen, pose))
+        rows = self.chunk if is_still else self._rejoined(pose, seen)
+        may_lead = (abs(rows[0] - pose) <= limits.jump).all()
+        return self._bounded(rows, pose, limits.jump if may_lead else np.minimum(limits.jump, limits.step))
+
+    def from_rest(self, last: NDArray[Any], pose: NDArray[Any], held: NDArray[Any] | None) -> NDArray[Any]:
+        """For a robot that has had no new row since `last`, and may have been moved from where it was first `held`."""
         if np.isnan(pose).all():
             return self._bounded(blend(self._still(last), self.chunk[self.skip :], self.fade_ticks, self.space), last)
+        if held is not None and self.space != "midtrain":  # a part of a quaternion says nothing
+            # What was short of its target all along, as fingers on an object are, was not moved there.
+            gap, first_gap = pose - last, held - last
+            pose = np.where((gap * first_gap > 0) & (abs(gap) <= _STALL_SLACK * abs(first_gap)), last, pose)
         pose, jump = np.where(np.isnan(pose), last, pose), self.limits.jump * _INSIDE
         # Trailing is not being moved. By the whole limit, since `last` may itself have been clipped to `jump`.
         start = np.where(np.isfinite(jump) & (abs(last - pose) <= self.limits.jump), last, pose)
@@ -63,21 +72,14 @@ class Seam:
         shifted = carry_on(start, np.vstack([expected, rows]), self.space)
         return np.where(np.isinf(self.limits.step), blend(shifted, rows, _REJOIN_TICKS, self.space), rows)
 
-    def _bounded(self, rows: NDArray[Any], previous: NDArray[Any], first_move: Any = 0) -> NDArray[Any]:
-        """Follows `rows` from `previous`, never further or faster than both the limits and the chunk itself go.
-
-        So a fade that is too steep takes longer, and once it has caught up the chunk's rows pass unchanged.
-        """
-        limits, sent = self.limits, self.chunk[self.skip :].astype(np.float64)
-        moves = abs(np.diff(sent, axis=0, prepend=sent[:1]))
-        moves[0] = first_move
-        reaches = np.maximum(limits.step * _INSIDE, moves)
-        rows = rows.clip(np.minimum(limits.lowest, sent), np.maximum(limits.highest, sent))
-        result = np.empty(rows.shape, np.float32)
-        for index, (row, reach) in enumerate(zip(rows, reaches, strict=True)):
-            move = row - previous
-            result[index] = np.where(abs(move) <= reach, row, previous + move.clip(-reach, reach))
-            previous = result[index]
+    def _bounded(self, rows: NDArray[Any], previous: NDArray[Any], first_reach: Any = None) -> NDArray[Any]:
+        """Follows `rows` from `previous` as closely as range and speed allow. Once it has caught up, they pass."""
+        limits, result = self.limits, np.empty(rows.shape, np.float32)
+        reach = limits.step if first_reach is None else first_reach
+        for index, row in enumerate(rows.clip(limits.lowest, limits.highest).astype(np.float32)):
+            move = row.astype(np.float64) - previous
+            result[index] = np.where(abs(move) <= reach, row, previous + move.clip(-reach, reach) * _INSIDE)
+            previous, reach = result[index], limits.step
         return result
 
 

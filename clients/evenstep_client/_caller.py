@@ -19,7 +19,8 @@ _PASSING_CODES = (
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.INTERNAL,
 )
-_PASSING_REASONS = ("QUEUE_FULL", "LIMIT_EXCEEDED", "POLICY_MISMATCH")  # other noise or another server may do
+# Other noise, another server or the next picture may do.
+_PASSING_REASONS = ("QUEUE_FULL", "LIMIT_EXCEEDED", "POLICY_MISMATCH", "CAMERAS_BLANK")
 _MAX_LEFT_CALLS = 3  # unanswered and no longer wanted
 _OPENPI_REFUSAL = "Error in inference server"  # how openpi-client begins a server's words, which are all that it has
 

@@ -42,6 +42,11 @@ def stated_columns(reply: Mapping[str, Any]) -> list[Column]:
     return json.loads(reply["columns"]) if "policy_id" in reply and "columns" in reply else []
 
 
+def layout_of(columns: Sequence[Column]) -> str:
+    """What the values of a row mean, in words: each column's name, width and unit."""
+    return ", ".join(f"{each.get('name')} ({each['width']}, {each.get('unit') or 'no unit'})" for each in columns)
+
+
 def is_gripper(column: Column) -> bool:
     """One or two fingers. A wider column, such as `gripper_pose`, is where the hand is."""
     return "gripper" in str(column.get("name")).lower() and column["width"] <= 2
@@ -60,7 +65,13 @@ def row_limits(columns: Sequence[Column], width: int, rate_hz: float) -> Limits:
                 row[part] = np.minimum(row[part], np.negative(values) if name == "lowest" else values)
     step, jump = rows["max_velocity"] / rate_hz, rows["max_jump"]
     jump = np.where(np.isinf(jump), step, jump)
-    return Limits(-rows["lowest"], rows["highest"], step, jump, grips & np.isinf(jump))
+    return Limits(-_rounded_down(rows["lowest"]), _rounded_down(rows["highest"]), step, jump, grips & np.isinf(jump))
+
+
+def _rounded_down(values: NDArray[Any]) -> NDArray[Any]:
+    """To float32, so that a row which is clipped to a limit is not rounded past it."""
+    nearest = values.astype(np.float32)
+    return np.where(nearest > values, np.nextafter(nearest, np.float32(-np.inf)), nearest).astype(np.float64)
 
 
 def measured_pose(seen: Mapping[str, Any], space: str, columns: Sequence[Column], limits: Limits) -> NDArray[Any]:

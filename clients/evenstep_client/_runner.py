@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 
 from evenstep_client._blend import Seam, brake
 from evenstep_client._caller import Caller, Policy, checked_chunk, may_pass, snapshot
-from evenstep_client._limits import measured_pose, read_columns, row_limits, stated_columns
+from evenstep_client._errors import PolicyError
+from evenstep_client._guards import Pace, check_cameras, check_range, cut_motions
+from evenstep_client._limits import Column, layout_of, measured_pose, read_columns, row_limits, stated_columns
 from evenstep_client.protocol.messages import COMMITTED, TARGET_SPACES
 from evenstep_client.protocol.proto import ACTION_SPACES
 
@@ -38,13 +40,15 @@ class Tick:
     action: NDArray[Any] | None  # float32, one row of a chunk; None means do not move
     holding: bool  # there is no new row: `action` repeats the last target, or is None where that may not be repeated
     new_chunk: bool  # this is the first row taken from a chunk
-    error: Exception | None  # why the last request failed or is overdue, until one succeeds
+    error: Exception | None  # why the last request failed, is overdue or was not used, or why the loop is held
     needs_resume: bool = False  # an outage outlasted `hold_after_ticks`, and nothing moves until `resume()`
     # float32 [n, width]: the rows planned to follow `action`, one a tick. A new chunk may replace them at any step.
     ahead: NDArray[Any] = field(default_factory=_NO_PLAN.copy, compare=False)
     stopped: bool = False  # `stop()` was called; the last row has been handed out once `holding` is true too
     action_space: str = _USUAL_SPACE  # this and the rate are the replies' once `action` has been a row
     rate_hz: float = _USUAL_RATE_HZ
+    warnings: str = ""  # of the last reply
+    limit_violations: str = ""  # that the server found in the model's last chunk; the rows handed out have none
 
 
 class _Moment(NamedTuple):
@@ -65,11 +69,14 @@ class ChunkRunner:
     """Call `step` once a tick, from one thread, and execute the action that it returns.
 
     `policy` is anything whose `infer(observation)` returns rows, bare or as a dict's `actions`. Targets are blended,
-    and the last is held when the plan runs out. Relative and unknown rows are motions: each is handed out at most once
-    and unchanged, and `action` is None when the plan runs out.
+    and the last is held when the plan runs out. Relative and unknown rows are motions: each is handed out at most
+    once, unblended, and `action` is None when the plan runs out.
 
-    `blend_ticks` is the length of the fade from one chunk to the next, which keeps within the limits that replies state
-    and `limits`. `replan_ticks` asks again after that many rows, rather than only as the chunk nears its end. `commit`
+    No row is beyond the limits that replies state, or `limits`. The runner holds, with the cause in `Tick.error`, while
+    every camera is blank, and while `step` is called faster than the policy's rate by `clock`.
+
+    `blend_ticks` is the length of the fade from one chunk to the next.
+    `replan_ticks` asks again after that many rows, rather than only as the chunk nears its end. `commit`
     sends the rows that will run during the wait, for the answer to continue. `action_space` and `rate_hz` are what
     every reply must be; left out, the episode's first chunk decides.
 
@@ -112,6 +119,7 @@ class ChunkRunner:
         self._caller = Caller(policy, reconnect, executor, concurrent)
         is_real_time = executor is None or type(executor) is ThreadPoolExecutor
         self._clock = clock or (time.monotonic if is_real_time else lambda: 0.0)
+        self._is_paced = clock is not None or max_age_ticks is not None  # None is how a simulator turns real time off
         self._now = _Moment(0, self._clock())
         self._delays: deque[int] = deque(maxlen=_REMEMBERED_DELAYS)  # in ticks
         self._request: _Request | None = None
@@ -131,6 +139,11 @@ class ChunkRunner:
         self._error: Exception | None = None
         self._chunk_size = self._executed = self._retry_tick = self._noticed_prompts = 0
         self._retry_pause = 1
+        self._pace = Pace()
+        self._columns: list[Column] = []  # the last chunk's, and the caller's
+        self._limits = row_limits([], 0, self._rate_hz)
+        self._held: NDArray[Any] | None = None  # the pose at the first tick without a new row
+        self._layout = self._warnings = self._violations = ""
 
     def replan(self) -> None:
         """For a new sentence: the next step asks again, and the robot follows the old plan until that answer comes.
@@ -143,7 +156,7 @@ class ChunkRunner:
     def stop(self) -> None:
         """Slows to rest along the plan over `blend_ticks`, and asks for nothing until `resume()` or `reset()`.
 
-        Keep calling `step`. Motions end at once, since they are never changed. This is not an emergency stop.
+        Keep calling `step`. Motions end at once, since they are never faded. This is not an emergency stop.
         """
         if self._stopped:
             return
@@ -170,14 +183,18 @@ class ChunkRunner:
     def step(self, observation: _Observation) -> Tick:
         """This tick's action. Never waits for the server.
 
-        `observation` may be a function, which is called only on ticks that send a request or set a still robot moving.
+        `observation` may be a function, which is called only on ticks that send a request, or begin or end a hold.
         A failure that asking again cannot cure is raised, and then no row is used up.
         """
         before, self._now = self._now, _Moment(self._now.tick + 1, self._clock())
         self._drop_what_is_old(before)
         self._notice_prompt(observation)
         self._collect(observation)
-        if self._should_ask():
+        if self._is_paced and self._last is not None:  # a loop may poll for its first row
+            self._pace.add_step(self._now.seconds - before.seconds, self._rate_hz)
+        if too_fast := self._pace.error(self._rate_hz):
+            self._drop_plan()
+        elif self._should_ask():
             self._ask(observation)
             self._collect(observation)
         new_chunk, self._new_chunk = self._new_chunk, False
@@ -186,10 +203,25 @@ class ChunkRunner:
             self._last, self._plan, self._moved = self._plan[0], self._plan[1:], self._now
             self._executed += 1
             self._may_hold = self._space in TARGET_SPACES  # a repeated motion would not stop
+            self._held = None
+        else:
+            self._note_hold(observation)
         action = self._last.copy() if self._last is not None and (self._moving or self._may_hold) else None
         ahead = self._plan.copy() if self._last is None else self._plan.reshape(-1, len(self._last)).copy()
-        state = (self._error, self._needs_resume, ahead, self._stopped)
-        return Tick(action, not self._moving, new_chunk, *state, self._space, self._rate_hz)
+        state = (too_fast or self._error, self._needs_resume, ahead, self._stopped, self._space, self._rate_hz)
+        return Tick(action, not self._moving, new_chunk, *state, self._warnings, self._violations)
+
+    def _drop_plan(self) -> None:
+        self._plan, self._moving, self._new_chunk = _NO_PLAN, False, False
+
+    def _note_hold(self, observation: _Observation) -> None:
+        """A stopped runner calls no function: its cameras may be why it was stopped."""
+        if self._may_hold and self._held is None and not (self._stopped and callable(observation)):
+            self._held = self._pose(observation)
+
+    def _pose(self, observation: _Observation) -> NDArray[Any]:
+        seen = observation() if callable(observation) else observation
+        return measured_pose(seen, self._space, self._columns, self._limits)
 
     def _notice_prompt(self, observation: _Observation) -> None:
         if callable(observation) or self._prompt is None or self._noticed_prompts >= _MAX_NOTICED_PROMPTS:
@@ -211,7 +243,8 @@ class ChunkRunner:
             paused = self._age(previous_step) > min(max(self._chunk_size, self._rate_hz), self._max_age_ticks)
             lateness = self._age(self._observed) - (self._executed - self._executed_before)
             if paused or (len(self._plan) and lateness > self._max_age_ticks):
-                self._plan, self._moving, self._may_hold = _NO_PLAN, False, self._may_hold and not paused
+                self._drop_plan()
+                self._may_hold = self._may_hold and not paused
         if not len(self._plan) and not self._stopped and self._age(self._moved) > self._hold_after_ticks:
             self._needs_resume = True
             self._forget_request()
@@ -289,27 +322,46 @@ class ChunkRunner:
         self._space, self._rate_hz = space, rate_hz
         if (age := self._age(request.sent)) > self._max_age_ticks:
             raise self._too_old(f"dropped an answer that came {age} ticks after its observation")
-        if (warnings := reply.get("warnings")) and warnings != self._warned:  # the caller never sees the reply
-            self._warned = warnings
-            _log.warning("the server warns: %s", warnings)
+        self._note_doubts(reply)
+        try:
+            check_cameras(reply, request.observation)
+        except PolicyError:
+            self._drop_plan()
+            raise
+        columns = [*stated_columns(reply), *self._given_columns]
+        self._limits, self._columns = row_limits(columns, chunk.shape[1], rate_hz), columns
         # Ticks spent still skip nothing: a motion dropped for them would leave the robot short of where the rest begin.
         skip = self._executed - request.executed
-        plan = chunk[skip:]
-        if len(plan) and space in TARGET_SPACES:
-            columns = [*stated_columns(reply), *self._given_columns]
-            limits = row_limits(columns, chunk.shape[1], rate_hz)
-            seam = Seam(chunk, skip, space, limits, self._blend_ticks)
-            if self._last is not None and self._moving:
-                plan = seam.from_plan(self._last, self._plan)
-            else:
-                seen = pose = measured_pose(request.observation, space, columns, limits)
-                if request.sent != self._now and not np.isnan(seen).all():  # it may have been moved during the wait
-                    present = observation() if callable(observation) else observation
-                    pose = measured_pose(present, space, columns, limits)
-                    pose = np.where(np.isnan(pose), seen, pose)
-                plan = seam.from_start(seen, pose) if self._last is None else seam.from_rest(self._last, pose)
+        if skip < len(chunk) and space in TARGET_SPACES:
+            plan = self._join(Seam(chunk, skip, space, self._limits, self._blend_ticks), request, observation)
+        else:
+            plan = cut_motions(chunk[skip:], self._limits)
+        check_range(plan, self._limits)
+        self._layout = layout_of(stated_columns(reply))
         self._plan, self._chunk_size, self._new_chunk = plan, len(chunk), len(plan) > 0
         self._observed, self._executed_before = request.sent, request.executed
+
+    def _note_doubts(self, reply: Mapping[str, Any]) -> None:
+        """The caller never sees the reply."""
+        violations, self._warnings = str(reply.get("limit_violations") or ""), str(reply.get("warnings") or "")
+        if self._warnings and self._warnings != self._warned:
+            self._warned = self._warnings
+            _log.warning("the server warns: %s", self._warnings)
+        if violations and not self._violations:
+            _log.warning("the policy's actions are kept within the robot's limits: %s", violations)
+        self._violations = violations
+
+    def _join(self, seam: Seam, request: _Request, observation: _Observation) -> NDArray[Any]:
+        if self._last is not None and self._moving:
+            return seam.from_plan(self._last, self._plan)
+        seen = pose = self._pose(request.observation)
+        if request.sent != self._now and not np.isnan(seen).all():  # it may have been moved during the wait
+            pose = self._pose(observation)
+            pose = np.where(np.isnan(pose), seen, pose)
+        if self._last is None:
+            return seam.from_start(seen, pose)
+        self._note_hold(observation)
+        return seam.from_rest(self._last, pose, self._held)
 
     def _read(self, reply: Mapping[str, Any]) -> tuple[NDArray[Any], str, float]:
         """The rows, their action space and their rate. Raises unless they can go on with this episode."""
@@ -326,6 +378,8 @@ class ChunkRunner:
             raise ValueError(f"actions: got rows of {chunk.shape[1]} {space} values after {was}; call reset() first")
         if self._last is not None and rate_hz != self._rate_hz:
             raise ValueError(f"rate_hz: got {rate_hz:g} after {self._rate_hz:g}; call reset() first")
+        if self._last is not None and self._layout not in ("", layout := layout_of(stated_columns(reply))):
+            raise ValueError(f"columns: got {layout or 'none'} after {self._layout}; call reset() first")
         return chunk, space, rate_hz
 
 

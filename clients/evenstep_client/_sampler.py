@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from evenstep_client._limits import Column, is_gripper, read_columns
+from evenstep_client._limits import Column, is_gripper, read_columns, row_limits
 from evenstep_client._runner import Tick
 
 _RATES = ("max_velocity", "max_acceleration", "max_jerk")
@@ -65,6 +65,7 @@ class Sampler:
         columns = _columns_of(robot)
         self._row = _checked_rows("position", position, 1, sum(column["width"] for column in columns))
         sampled = _sampled_columns(columns, pass_through)
+        self._range = row_limits(columns, len(self._row), 1)
         self._indices = np.concatenate([column["start"] + np.arange(column["width"]) for column in sampled])
         self._lowest, self._highest, *rates = (np.concatenate([column[key] for column in sampled]) for key in _NEEDED)
         start = self._row[self._indices]
@@ -90,7 +91,7 @@ class Sampler:
         rows = np.vstack([row, ahead])[:, self._indices].clip(self._lowest, self._highest)
         back = rows[0] - ([joint.position for joint in self._joints] if before is None else before)
         slope = _slope(back, rows[1] - rows[0]) * tick.rate_hz
-        self._before = rows[0]
+        self._before, row = rows[0], row.clip(self._range.lowest, self._range.highest)
         self._order = _Order(row, np.column_stack([rows[0], slope, rows.min(0), rows.max(0)]), 1 / tick.rate_hz)
 
     def sample(self, seconds: float) -> SetPoint:

@@ -14,10 +14,11 @@ from scipy.spatial.transform import Rotation
 from websockets.sync.server import serve
 
 from evenstep_client import ChunkRunner, PolicyClient
-from evenstep_client.protocol.messages import EEF_POS, EEF_QUAT, JOINTS, STATE
+from evenstep_client.protocol.messages import EEF_POS, EEF_QUAT, IMAGE, JOINTS, STATE
 from tests.support.recorder import ACTIONS, OBSERVATION, recording
 
 RATE_HZ, ROWS = 15, 32
+PICTURE = np.arange(90, dtype=np.uint8).reshape(5, 6, 3)
 SPEED = np.array([2.0] * 4 + [2.6] * 3)
 STEP = SPEED / RATE_HZ
 ARM = {"lowest": [-1.0] * 7, "highest": [1.0] * 7, "max_velocity": SPEED.tolist()}
@@ -111,12 +112,11 @@ def test_no_row_is_beyond_the_limits_or_from_an_old_plan(seed):
     assert rows > 50
 
 
-def test_after_a_fade_the_rows_are_the_servers_own_even_beyond_the_limits():
+def test_rows_within_the_limits_are_the_servers_own_after_a_fade():
     world = World(blend_ticks=4)
-    world.pace, world.delay = 1.5, 3
+    world.pace, world.delay = 0.5, 3
     actions = np.array([tick.action for tick in world.run(57)[3:]])
     np.testing.assert_array_equal(actions[:19], world.sent[0][1][:19])
-    assert (abs(np.diff(actions[:19, :7], axis=0)) > STEP).any()
     index = round(float(actions[-6, 7]) * 100) - 100
     np.testing.assert_array_equal(actions[-6], world.sent[1][1][index])
 
@@ -219,7 +219,7 @@ def test_the_rate_changes_only_between_episodes():
 
 def step_until(runner, condition):
     deadline = time.monotonic() + 60
-    while not condition(tick := runner.step(OBSERVATION)):
+    while not condition(tick := runner.step(OBSERVATION | {IMAGE: PICTURE})):
         assert time.monotonic() < deadline
         time.sleep(0.002)
     return tick

@@ -32,6 +32,8 @@ IMAGES = "observation.images"
 STATE = "observation.state"
 WHOLE_STATE = "state"  # the name in `Request.state` of all columns side by side
 
+ALL_BLANK = "every camera is blank"  # how a warning begins on which runners hold
+
 DROID_SPACES = ("joint_pos", "midtrain")  # rows of 8, with the gripper last
 TARGET_SPACES = (*DROID_SPACES, "absolute")  # only these rows may be held, blended or clamped
 

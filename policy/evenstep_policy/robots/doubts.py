@@ -12,6 +12,8 @@ DOUBT_KINDS = ("blank_camera", "identical_cameras", "stacked_observations")
 
 _SAMPLES_PER_SIDE = 32  # so that a picture's size costs nothing
 _BLANK_LEVELS = 4  # of 255: sensor noise and JPEG's rounding
+_ALL_BLANK = "every camera is blank"  # runners hold on these words
+_PLACEHOLDER_GREYS = (32, 120)  # above a covered lens, and below the 128 of a video decoder that lost its stream
 
 
 def doubts_about(observation: Observation, cameras: Cameras, settings: PolicySettings, stacked: int) -> dict[str, str]:
@@ -24,6 +26,8 @@ def doubts_about(observation: Observation, cameras: Cameras, settings: PolicySet
     doubts = {}
     if blank := [name for name, sample in samples.items() if _is_blank(sample)]:
         doubts["blank_camera"] = f"the picture of {' and '.join(blank)} is blank, so check that camera"
+        if len(blank) == len(samples) and not (observation.image is not None and _is_placeholder(observation.image)):
+            doubts["blank_camera"] = f"{_ALL_BLANK}: {doubts['blank_camera']}"
     pairs = combinations([name for name in samples if name not in blank], 2)
     if same := next((pair for pair in pairs if np.array_equal(samples[pair[0]], samples[pair[1]])), None):
         doubts["identical_cameras"] = f"{' and '.join(same)} show the same picture, so check that they are two cameras"
@@ -52,6 +56,12 @@ def _sample(view: Array) -> Array:
     down, across = (max(1, side // _SAMPLES_PER_SIDE) for side in view.shape[:2])
     inner = view[down // 2 : len(view) - down // 2 : down, across // 2 : view.shape[1] - across // 2 : across]
     return inner.transpose(2, 0, 1).reshape(3, -1).copy()
+
+
+def _is_placeholder(tiled: Array) -> bool:
+    """One exact grey over all tiles, which programs send to try a loop without cameras."""
+    sample = _sample(tiled)
+    return bool(_PLACEHOLDER_GREYS[0] <= sample.min() == sample.max() <= _PLACEHOLDER_GREYS[1])
 
 
 def _is_blank(sample: Array) -> bool:

@@ -196,8 +196,13 @@ class _Path:
         return _breaches(self.limits, rows, moves, self.first)
 
     def clamped(self) -> Array:
-        """Each value follows its targets as closely as its range and speed allow."""
+        """Each value follows its targets as closely as its range and speed allow.
+
+        A first row that is beyond the lead which `max_jump` allows gets no lead, and is approached at top speed.
+        """
         limits, previous, reach = self.limits, self.start, self.first_step
+        if (abs(self.rows[0] - previous) > reach).any():
+            reach = np.minimum(reach, limits.step)
         result = np.empty(self.rows.shape, np.float32)
         for index, row in enumerate(self.rows):
             low, high = np.maximum(limits.lowest, previous - reach), np.minimum(limits.highest, previous + reach)
