@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,13 @@ def engine_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tensorrt_rtx():
     return import_tensorrt_rtx()
+
+
+def pytest_configure():
+    """Under nohup or in the background, servers would inherit ignored signals. They do not inherit a handler."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses by marker

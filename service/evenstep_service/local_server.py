@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from evenstep_policy.errors import EvenstepError
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import Listening, ServingOptions
+from evenstep_service.config.signals import heeded
 from evenstep_service.config.source import PolicySource
 from evenstep_service.observability.logs import configure_logging
 
@@ -98,6 +99,8 @@ def _serve(parent: Connection) -> None:
                 while question := parent.recv():
                     parent.send(question(served[0].as_policy()))
         finally:
+            if not heeded(signal.SIGTERM):
+                os._exit(0)  # its only client has gone, so there is nothing to drain
             os.kill(os.getpid(), signal.SIGTERM)
 
     configure_logging()

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any, NamedTuple, Protocol
 
+from evenstep_policy.errors import SettingsError
 from evenstep_service.config.access import Access
 from evenstep_service.config.http import NO_HTTP, HttpOptions
 from evenstep_service.config.options import NO_WORLD, Listening, ServingOptions, WorldOptions
+from evenstep_service.config.signals import RELOAD, STOP, has_terminal, heeded
 from evenstep_service.config.source import PolicySource
 from evenstep_service.frontends.grpc.server import GrpcFrontend
 from evenstep_service.frontends.grpc.world import WorldRpcs
@@ -20,6 +22,7 @@ from evenstep_service.frontends.openpi.server import OpenPiFrontend
 from evenstep_service.frontends.sockets import ConnectionTable, join_address, resolve
 from evenstep_service.observability.logs import never_waiting_for_the_log
 from evenstep_service.observability.metrics import Metrics
+from evenstep_service.observability.terminal import one_line
 from evenstep_service.runtime.allocator import keep_freed_memory
 from evenstep_service.runtime.background import has_background_work
 from evenstep_service.runtime.loader import Loader
@@ -50,12 +53,11 @@ async def run_server(
     world: WorldOptions = NO_WORLD,
     http: HttpOptions = NO_HTTP,
     on_ready: Callable[[Addresses, ServedModel], None] = lambda addresses, model: None,
+    changed_keys: Callable[[], list[str]] = list,
 ) -> None:
     """Returns after SIGTERM or SIGINT. The ports open first, so that probes can tell starting from dead."""
     keep_freed_memory()
-    stop, reload = asyncio.Event(), asyncio.Event()
-    for number, event in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, reload)):
-        asyncio.get_running_loop().add_signal_handler(number, event.set)
+    stop, reload = _signal_events()
     metrics = Metrics()
     service = InferenceService(metrics, options)
     loader = Loader(service, source, metrics, world, http)
@@ -89,7 +91,7 @@ async def run_server(
         logger.info("a token is required" if access.token else "no token is required")
         if warning := access.exposure(resolve(host, 0)[1][0]):
             logger.warning(warning)
-        serving = _serve(loader, jobs, frontend, reload, lambda: on_ready(addresses, service.model()))
+        serving = _serve(loader, jobs, frontend, reload, lambda: on_ready(addresses, service.model()), changed_keys)
         await _first_of(serving, stop.wait(), asyncio.wrap_future(service.scheduler.device_lost))
         logger.info("stopping")
     if service.scheduler.device_lost.done():
@@ -99,8 +101,32 @@ async def run_server(
         os._exit(0)
 
 
+def _signal_events() -> tuple[asyncio.Event, asyncio.Event]:
+    """Gives the events that ask for a stop and for a swap."""
+    loop, stop, reload, had_terminal = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event(), has_terminal()
+
+    def ask_for_swap(number: int) -> None:
+        if number == signal.SIGHUP and had_terminal and not has_terminal():
+            logger.warning("SIGHUP is ignored, because this server's terminal has closed; SIGUSR1 swaps the checkpoint")
+        else:
+            reload.set()
+
+    for number in heeded(*STOP):
+        loop.add_signal_handler(number, stop.set)
+    for number in heeded(*RELOAD):
+        loop.add_signal_handler(number, ask_for_swap, number)
+    if not heeded(signal.SIGHUP):
+        logger.info("SIGHUP was ignored at the start and stays so; SIGUSR1 swaps the checkpoint")
+    return stop, reload
+
+
 async def _serve(
-    loader: Loader, jobs: WorldRpcs | None, frontend: GrpcFrontend, reload: asyncio.Event, on_ready: Callable[[], None]
+    loader: Loader,
+    jobs: WorldRpcs | None,
+    frontend: GrpcFrontend,
+    reload: asyncio.Event,
+    on_ready: Callable[[], None],
+    changed_keys: Callable[[], list[str]],
 ) -> None:
     if jobs is not None:
         await jobs.load_guardrail()
@@ -110,7 +136,17 @@ async def _serve(
     on_ready()
     while await reload.wait():
         reload.clear()  # signals during a swap ask for one more
+        _report_config(changed_keys)
         await loader.swap()
+
+
+def _report_config(changed_keys: Callable[[], list[str]]) -> None:
+    """Names keys and never values, since one may be the token."""
+    try:
+        if keys := changed_keys():
+            logger.warning("swap: these settings have changed in --config, and need a restart: %s", ", ".join(keys))
+    except SettingsError as error:
+        logger.warning("swap: the settings stay as they are, and a restart would fail: %s", one_line(str(error)))
 
 
 async def _drain(service: InferenceService, frontends: list[_Frontend]) -> None:

@@ -140,7 +140,7 @@ class DiffusersCodecs:
         if missing := report["missing_keys"]:  # diffusers would leave them random
             raise CheckpointError(f"{part} lacks {len(missing)} of its tensors, starting with {min(missing)}")
         if any(stamp(path) != opened for path, opened in (*files.items(), *checkpoint.vae.files.items())):
-            raise CheckpointError("the checkpoint has changed since it was loaded; send SIGHUP to load all of it again")
+            raise CheckpointError("the checkpoint has changed since it was loaded; send SIGUSR1 to load it all again")
         return module
 
     def _vae_from_tensors(self, arguments: Mapping[str, Any]) -> Any:

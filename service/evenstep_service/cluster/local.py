@@ -22,6 +22,7 @@ from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_service.cluster.options import TOKEN_VARIABLE, ReplicaOptions, Scaling, check_supported
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import Listening, ServingOptions
+from evenstep_service.config.signals import RELOAD, STOP, heeded
 from evenstep_service.config.source import PolicySource
 from evenstep_service.frontends.sockets import check_free, join_address, resolve
 from evenstep_service.observability.logs import LogOptions
@@ -98,11 +99,13 @@ def _serve(options: ReplicaOptions, scaling: Scaling, grpc_port: int, openpi_por
     from evenstep_service.cluster.deployment import bind
 
     host = options.metrics_host
-    signal.signal(signal.SIGHUP, lambda *_: logger.warning("SIGHUP is ignored with --replicas; restart instead"))
+    stopping = heeded(*STOP)  # before Ray sets a handler of its own
+    for number in heeded(*RELOAD):  # Ray's processes inherit a signal as ignored only while it has no handler
+        signal.signal(number, _refuse_swap)
     ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, logging_level=logging.WARNING)
     try:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, _stop)
+        for number in STOP:
+            signal.signal(number, _stop if number in stopping else signal.SIG_IGN)
         actor = _share(ray.cluster_resources(), options, scaling) | {"runtime_env": {"env_vars": {"HOME": users_home}}}
         serve.start(
             http_options={"host": host, "port": openpi_port},
@@ -128,8 +131,12 @@ def _serve(options: ReplicaOptions, scaling: Scaling, grpc_port: int, openpi_por
         ray.shutdown()
 
 
+def _refuse_swap(number: int, _: object) -> None:
+    logger.warning("%s is ignored with --replicas; restart instead", signal.Signals(number).name)
+
+
 def _stop(*_: object) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in STOP:
         signal.signal(number, signal.SIG_IGN)  # a second one must not cut the drain short
     sys.exit(0)
 

@@ -19,6 +19,7 @@ from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_service.commands.infer import server_token
 from evenstep_service.config.flags import DEMO, PolicyFlags, flag_name, option, with_policy_flags
 from evenstep_service.config.options import ServingOptions
+from evenstep_service.config.signals import STOP, heeded
 from evenstep_service.config.source import PolicySource
 from evenstep_service.frontends.sockets import MAX_CONNECTIONS
 from evenstep_service.local_server import local_server
@@ -176,7 +177,7 @@ def _run(
 @contextmanager
 def _stop_on_signal() -> Iterator[Event]:
     stop = Event()
-    before = {number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in heeded(*STOP)}
     try:
         yield stop
     finally:

@@ -34,7 +34,7 @@ def serve(
         return run_cluster(source, listening, access, serving, logs, scaling)
     from evenstep_service.server import run_server
 
-    asyncio.run(run_server(source, listening, access, serving, world, http))
+    asyncio.run(run_server(source, listening, access, serving, world, http, changed_keys=policy.changed_keys))
 
 
 def _check_http(http: HttpOptions, listening: Listening, scaling: Scaling) -> None:

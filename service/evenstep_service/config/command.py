@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
@@ -15,7 +16,7 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 from typer.core import TyperCommand
 
 from evenstep_service.config.config_file import read_config
-from evenstep_service.config.flags import BOOLEANS, NUMBER_LIST, split_numbers
+from evenstep_service.config.flags import BOOLEANS, CHANGED_KEYS, NUMBER_LIST, split_numbers
 from evenstep_service.config.options import WorldOptions
 from evenstep_service.config.variables import changed_environment, misspelt_variables, port_links, variable_name
 from evenstep_service.observability.logs import warn_before_logging
@@ -33,7 +34,10 @@ class Command(TyperCommand):
         every_option = list(_options(ctx.find_root().command))
         with ExitStack() as stack:
             stack.enter_context(changed_environment(dict.fromkeys(port_links())))
-            settings = self.settings_in_file(args, {_key(option) for option in every_option} - {"config"})
+            known = {_key(option) for option in every_option} - {"config"}
+            settings = self.settings_in_file(args, known)
+            if (path := self._config_path(args)) is not None and os.path.isfile(path):  # a pipe can be read only once
+                ctx.meta[CHANGED_KEYS] = partial(self._changed_keys, path, known, settings)
             own = {_key(option): option for option in _options(self)}
             ctx.default_map = {own[key].name: value for key, value in settings.items() if key in own}
             # Without EVENSTEP_CONFIG, a child server takes what this command took, and not the whole file.
@@ -46,17 +50,27 @@ class Command(TyperCommand):
 
     def settings_in_file(self, args: list[str], known: set[str]) -> dict[str, Any]:
         """Those that this command takes. The other `known` keys belong to other commands."""
-        given = {name: value for name, _, value in (word.partition("=") for word in Command.rewrite(self, args))}
-        path = given.get("--config", os.environ.get(_CONFIG_VARIABLE) or None)
+        given, path = self._given(args), self._config_path(args)
         types = get_type_hints(self.callback)
         if path is None or "config" not in types or "--help" in given:
             return {}
         kinds = {_key(option): _kind(option, types[option.name]) for option in _options(self)}
-        settings = read_config(Path(os.path.expanduser(path)), _READ_WITHOUT_A_FLAG | kinds, known)
+        settings = read_config(Path(path), _READ_WITHOUT_A_FLAG | kinds, known)
         if "--server" in given or "server" in settings:  # these describe that server, and `generate` refuses them
             for field in fields(WorldOptions):
                 settings.pop(field.name, None)
         return settings
+
+    def _given(self, args: list[str]) -> dict[str, str]:
+        return {name: value for name, _, value in (word.partition("=") for word in Command.rewrite(self, args))}
+
+    def _config_path(self, args: list[str]) -> str | None:
+        path = self._given(args).get("--config", os.environ.get(_CONFIG_VARIABLE) or None)
+        return path and os.path.expanduser(path)
+
+    def _changed_keys(self, path: str, known: set[str], before: dict[str, Any]) -> list[str]:
+        now = self.settings_in_file([f"--config={path}"], known)
+        return sorted(key.replace("_", "-") for key in before | now if before.get(key) != now.get(key))
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         groups: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}

@@ -22,6 +22,7 @@ NUMBER_LIST = "N ..."  # the metavar of a flag that takes several numbers
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _DEMO_WARNING = "WARNING: the demo policy is a toy for the bundled simulator. Never let it drive a real arm."
 # The title in `--help` of each dataclass's flags. By name, because some of them belong to higher layers.
+CHANGED_KEYS = "evenstep.changed_keys"  # in a command's `context.meta`
 _HELP_TITLES = {
     "Listening": "Network",
     "Access": "Authentication and TLS",
@@ -62,6 +63,7 @@ class PolicyFlags:
     options: EngineOptions
     typed: tuple[str, ...]  # the names of those that came from the command line, not a variable or the file
     base: str | None = None
+    changed_keys: Callable[[], list[str]] = list  # of the `--config` file, since it was read
 
     def source(self) -> PolicySource:
         if not self.checkpoint:
@@ -113,9 +115,8 @@ def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
                 raise SettingsError(f"--preset: got {preset!r:.40}, need one of {', '.join(PRESETS)}")
             settings, options = PRESETS[preset].settings | settings, PRESETS[preset].options | options
         grouped = {name: owner(**_take(owner, values)) for name, owner in groups.items()}
-        policy = PolicyFlags(
-            checkpoint, revision, settings, EngineOptions(**options), typed, values.pop("base_checkpoint")
-        )
+        base, changed_keys = values.pop("base_checkpoint"), context.meta.get(CHANGED_KEYS, list)
+        policy = PolicyFlags(checkpoint, revision, settings, EngineOptions(**options), typed, base, changed_keys)
         command(policy=policy, **grouped, **values)
 
     owners = (*groups.values(), RobotFlags, EngineOptions, PolicySettings)
