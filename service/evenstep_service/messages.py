@@ -1,6 +1,7 @@
 """Between the protocol's messages and the policy's own types."""
 
 import os
+import re
 from collections.abc import Collection
 from dataclasses import fields
 from importlib.metadata import PackageNotFoundError, version
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from evenstep_engines.loading.policy import LoadedPolicy
     from evenstep_engines.loading.world import LoadedWorld
 
+# A folder's own name, and the folders below it that trainers name alike in every run.
+_OWN_NAME = re.compile(r"[^/]+(/(checkpoints|(iter_)?\d+|pretrained_model(_ema)?|export|model))*$")
 _MAX_DECODED_PIXELS = 3 * MAX_IMAGE_PIXELS  # of one request's named pictures; a small file can hold a huge one
 
 
@@ -60,13 +63,13 @@ def policy_info(
     assert main is not None
     info.family, info.backend = main.checkpoint.config.family, main.backend
     info.precision, info.device = main.precision, main.device_name
-    info.checkpoint, info.checkpoint_revision = _public_name(main.checkpoint.name), main.checkpoint.revision or ""
+    info.checkpoint, info.checkpoint_revision = _public_name(main.checkpoint.origin), main.checkpoint.revision or ""
     return info
 
 
 def _public_name(name: str) -> str:
-    """Where a folder lies on the server is not for clients to know."""
-    short = os.path.basename(os.path.normpath(name)) if os.path.isabs(name) else name
+    """Cuts a path down to what tells checkpoints apart. Where a folder lies on the server is not for clients."""
+    short = found[0] if os.path.isabs(name) and (found := _OWN_NAME.search(name)) else name
     return short.encode(errors="replace").decode()  # a path need not be UTF-8
 
 

@@ -79,7 +79,7 @@ class SleepingPolicy:
             graphs=graphs,
             verdicts={},
             **dict.fromkeys(("backend", "precision", "device_name"), "none"),
-            checkpoint=SimpleNamespace(name="sleeping", revision=None, config=SimpleNamespace(family="edge")),
+            checkpoint=SimpleNamespace(origin="sleeping", revision=None, config=SimpleNamespace(family="edge")),
             costs=costs,
             fingerprint="sleeping",
             policy_id="asleep",

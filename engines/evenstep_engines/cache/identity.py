@@ -1,4 +1,4 @@
-"""The execution identity, which keys engines and timings, and the policy fingerprint, which names an answer."""
+"""The execution identity, which keys engines and timings, and the fingerprint and id, which name a policy."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from evenstep_engines.kernel_names import TRADES
 from evenstep_engines.store import digest, file_digest, try_to_store
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.settings import PolicySettings
@@ -60,6 +61,26 @@ def differing_field(stored: Identity, wanted: Identity) -> str | None:
 
 def policy_fingerprint(identities: Sequence[Identity], tokenizer_digest: str, settings: PolicySettings) -> str:
     return digest(identities, tokenizer_digest, settings.as_json())[:16]
+
+
+def policy_id(identities: Mapping[str, Identity], tokenizer_digest: str, settings: PolicySettings) -> str:
+    """Names what clients pin: the model, its settings and all that trades accuracy, but not how or where it runs."""
+    weights = sorted({identity["weights"] for identity in identities.values()})
+    trades = {name: found for name, identity in identities.items() if (found := _trades(identity))}
+    # Robots have stored the ids of policies that trade nothing, so nothing is added to those.
+    return digest(weights, tokenizer_digest, settings.as_json(), *filter(None, [trades]))[:16]
+
+
+def _trades(identity: Identity) -> dict[str, Any]:
+    from evenstep_policy.graphs import PRUNED
+
+    trades = {
+        "fp8_scales": identity["calibration"],
+        "kernels": [name for name in identity.get("kernels", ()) if name in TRADES],
+        "unrounded_steps": identity.get("steps"),
+        "kept_tokens": identity["geometry"] if identity.get("variant") == PRUNED else None,
+    }
+    return {name: value for name, value in trades.items() if value}
 
 
 def weights_identity(weights: "Weights", config: object, cache_folder: Path) -> str:

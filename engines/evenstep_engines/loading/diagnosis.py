@@ -4,8 +4,10 @@ import os
 import platform
 import shutil
 import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Literal
@@ -18,12 +20,17 @@ from evenstep_engines.backends.base import Backend, GraphSpec
 from evenstep_engines.backends.tensorrt.packages import install_advice, installed_packages
 from evenstep_engines.build_spec import chosen_settings, warnings_about
 from evenstep_engines.cache.build_needs import build_needs
-from evenstep_engines.loading.candidates import candidates
+from evenstep_engines.cache.identity import policy_id
+from evenstep_engines.errors import CacheError
+from evenstep_engines.loading.candidates import PolicyCandidate, candidates
 from evenstep_engines.loading.fallback import survey_backends
 from evenstep_engines.memory import free_memory, graph_weight_bytes, memory_needs, size_text
+from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.checkpoint import Checkpoint, outline_checkpoint
+from evenstep_policy.checkpoint import Checkpoint, open_checkpoint, outline_checkpoint
 from evenstep_policy.errors import EvenstepError
+from evenstep_policy.observation import Observation
+from evenstep_policy.tokenizer import load_tokenizer
 
 _LIBRARIES = ("torch", "triton", "tensorrt", "tensorrt_rtx_cu13", "onnxruntime", "onnx", "onnxscript", "transformers")
 # A phrase of a backend's obstacle, and the command that removes it. The first that matches counts.
@@ -74,7 +81,12 @@ class Diagnosis:
 
 
 def diagnose(
-    source: str | None, revision: str | None, settings: dict[str, Any], options: EngineOptions, base: str | None = None
+    source: str | None,
+    revision: str | None,
+    settings: dict[str, Any],
+    options: EngineOptions,
+    base: str | None = None,
+    calibration: Callable[[], Sequence[Observation]] = tuple,
 ) -> Diagnosis:
     found = Diagnosis(libraries={"python": platform.python_version()} | {name: _version(name) for name in _LIBRARIES})
     found.libraries |= installed_packages("tensorrt") | installed_packages("tensorrt_rtx")
@@ -82,7 +94,12 @@ def diagnose(
     usable = _find_backends(found, options)
     if source is not None and usable:
         try:
-            _find_needs(found, *outline_checkpoint(source, revision, base), settings, options, usable)
+            outline, download_bytes = outline_checkpoint(source, revision, base)
+            first = _find_needs(found, outline, download_bytes, settings, options, usable)
+            if found.checkpoint and download_bytes == 0:
+                whole = open_checkpoint(source, revision, base)  # the outline of a Hub id has no weights
+                first = next(candidates(whole, first.settings, options, usable))
+                found.checkpoint["policy_id"] = _policy_id(first, calibration())
         except EvenstepError as error:
             found.problems.append(Problem("error", str(error), "correct that, and run `evenstep doctor` again"))
     return found
@@ -130,13 +147,14 @@ def _find_needs(
     overrides: dict[str, Any],
     options: EngineOptions,
     backends: list[Backend],
-) -> None:
+) -> PolicyCandidate:
     for warning in warnings_about(checkpoint, overrides):
         found.problems.append(Problem("warning", warning, "settle that before it drives a robot"))
     first = next(candidates(checkpoint, chosen_settings(checkpoint, overrides), options, backends))
     backend, options, specs, on_gpu = first.backend, first.options, first.largest_specs, first.backend.uses_gpu
     found.checkpoint = {
-        "name": checkpoint.name,
+        "name": checkpoint.origin,
+        "policy_id": None,
         "family": checkpoint.config.family,
         "download_bytes": download_bytes,
         "offload_text": bool(options.offload_text),
@@ -149,10 +167,25 @@ def _find_needs(
     found.weigh("disk for the download", download_bytes or 0, _free_disk(hub_cache), "export HF_HOME=/a/larger/disk")
     if backend.builds:
         _find_build_needs(found, specs, backend, options)
+    return first
+
+
+def _policy_id(candidate: PolicyCandidate, calibration: Sequence[Observation]) -> str | None:
+    """Hashes the weights unless the cache remembers them, and writes nothing there. None until FP8 is calibrated."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for notes in ("digests", "calibrations"):
+            with suppress(OSError):
+                shutil.copytree(candidate.options.cache_folder / notes, Path(scratch, notes))
+        options = replace(candidate.options, cache_dir=Path(scratch), build=False)
+        try:
+            build = replace(candidate, options=options).build_spec(calibration, Observer())
+        except CacheError:
+            return None
+    return policy_id(build.answering, load_tokenizer(build.checkpoint).digest, build.settings)
 
 
 def _find_build_needs(found: Diagnosis, specs: list[GraphSpec], backend: Backend, options: EngineOptions) -> None:
-    """Engines that are already stored cannot be told without hashing the weights, so these are only warnings."""
+    """The engines may already be stored, so these are only warnings."""
     sizes = sorted(graph_weight_bytes(spec) for spec in specs if not spec.offloaded)
     largest = build_needs(backend.name, sizes[-1])
     largest = largest._replace(disk_bytes=largest.disk_bytes + sum(sizes[:-1]))

@@ -15,7 +15,7 @@ from evenstep_engines.backends.base import Engine
 from evenstep_engines.backends.devices import closed_on_failure, selected
 from evenstep_engines.build_spec import BuildSpec, PolicyBuildSpec, chosen_settings, warnings_about
 from evenstep_engines.cache.engines import Entry
-from evenstep_engines.cache.identity import Identity, policy_fingerprint
+from evenstep_engines.cache.identity import Identity, policy_fingerprint, policy_id
 from evenstep_engines.cache.verdict import Verdict
 from evenstep_engines.costs import Costs, CostTable, read_costs
 from evenstep_engines.kernel_names import kernels_text
@@ -31,7 +31,6 @@ from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity.gate import judge
 from evenstep_engines.runner import GraphRunner
-from evenstep_engines.store import digest
 from evenstep_policy.checkpoint import Checkpoint, open_checkpoint
 from evenstep_policy.kv_cache import PromptCache
 from evenstep_policy.observation import Observation
@@ -63,9 +62,7 @@ class LoadedPolicy:
 
     @cached_property
     def policy_id(self) -> str:
-        """What clients pin. Unlike `fingerprint`, it leaves out how and where the policy runs."""
-        weights = sorted({identity["weights"] for identity in self.identities.values()})
-        return digest(weights, self.policy.tokenizer.digest, self.policy.settings.as_json())[:16]
+        return policy_id(self.identities, self.policy.tokenizer.digest, self.policy.settings)
 
     def close(self) -> None:
         self.policy.cache.clear()

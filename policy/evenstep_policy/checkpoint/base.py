@@ -32,6 +32,11 @@ class Checkpoint:
         return self.folder.name if self.folder and not Path(self.name).is_absolute() else None
 
     @property
+    def origin(self) -> str:
+        """The Hub id, or the folder's path with its links resolved. A link's `name` outlives the weights behind it."""
+        return str(self.folder) if self.folder and Path(self.name).is_absolute() else self.name
+
+    @property
     def not_a_policy(self) -> str | None:
         """Why it cannot drive a robot."""
         if self.distilled_sigmas is not None:

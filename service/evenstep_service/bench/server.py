@@ -97,7 +97,7 @@ def serve(source: PolicySource) -> Iterator[Served]:
 
 def describe(loaded: LoadedPolicy) -> dict[str, Any]:
     return {
-        "checkpoint": loaded.checkpoint.name,
+        "checkpoint": loaded.checkpoint.origin,
         "backend": loaded.backend,
         "precision": loaded.precision,
         "device": loaded.device_name,

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -23,11 +24,13 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")] = False,
 ) -> None:
     """Say whether this machine can serve, and how to mend it. Downloads no weights. Exits 1 if a start would fail."""
-    checkpoint = str(policy.source().checkpoint) if policy.checkpoint else None
+    source = policy.source() if policy.checkpoint else None
     configure_logging()
     from evenstep_engines.loading.diagnosis import diagnose
+    from evenstep_service.runtime.loader import calibration_of
 
-    found = diagnose(checkpoint, policy.revision, dict(policy.settings), policy.options, policy.base)
+    checkpoint, calibration = (str(source.checkpoint), partial(calibration_of, source)) if source else (None, tuple)
+    found = diagnose(checkpoint, policy.revision, dict(policy.settings), policy.options, policy.base, calibration)
     if as_json:
         typer.echo(json.dumps({"version": _REPORT_VERSION} | asdict(found), indent=2))
     else:
@@ -51,6 +54,8 @@ def _lines(found: "Diagnosis") -> Iterator[str]:
     if checkpoint := found.checkpoint:
         offloaded = ", with the text tower on the host" * checkpoint["offload_text"]
         yield f"Checkpoint: {checkpoint['name']} ({checkpoint['family']}){offloaded}"
+        unknown = "not known until the weights are downloaded and any FP8 is calibrated"
+        yield f"  policy_id: {checkpoint['policy_id'] or unknown}"
     elif not found.problems:
         yield "Checkpoint: none given; add --checkpoint to see the memory and disk that it needs"
     for need in found.needs:

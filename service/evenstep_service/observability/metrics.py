@@ -158,7 +158,8 @@ class Metrics:
 
     def describe_policy(self, loaded: "LoadedPolicy") -> None:
         runs_on = {"backend": loaded.backend, "precision": loaded.precision, "device": loaded.device_name}
-        self._identity.info({"fingerprint": loaded.fingerprint, "family": loaded.checkpoint.config.family, **runs_on})
+        names = {"policy_id": loaded.policy_id, "fingerprint": loaded.fingerprint}
+        self._identity.info({**names, "family": loaded.checkpoint.config.family, **runs_on})
         self._chunk_seconds.set(loaded.policy.settings.chunk_seconds)
         self._prompt_cache.set_function(lambda: loaded.policy.cache.nbytes)
         for graph in GRAPHS:

@@ -86,7 +86,7 @@ class Loader:
             self._metrics.describe_http(http.variants.failed_graphs)
         main, options = policy or world, self._service.options
         assert main is not None
-        name, revision = main.checkpoint.name, main.checkpoint.revision or "none"
+        name, revision = main.checkpoint.origin, main.checkpoint.revision or "none"
         logger.info("serving checkpoint %r, revision %s", name, revision)
         limits = "none" if policy is None else self._service.limits.name_for(policy.policy.settings)
         logger.info("action limits %r, on_limit %s", limits, options.on_limit)
@@ -169,7 +169,7 @@ def _running(model: ServedModel) -> "LoadedPolicy | LoadedWorld":
 
 
 def _name(loaded: "LoadedPolicy | None") -> str:
-    return loaded.fingerprint if loaded else "a world model"
+    return f"policy_id {loaded.policy_id} (fingerprint {loaded.fingerprint})" if loaded else "a world model"
 
 
 def calibration_of(source: PolicySource) -> Sequence[Observation]:
@@ -200,12 +200,13 @@ def load_source(
         time_kernels,
     )
     logger.info(
-        "loaded %r (%s): %s, %s, on %s; fingerprint %s",
-        loaded.checkpoint.name,
+        "loaded %r (%s): %s, %s, on %s; policy_id %s, fingerprint %s",
+        loaded.checkpoint.origin,
         loaded.checkpoint.config.family,
         loaded.backend,
         loaded.precision,
         loaded.device_name,
+        loaded.policy_id,
         loaded.fingerprint,
     )
     logger.info("settings in effect: %s", json.dumps(loaded.policy.settings.as_json()))

@@ -239,7 +239,7 @@ def test_recording_goes_on_when_its_folder_is_deleted(tmp_path):
 @contextmanager
 def recording_service(folder):
     metrics, loaded = Metrics(), SleepingPolicy(20, 0.001, max_rows=2).loaded()
-    loaded.identities, loaded.checkpoint.name, loaded.graphs.plan = {}, "sleeping", Plan()
+    loaded.identities, loaded.graphs.plan = {}, Plan()
     service = InferenceService(metrics, ServingOptions(record=folder))
     service.install(loaded)
     try:

@@ -46,7 +46,7 @@ def policy_to_proto(loaded: "LoadedPolicy", robot: RobotSpec, on_limit: str) -> 
     is_droid = loaded.policy.settings.robot is None
     return recording_pb2.RecordedPolicy(
         info=policy_info(loaded, None, on_limit, robot),
-        checkpoint=loaded.checkpoint.name.encode(errors="replace").decode(),  # a path need not be UTF-8
+        checkpoint=loaded.checkpoint.origin.encode(errors="replace").decode(),  # a path need not be UTF-8
         settings_json=json.dumps(loaded.policy.settings.as_json()),
         identities_json=json.dumps(dict(loaded.identities)),
         max_rows=loaded.graphs.plan.max_rows,
