@@ -115,9 +115,10 @@ class InferBatch(Call):
         pieces: Pieces = []
         for observation in observations:
             try:
-                pieces += nest(pb.InferBatchRequest, "requests", encoder.request(observation, overrides))
+                own = encoder.for_item(observation, overrides)
+                pieces += nest(pb.InferBatchRequest, "requests", encoder.request(observation, own))
                 self._refusals.append(None)
-                self._pins.append(encoder.pin(observation, overrides))
+                self._pins.append(encoder.pin(observation, own))
             except PolicyError as error:
                 self._refusals.append(error)
         self.message = b"".join(pieces) or None

@@ -82,7 +82,7 @@ class PolicyClient(_Client, WorldCalls):
         return self._run(_calls.Infer(self._encoder, observation, options))
 
     def infer_batch(self, observations: Sequence[Mapping[str, Any]], **options: Unpack[InferOptions]) -> list[Outcome]:
-        """A result or a `PolicyError` for each of up to 64 observations, in order. The options apply to all."""
+        """A result or a `PolicyError` for each of up to 64 observations, in order. An item's own options win."""
         return self._run(_calls.InferBatch(self._encoder, observations, options))
 
     def stream(self) -> PolicyStream:

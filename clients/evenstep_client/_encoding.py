@@ -14,8 +14,8 @@ from PIL import Image
 
 from evenstep_client._errors import PolicyError
 from evenstep_client.protocol.messages import PINNED, InputError, Picture, Request, read_pin
-from evenstep_client.protocol.openpi import real_number, request_from_dict, whole_number
-from evenstep_client.protocol.proto import ON_LIMIT, request_to_proto
+from evenstep_client.protocol.openpi import read_option, read_options, real_number, request_from_dict
+from evenstep_client.protocol.proto import request_to_proto
 from evenstep_client.v1 import policy_pb2 as pb
 
 Pieces = list[bytes | memoryview]  # a serialized message, once joined
@@ -63,25 +63,23 @@ class Encoder:
                 f"unknown option {min(unknown)!r}; the options are {', '.join(InferOptions.__annotations__)}"
             )
         try:
-            on_limit = options.get("on_limit")
-            if on_limit not in (None, *ON_LIMIT):
-                raise InputError("on_limit", f"got {on_limit!r}, need one of {', '.join(ON_LIMIT)}")
-            values = {
-                "seed": whole_number("seed", options.get("seed")),
-                "time_budget_s": self.timeout(options.get("timeout")),
-                "num_steps": whole_number("num_steps", options.get("num_steps"), lowest=1),
-                "guidance": real_number("guidance", options.get("guidance")),
-                "shift": real_number("shift", options.get("shift")),
-                "on_limit": on_limit,
-                "return_video": bool(options.get("return_video")),
-                PINNED: read_pin(options.get("pinned_policy_id")),
-            }
+            names = ("seed", "num_steps", "guidance", "shift", "on_limit", PINNED)
+            values = {name: read_option(name, name, options.get(name)) for name in names}
+            values["time_budget_s"] = self.timeout(options.get("timeout"))
+            values["return_video"] = bool(options.get("return_video"))
         except InputError as error:
             raise refusal(error) from None
         return {name: value for name, value in values.items() if value is not None}
 
+    def for_item(self, observation: Mapping[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+        """Gives a batch's overrides for one item, whose own options win."""
+        try:
+            return overrides | (read_options(observation) if isinstance(observation, Mapping) else {})
+        except InputError as error:
+            raise refusal(error) from None
+
     def pin(self, observation: Mapping[str, Any], overrides: dict[str, Any]) -> str | None:
-        return overrides.get(PINNED) or observation.get(PINNED) or self.default_pin
+        return overrides.get(PINNED) or read_options(observation).get(PINNED) or self.default_pin
 
     def request(self, observation: Mapping[str, Any], overrides: dict[str, Any]) -> Pieces:
         """An InferRequest. It points into the caller's pictures until it is joined."""

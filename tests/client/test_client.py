@@ -169,6 +169,14 @@ def test_each_item_of_a_batch_succeeds_or_fails_alone(client):
     assert client.infer_batch([]) == []
 
 
+def test_an_items_own_options_beat_its_batchs_and_an_argument_beats_one_observations(client, servicer):
+    own = OBSERVATION | {"seed": 0, "sampling_params": {"num_inference_steps": 2}}
+    client.infer_batch([own, OBSERVATION], seed=5, num_steps=3, shift=4)
+    client.infer(own, seed=5)
+    sent = [(each.seed, each.sampling.num_steps, each.sampling.shift) for each in servicer.requests]
+    assert sent == [(0, 2, 4), (5, 3, 4), (5, 2, 0)]
+
+
 def test_a_stream_outlives_a_refusal_but_not_its_call(client, servicer):
     with client.stream() as stream:
         assert stream.read(0) is None

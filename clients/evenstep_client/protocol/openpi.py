@@ -41,6 +41,7 @@ from evenstep_client.protocol.messages import (
     check_state_width,
     read_pin,
 )
+from evenstep_client.protocol.options import stated_options
 from evenstep_client.protocol.proto import ACTION_SPACES, ON_LIMIT
 
 EXTERIOR_0 = "observation/exterior_image_0_left"
@@ -74,9 +75,6 @@ def request_from_dict(observation: Mapping[str, Any]) -> Request:
     joints = _rows(JOINTS, observation.get(JOINTS))
     positions, orientations = _pose(observation, has_joints=joints is not None)
     time_steps = {len(rows) for rows in (joints, positions) if rows is not None}
-    sampling = observation.get("sampling_params")
-    if sampling is not None and not isinstance(sampling, Mapping):
-        raise InputError("sampling_params", f"got {type(sampling).__name__}, need a dict")
     prompt, pictures = _prompt(observation), _pictures(observation)
     droid_state = any(observation.get(key) is not None for key in (JOINTS, GRIPPER, EEF_POS, EEF_QUAT))
     request = Request(
@@ -87,17 +85,34 @@ def request_from_dict(observation: Mapping[str, Any]) -> Request:
         gripper_position=_gripper(observation.get(GRIPPER), time_steps),
         eef_pos=positions,
         eef_quat=orientations,
-        seed=whole_number("seed", observation.get("seed")),
-        num_steps=whole_number("sampling_params.num_inference_steps", (sampling or {}).get("num_inference_steps"), 1),
-        on_limit=_choice(observation, "on_limit", ON_LIMIT),
-        pinned_policy_id=read_pin(observation.get(PINNED)),
         labels=Labels.from_dict(observation),
+        **read_options(observation),
         **_committed(observation, droid_state),
         **pictures,
     )
     frames = stacked_frames(observation.get(IMAGE if "image" in pictures else WRIST))
     is_alike = frames > 1 and frames in (*time_steps, *map(len, request.state.values()))
     return replace(request, stacked_frames=frames) if is_alike else request
+
+
+def read_options(observation: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives the attributes of `Request` that the options in a dict set."""
+    options: dict[str, Any] = {}
+    for option, key, given in stated_options(observation):
+        if options.setdefault(option, value := read_option(option, key, given)) != value:
+            raise InputError(key, f"got {value}, and {options[option]} under another of its names; need one")
+    return options
+
+
+def read_option(option: str, key: str, value: Any) -> Any:
+    """Checks the value of one option, which errors call `key`."""
+    if option == PINNED:
+        return read_pin(value)
+    if option == "on_limit":
+        return _choice(key, value, ON_LIMIT)
+    if option in ("seed", "num_steps"):
+        return whole_number(key, value, lowest=int(option == "num_steps"))
+    return real_number(key, value)
 
 
 def is_depth(key: str) -> bool:
@@ -125,8 +140,7 @@ def whole_number(key: str, value: Any, lowest: int = 0) -> int | None:
     return int(number)
 
 
-def _choice(observation: Mapping[str, Any], key: str, choices: Mapping[str, Any]) -> str | None:
-    value = observation.get(key)
+def _choice(key: str, value: Any, choices: Mapping[str, Any]) -> str | None:
     if value is not None and not (isinstance(value, str) and value in choices):
         got = repr(value[:40]) if isinstance(value, str) else type(value).__name__
         raise InputError(key, f"got {got}, need one of {', '.join(choices)}")
@@ -134,7 +148,8 @@ def _choice(observation: Mapping[str, Any], key: str, choices: Mapping[str, Any]
 
 
 def _committed(observation: Mapping[str, Any], droid_state: bool) -> dict[str, Any]:
-    value, space = observation.get(COMMITTED), _choice(observation, "committed_action_space", ACTION_SPACES)
+    value = observation.get(COMMITTED)
+    space = _choice("committed_action_space", observation.get("committed_action_space"), ACTION_SPACES)
     rows = None
     if value is not None and numeric_array(COMMITTED, value, "numbers shaped [rows, width]").size:
         rows = _rows(COMMITTED, value, width=8 if space in DROID_SPACES or (droid_state and not space) else None)

@@ -162,8 +162,8 @@ def _infer_here(source: PolicySource, observation: dict[str, Any], save_input: P
     from evenstep_service.runtime.service import InferenceService
 
     request = request_from_dict(observation)  # before loading, which may take minutes
-    if "num_steps" in source.settings:  # the flag beats the file's sampling_params
-        request = replace(request, num_steps=None)
+    overridden: dict[str, Any] = {name: None for name in _PER_REQUEST if name in source.settings}
+    request = replace(request, **overridden)  # a flag beats the file
     configure_logging()
     service = InferenceService(Metrics())
     try:

@@ -80,6 +80,24 @@ def test_options_may_come_in_the_dict():
 
 
 @pytest.mark.parametrize(
+    "options",
+    [
+        {"seed": 0, "num_steps": 2, "guidance": 1.5, "shift": 3},
+        {"sampling_params": {"seed": 0, "num_inference_steps": 2, "guidance_scale": 1.5, "flow_shift": 3}},
+        {"seed": 0, "num_steps": np.int64(2), "guidance": [1.5], "shift": 3, "sampling_params": {"num_steps": 2}},
+    ],
+)
+def test_each_name_of_a_sampling_option_takes_effect(options):
+    request = request_from_dict(CLEAN | options)
+    assert (request.seed, request.num_steps, request.guidance, request.shift) == (0, 2, 1.5, 3)
+
+
+def test_an_option_with_two_values_is_refused():
+    with pytest.raises(InputError, match="^sampling_params.num_inference_steps: got 3, and 2 under another"):
+        request_from_dict(CLEAN | {"num_steps": 2, "sampling_params": {"num_inference_steps": 3}})
+
+
+@pytest.mark.parametrize(
     ("key", "value", "message"),
     [
         ("prompt", None, "missing"),
@@ -100,6 +118,11 @@ def test_options_may_come_in_the_dict():
         ("seed", float("nan"), "finite"),
         ("seed", [1, 2], "need one number"),
         ("sampling_params", 4, "need a dict"),
+        ("sampling_params", {"steps": 2}, "got the key 'steps'"),
+        ("num_steps", 0, "at least 1"),
+        ("guidance", "high", "got text"),
+        ("timeout", 0.5, "argument of PolicyClient.infer"),
+        ("return_video", True, "argument of PolicyClient.infer"),
     ],
 )
 def test_a_doubtful_value_is_refused_by_name(key, value, message):

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from evenstep_engines.loading.policy import load_policy
@@ -13,8 +14,10 @@ from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.settings import resolve_settings
 from evenstep_service.config.http import Form, HttpOptions, HttpSettings
+from evenstep_service.frontends.http.codec import batch_items, read_item
 from evenstep_service.runtime.http_policies import MAX_FORMS, HttpPolicies
 from tests.support.cases import CONFORMANCE
+from tests.support.http_cases import encoded
 
 JSON = {"prompt_format": "json"}
 
@@ -81,3 +84,10 @@ def test_only_recent_forms_are_kept(nano, tmp_path):
     made = [policies.get(form) for form in forms]
     assert len({policy.loaded.fingerprint for policy in made}) == len(forms)
     assert policies.get(forms[-1]) is made[-1] and policies.get(forms[0]) is not made[0]
+
+
+def test_a_batchs_options_are_for_the_items_that_state_none():
+    item = {"image": encoded(np.zeros((32, 64, 3), np.uint8)), "prompt": "lift", "domain_name": "av", "image_size": 32}
+    items = batch_items({"items": [item | {"seed": 0, "guidance": 2}, item], "seed": 5, "num_steps": 3})
+    requests = [read_item(each)[0] for each in items]
+    assert [(each.seed, each.num_steps, each.guidance) for each in requests] == [(0, 3, 2), (5, 3, None)]

@@ -131,6 +131,12 @@ def test_vllm_omni_gets_a_bare_array_from_stacked_frames(connection, omni):
     assert relative_error(actions, ask(connection, views(1))["actions"]) > TOLERANCE
 
 
+@pytest.mark.parametrize("option", [{"num_steps": 2}, {"guidance": 1.5}, {"shift": 2.0}])
+def test_a_sampling_option_in_the_map_changes_the_actions(connection, option):
+    usual, changed = (ask(connection, views(1) | each)["actions"] for each in ({}, option))
+    assert relative_error(changed, usual) > TOLERANCE
+
+
 def test_vllm_omni_may_pack_arrays_as_msgpack_numpy_does(omni):
     def encode(value):
         entries = {b"nd": isinstance(value, np.ndarray), b"type": value.dtype.str, b"data": value.tobytes()}

@@ -56,7 +56,8 @@ class _Item:
         request, form = await _off_the_loop(read_item, self._message, _BULK_WORKERS if is_bulk else _WORKERS)
         policy = model.http.remembered(model.http.settings.checked(form))
         policy = policy or await _off_the_loop(model.http.get, form, _POLICY_MAKER)
-        self._requests.append(replace(request, seed=self._service.options.seed or 0, return_video=self._with_video))
+        seed = (self._service.options.seed or 0) if request.seed is None else request.seed
+        self._requests.append(replace(request, seed=seed, return_video=self._with_video))
         self._service.metrics.eager_requests.inc(policy.is_eager)
         self.warnings = policy.warnings
         return model.answering_as(policy)

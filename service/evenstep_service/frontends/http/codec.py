@@ -11,6 +11,8 @@ from PIL import Image
 
 from evenstep_client.protocol.images import decode_image, numeric_array
 from evenstep_client.protocol.messages import MAX_BATCH_SIZE, InputError, Request
+from evenstep_client.protocol.openpi import read_options
+from evenstep_client.protocol.options import stated_options
 from evenstep_policy.robots.base import WHOLE_STATE
 from evenstep_service.config.http import Form
 from evenstep_service.runtime.priority.robots import MAX_ROBOT_MESSAGE_BYTES, are_large
@@ -37,7 +39,13 @@ def batch_items(message: dict[str, Any]) -> list[Any]:
     if not isinstance(items, list) or not 0 < len(items) <= MAX_BATCH_SIZE:
         got = f"{len(items)} items" if isinstance(items, list) else _kind(items)
         raise InputError("items", f"got {got}, need a list of 1 to {MAX_BATCH_SIZE} requests")
-    return items
+    shared = read_options(message)
+    return [_with_defaults(item, shared) if isinstance(item, dict) else item for item in items]
+
+
+def _with_defaults(item: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    own = {stated.option for stated in stated_options(item)} if options else set()
+    return item | {name: value for name, value in options.items() if name not in own}
 
 
 def read_item(item: Any) -> tuple[Request, Form]:
@@ -55,7 +63,7 @@ def read_item(item: Any) -> tuple[Request, Form]:
     picture = _resized(decode_image("image", _from_base64(item["image"])), item["image_size"])
     state = {} if item.get("state") is None else {WHOLE_STATE: _state(item["state"])}
     form = Form(picture.shape[0], picture.shape[1], item["domain_name"].strip().lower(), bool(state))
-    return Request(item["prompt"], picture, state=state), form
+    return Request(item["prompt"], picture, state=state, **read_options(item)), form
 
 
 def has_large_picture(item: Any) -> bool:

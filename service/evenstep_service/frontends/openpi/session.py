@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from evenstep_client.protocol.images import decode_image
 from evenstep_client.protocol.messages import EXTERIOR_1, MAX_MESSAGE_BYTES, InputError, Request
 from evenstep_client.protocol.openpi import EXTERIOR_0, prompt_key, reply_to_dict, request_from_dict
+from evenstep_client.protocol.options import stated_options
 from evenstep_client.protocol.proto import robot_to_dict
 from evenstep_policy.settings import MAX_PROMPT_BYTES
 from evenstep_service.errors import ServingError
@@ -161,7 +162,9 @@ def _read_request(message: dict[Any, Any], with_video: bool) -> Request:
 
 
 def _in_the_clients_terms(failure: ServingError, message: dict[Any, Any]) -> str:
-    keys = {"num_steps": "sampling_params.num_inference_steps", "prompt": prompt_key(message)}
+    keys = {"prompt": prompt_key(message)}
+    with suppress(InputError):  # which is then the failure itself
+        keys |= {stated.option: stated.key for stated in stated_options(message)}
     field = failure.field and keys.get(failure.field, failure.field)
     return str(ServingError(failure.reason, failure.problem, field))
 
