@@ -6,6 +6,7 @@ import struct
 
 import pytest
 import torch
+from numpy import s_ as at
 from safetensors.torch import load_file, save_file
 
 from evenstep_engines.loading.video_codecs import DiffusersCodecs
@@ -62,6 +63,60 @@ def test_a_models_own_zeros_are_accepted(name, tensor, tmp_path):
     save_file({"a.weight": torch.rand(64, 64), name: tensor}, tmp_path / "shard")
     assert (tmp_path / "shard").read_bytes().endswith(bytes(1024))
     assert torch.equal(TensorFiles([tmp_path / "shard"], str).read(name), tensor)
+
+
+def read_all(path):
+    tensors = TensorFiles([path], str)
+    return {name: tensors.read(name) for name in tensors.headers}
+
+
+@pytest.mark.parametrize("share", [0.25, 0.375, 0.5, 0.75])
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_download_that_lacks_a_part_is_refused(path, share, tmp_path):
+    content = bytearray(path.read_bytes())
+    body = 8 + struct.unpack("<Q", content[:8])[0]
+    start, length = body + int(share * (len(content) - body)), (len(content) - body) // 8
+    content[start : start + length] = bytes(length)
+    (tmp_path / "shard").write_bytes(content)
+    with pytest.raises(CheckpointError, match="shard has a run of zeros"):
+        read_all(tmp_path / "shard")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("name", ["mlp.down_proj.weight", "embed_tokens.weight", "action_proj_in.fc.weight"])
+@pytest.mark.parametrize("length", [1024, 2**16])
+def test_a_hole_within_one_tensor_is_refused(name, dtype, length, tmp_path):
+    tensor = torch.randn(64, 4096, generator=torch.Generator().manual_seed(0)).bfloat16().to(dtype)
+    tensor.view(-1).view(torch.uint8)[5000 + 64 : 5000 + 64 + length] = 0
+    save_file({name: tensor}, tmp_path / "shard")
+    with pytest.raises(CheckpointError, match=f"has a run of zeros where {name} should be"):
+        read_all(tmp_path / "shard")
+
+
+def zeroed(shape, *places):
+    tensor = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    for place in places:
+        tensor[place] = 0
+    return tensor
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_models_own_zeros_are_accepted_in_the_middle_of_a_file(dtype, tmp_path):
+    unused_domains = (slice(0, 8), slice(9, 20))
+    own = {
+        "action_proj_in.fc.weight": zeroed((32, 64, 512), *unused_domains, at[:, 3:5], at[:, 8:]).flatten(1),
+        "action_proj_out.fc.weight": zeroed((32, 512, 64), *unused_domains, at[..., 8:]).flatten(1),
+        "action_proj_in.bias.weight": torch.zeros(32, 512),
+        "embed_tokens.weight": zeroed((64, 512), at[10:20], at[50:]),
+        "mlp.up_proj.weight": zeroed((64, 512), 7),
+        "norm.bias": torch.zeros(4096),
+        "proj_out.weight": torch.zeros(64, 512),
+        "q_proj.lora_B.weight": torch.zeros(512, 8),
+        "quant_conv.weight": torch.eye(1024),
+        "z.weight": torch.rand(64, 64),
+    }
+    save_file(own := {name: tensor.to(dtype) for name, tensor in own.items()}, tmp_path / "shard")
+    assert all(torch.equal(tensor, own[name]) for name, tensor in read_all(tmp_path / "shard").items())
 
 
 @pytest.mark.parametrize(

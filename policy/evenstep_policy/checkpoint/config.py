@@ -1,6 +1,7 @@
 """The dimensions of a model, read from its `config.json` files."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -25,6 +26,9 @@ _TRANSFORMER_FIXED = {
     "unified_3d_mrope_reset_spatial_ids": True,
     "video_temporal_causal": False,
 }
+# NVIDIA's Sim models have Nano's tensors. A block of their config, or their pipeline's name, tells them apart.
+_SIM = re.compile(r"cosmos3_\w+_sim(?:_\w+)?|Cosmos3\w*Sim\w*Pipeline")
+_CAUSAL = "marks a Sim model, which attends causally over time; only models that attend both ways are supported"
 _SCHEDULE_OPTIONS = (
     "use_dynamic_shifting", "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "invert_sigmas",
     "shift_terminal",
@@ -99,6 +103,9 @@ def read_model_config(path: Path) -> ModelConfig:
 def model_config(values: dict[str, Any], path: Path) -> ModelConfig:
     """`values` are named as in `transformer/config.json`, and came from `path`."""
     require_values(path, values, {"_class_name": "Cosmos3OmniTransformer", **_TRANSFORMER_FIXED})
+    for key, block in values.items():
+        if isinstance(block, dict) and (_SIM.fullmatch(key) or block.get("video_temporal_causal")):
+            raise CheckpointError(f"{path}: {key!r:.60} {_CAUSAL}")
     if str(values.get("hidden_act")) not in _FAMILIES:
         raise CheckpointError(f"{path}: hidden_act is {values.get('hidden_act')!r}, need relu2 (Edge) or silu (Nano)")
     scaling = values.get("rope_scaling")
@@ -107,6 +114,12 @@ def model_config(values: dict[str, Any], path: Path) -> ModelConfig:
     if len(config.mrope_section) != 3 or config.head_dim % 2 or config.num_attention_heads % config.num_key_value_heads:
         raise CheckpointError(f"{path}: need 3 RoPE sections, an even head_dim and whole groups of attention heads")
     return config
+
+
+def refuse_causal_pipeline(path: Path) -> None:
+    """Refuses a Sim model by its `model_index.json`. Nothing else there is used, so it may be absent or broken."""
+    if path.is_file() and (found := _SIM.search(path.read_bytes().replace(b"\0", b"").decode(errors="replace"))):
+        raise CheckpointError(f"{path}: {found[0]!r:.60} {_CAUSAL}")
 
 
 def read_vae_config(path: Path) -> VaeConfig:

@@ -6,6 +6,7 @@ from evenstep_policy.checkpoint.config import (
     read_distilled_sigmas,
     read_model_config,
     read_vae_config,
+    refuse_causal_pipeline,
     require_same_channels,
 )
 from evenstep_policy.checkpoint.modelopt import open_transformer
@@ -18,6 +19,7 @@ def open_published(opening: Opening) -> Checkpoint:
     name, folder, has_weights, _ = opening
     weights = FileWeights if has_weights else lambda *_: AbsentWeights()
     files.require_files(name, folder, [*files.REQUIRED["published"], *["text_tokenizer"] * has_weights])
+    refuse_causal_pipeline(folder / "model_index.json")
     config = read_model_config(folder / "transformer/config.json")
     vae_config = read_vae_config(folder / "vae/config.json")
     require_same_channels(name, config, vae_config)

@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple, Protocol
 
 import torch
 
+from evenstep_policy.checkpoint import zeros
 from evenstep_policy.checkpoint.schema import Shapes
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.json_files import read_json
@@ -30,12 +31,6 @@ _DTYPES = {
     "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
 }  # fmt: skip
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-
-# Keys are those of any layout. Biases, output projections and LoRA's second factor may all start as zeros.
-_NEVER_ZERO = re.compile(r"norm|gamma|embed_tokens|lora_A|quant_conv|to_[qkv]\b|([qkv]|up|gate)_proj")
-_MAY_BE_ZERO = re.compile(r"bias|lora_B")
-_TABLE = re.compile(r"embed_tokens|lm_head|action")  # a row for each token or embodiment; unused ones may be zeros
-_CHANCE_ZERO_BYTES = 512  # fewer at the end of a weight prove nothing
 _SCAN_BYTES = 2**16
 
 Stamp = tuple[int, ...]
@@ -121,8 +116,11 @@ class TensorFiles:
             with self._open(path) as file:
                 places = _read_header(file)
                 if unwritten := _first_unwritten(file, places):
-                    problem = f"ends in zeros where {unwritten:.200} should be, as an unfinished download does"
-                    raise CheckpointError(f"{path} {problem}; download or copy it again")
+                    raise _unfinished(path, "ends in zeros", unwritten)
+                vital = {key: place for key, place in places.items() if zeros.is_never_zero(key) and rename(key)}
+                for key, (_, start, end) in vital.items():  # this finds large holes now, and `read` finds the others
+                    if 0 < end - start == _trailing_zeros(file, start, end):
+                        raise _unfinished(path, "has a run of zeros", key)
             for key, place in sorted(places.items()):
                 if (name := rename(key)) is None:
                     continue
@@ -137,10 +135,13 @@ class TensorFiles:
         if dtype not in _DTYPES:
             raise CheckpointError(f"{path}: {name} has type {dtype:.20}, need one of {', '.join(_DTYPES)}")
         tensor = torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
+        data = tensor.view(-1).view(torch.uint8).numpy()
         with self._open(path) as file:
             file.seek(start)
-            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != end - start:
+            if file.readinto(data.data) != end - start:
                 raise ValueError(f"it ends within {name}")
+        if zeros.has_hole(name, shape, data):
+            raise _unfinished(path, "has a run of zeros", name)
         return tensor
 
     @contextmanager
@@ -192,20 +193,22 @@ def _read_header(file: BinaryIO) -> dict[str, _Place]:
     return places
 
 
-def _first_unwritten(file: BinaryIO, places: dict[str, _Place]) -> str | None:
-    """A weight that the zeros at the file's end have replaced, if they are not the model's own.
+def _unfinished(path: Path, symptom: str, tensor: str) -> CheckpointError:
+    problem = f"{symptom} where {tensor:.200} should be, as an unfinished download does"
+    return CheckpointError(f"{path} {problem}; download or copy it again")
 
-    A download stops at any byte. A model's own zeros fill a whole tensor, or whole rows of a table.
-    """
+
+def _first_unwritten(file: BinaryIO, places: dict[str, _Place]) -> str | None:
+    """A weight that the zeros at the file's end have replaced, if they are not the model's own."""
     last_weight = None
     for key, ((shape, _), start, end) in reversed(places.items()):
-        zeros, size = _trailing_zeros(file, start, end), end - start
-        if is_weight := key.endswith(("weight", "gamma")) and size > 0:
+        count, size = _trailing_zeros(file, start, end), end - start
+        if is_weight := zeros.is_weight(key) and size > 0:
             last_weight = key
-        if zeros < size:
-            unexplained = zeros % (size // shape[0]) if shape and _TABLE.search(key) else zeros
-            return key if is_weight and unexplained >= _CHANCE_ZERO_BYTES else None
-        if is_weight and _NEVER_ZERO.search(key) and not _MAY_BE_ZERO.search(key):
+        if count < size:
+            unexplained = count % (size // shape[0]) if shape and zeros.is_table(key) else count
+            return key if is_weight and unexplained >= zeros.CHANCE_BYTES else None
+        if is_weight and zeros.is_never_zero(key):
             return key
     return last_weight  # nothing but the header was written
 
