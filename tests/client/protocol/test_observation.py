@@ -88,7 +88,7 @@ def test_options_may_come_in_the_dict():
     ],
 )
 def test_each_name_of_a_sampling_option_takes_effect(options):
-    request = request_from_dict(CLEAN | options)
+    request = request_from_dict(CLEAN | {"seed": None} | options)
     assert (request.seed, request.num_steps, request.guidance, request.shift) == (0, 2, 1.5, 3)
 
 
