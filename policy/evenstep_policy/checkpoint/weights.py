@@ -119,7 +119,7 @@ class TensorFiles:
                     raise _unfinished(path, "ends in zeros", unwritten)
                 vital = {key: place for key, place in places.items() if zeros.is_never_zero(key) and rename(key)}
                 for key, (_, start, end) in vital.items():  # this finds large holes now, and `read` finds the others
-                    if 0 < end - start == _trailing_zeros(file, start, end):
+                    if zeros.CHANCE_BYTES <= end - start == _trailing_zeros(file, start, end):
                         raise _unfinished(path, "has a run of zeros", key)
             for key, place in sorted(places.items()):
                 if (name := rename(key)) is None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-CHANCE_BYTES = 512  # fewer zeros in a row prove nothing
+CHANCE_BYTES = 512  # a shorter run of zeros proves nothing
 
 # Keys are those of any layout. Biases, output projections and LoRA's second factor may all start as zeros.
 _NEVER_ZERO = re.compile(r"norm|gamma|embed_tokens|lora_A|quant_conv|to_[qkv]\b|([qkv]|up|gate)_proj")
@@ -37,13 +37,14 @@ def has_hole(key: str, shape: tuple[int, ...], data: NDArray[np.uint8]) -> bool:
     """Whether a long run of zeros begins or ends within a row of dense weights. `data` is the tensor's bytes."""
     if not is_weight(key) or _MAY_BE_ZERO.search(key) or len(data) < CHANCE_BYTES:
         return False
-    row, is_action = len(data) // shape[0] if len(shape) > 1 else len(data), "action" in key
-    if is_action:  # a row is an embodiment, which may leave any of its columns unused
-        row = math.gcd(row, _ACTION_COLUMN_BYTES)
+    row = len(data) // shape[0] if len(shape) > 1 else len(data)
     for start, end in _zero_runs(data):
-        cuts_before = -start % row >= _SPILL_BYTES and _is_dense(data[:start][-CHANCE_BYTES:])
-        cuts_after = end % row >= _SPILL_BYTES and _is_dense(data[end:][:CHANCE_BYTES])
-        if (cuts_before and cuts_after) if is_action else (cuts_before or cuts_after):
+        # A row of an action table is an embodiment, which may leave any of its columns unused but the first.
+        among_columns = "action" in key and start > end - end % row
+        unit = math.gcd(row, _ACTION_COLUMN_BYTES) if among_columns else row
+        if end % unit >= _SPILL_BYTES and _is_dense(data[end:][:CHANCE_BYTES]):
+            return True
+        if "action" not in key and -start % row >= _SPILL_BYTES and _is_dense(data[:start][-CHANCE_BYTES:]):
             return True
     return False
 
@@ -60,4 +61,4 @@ def _zero_runs(data: NDArray[np.uint8]) -> Iterator[tuple[int, int]]:
 
 
 def _is_dense(data: NDArray[np.uint8]) -> bool:
-    return bool(np.count_nonzero(data) > _DENSE_SHARE * len(data))
+    return bool(np.count_nonzero(data) > _DENSE_SHARE * CHANCE_BYTES)
