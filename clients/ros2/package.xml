@@ -6,8 +6,12 @@
   <maintainer email="maintainers@example.invalid">The evenstep maintainers</maintainer>
   <license>Unspecified</license>
 
-  <!-- evenstep_client has no rosdep key. docs/ros2.md says how to install it. -->
+  <!-- docs/ros2.md installs evenstep_client with pip, and an OpenCV that suits its numpy. -->
+  <exec_depend>control_msgs</exec_depend>
+  <exec_depend>controller_manager</exec_depend>
   <exec_depend>diagnostic_msgs</exec_depend>
+  <exec_depend>forward_command_controller</exec_depend>
+  <exec_depend>joint_trajectory_controller</exec_depend>
   <exec_depend>launch_xml</exec_depend>
   <exec_depend>rcl_interfaces</exec_depend>
   <exec_depend>rclpy</exec_depend>

@@ -11,7 +11,7 @@ setup(
         ("share/ament_index/resource_index/packages", [f"resource/{PACKAGE}"]),
         (f"share/{PACKAGE}", ["package.xml"]),
         (f"share/{PACKAGE}/launch", ["launch/policy.launch.xml"]),
-        (f"share/{PACKAGE}/config", ["config/droid.yaml"]),
+        (f"share/{PACKAGE}/config", ["config/controllers.yaml", "config/droid.yaml"]),
     ],
     entry_points={"console_scripts": [f"policy_node = {PACKAGE}.node:main"]},
 )

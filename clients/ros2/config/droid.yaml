@@ -16,3 +16,6 @@
         joints: [panda_finger_joint1]
         range: [0.04, 0.0]  # the joint's position at 0 (DROID's open) and at 1 (closed)
         position_topic: /gripper_controller/commands
+        # For a gripper controller that takes an action, put one of these in place of position_topic:
+        #   parallel_gripper_action: /gripper_controller/gripper_cmd
+        #   gripper_action: /gripper_controller/gripper_cmd  # with a line such as max_effort: 20.0

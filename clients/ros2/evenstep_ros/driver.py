@@ -41,6 +41,7 @@ class Driver:
             parameters.max_input_age_s,
             parameters.max_input_skew_s,
             [ticks / self.rate_hz for ticks in range(info["robot"]["state_rows"] - 1, 0, -1)],
+            {each.name: each.top_speed for each in self.wiring.joints},
         )
         self._parameters = parameters
         self._lookahead_ticks = max(round(parameters.lookahead_s * self.rate_hz), 1)

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenstep_ros.pictures import Picture, compressed_picture, raw_picture
+
+# A measured joint may outrun the limit that its commands keep to, and drivers stamp their samples in bursts.
+_SPEED_MARGIN, _STAMP_JITTER_S = 2, 0.05
 
 
 class BadInput(Exception):
@@ -27,13 +30,18 @@ class Moment:
 class _Series:
     """One input's samples, in the order of their stamps."""
 
-    def __init__(self, label: str, keep_s: float) -> None:
-        self.label, self._keep_s = label, keep_s
+    def __init__(self, label: str, keep_s: float, top_speed: float = math.inf) -> None:
+        self.label, self._keep_s, self._top_speed = label, keep_s, top_speed
+        self._jumped_at, self._jump = -math.inf, ""
         self._stamps: deque[float] = deque()
         self._values: deque[Any] = deque()
         self._problem = "nothing has come"
 
     def add(self, stamp: float, value: Any) -> None:
+        if self._stamps and self._top_speed < math.inf:
+            seconds, before = abs(stamp - self._stamps[-1]), self._values[-1]
+            if abs(value - before) > _SPEED_MARGIN * self._top_speed * (seconds + _STAMP_JITTER_S):
+                self._jumped_at, self._jump = stamp, f"it jumped from {before:.3f} to {value:.3f} in {seconds:.3f} s"
         while self._stamps and self._stamps[-1] >= stamp:  # the stamp is stuck, or a simulator's clock went back
             self._stamps.pop()
             self._values.pop()
@@ -51,6 +59,8 @@ class _Series:
     def newest(self) -> float:
         if not self._stamps:
             raise BadInput(f"{self.label}: {self._problem}")
+        if abs(self._stamps[-1] - self._jumped_at) <= self._keep_s:  # nothing says which of the two was the pose
+            raise BadInput(f"{self.label}: {self._jump}, further than it can move; look for a second publisher")
         return self._stamps[-1]
 
     def nearest(self, seconds: float) -> tuple[float, Any]:
@@ -60,7 +70,10 @@ class _Series:
 
 
 class Inputs:
-    """Takes ROS's messages. `history_s` are the times before the pictures at which the policy wants the state too."""
+    """Takes ROS's messages. `history_s` are the times before the pictures at which the policy wants the state too.
+
+    `top_speeds` are in ROS's units a second. A joint that has none may jump.
+    """
 
     def __init__(
         self,
@@ -69,11 +82,13 @@ class Inputs:
         max_age_s: float,
         max_skew_s: float,
         history_s: Sequence[float] = (),
+        top_speeds: Mapping[str, float] | None = None,
     ) -> None:
         self._max_age_s, self._max_skew_s, self._history_s = max_age_s, max_skew_s, history_s
         keep_s = max_age_s + max_skew_s
         self._cameras = {name: _Series(f"camera {name}", keep_s) for name in cameras}
-        self._joints = {name: _Series(f"joint {name}", keep_s + max(history_s, default=0)) for name in joints}
+        keep_s, speeds = keep_s + max(history_s, default=0), top_speeds or {}
+        self._joints = {name: _Series(f"joint {name}", keep_s, speeds.get(name, math.inf)) for name in joints}
 
     def add_image(self, camera: str, image: Any) -> None:
         try:

@@ -4,11 +4,13 @@ import math
 import sys
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import rclpy
 from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus, KeyValue
 from rcl_interfaces.msg import SetParametersResult
+from rclpy.action import ActionClient
 from rclpy.duration import Duration
 from rclpy.exceptions import NameValidationException
 from rclpy.executors import ExternalShutdownException
@@ -21,9 +23,10 @@ from trajectory_msgs.msg import JointTrajectory, JointTrajectoryPoint
 
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_ros.driver import Driver
+from evenstep_ros.gripper import Gripper
 from evenstep_ros.parameters import Parameters
 from evenstep_ros.trajectory import Trajectory
-from evenstep_ros.wiring import Output
+from evenstep_ros.wiring import ACTION_TYPES, Output
 
 _WAITING_LOG_S = 3
 
@@ -43,14 +46,29 @@ class Bridge:
         self._publishers = {
             each: node.create_publisher(JointTrajectory if each.is_trajectory else Float64MultiArray, each.topic, 1)
             for each in driver.wiring.outputs
+            if each.kind not in ACTION_TYPES
         }
+        self._grippers = {each: self._gripper(each) for each in driver.wiring.outputs if each.kind in ACTION_TYPES}
         self._diagnostics = node.create_publisher(DiagnosticArray, "/diagnostics", 10)
         node.create_service(Trigger, "~/start", self._start)
         node.create_service(Trigger, "~/stop", self._stop)
         node.create_timer(1 / driver.rate_hz, self._tick)
 
+    def _gripper(self, output: Output) -> Gripper:
+        name = ACTION_TYPES[output.kind]
+        try:  # here, so that a robot with no such gripper needs no control_msgs
+            action = getattr(import_module("control_msgs.action"), name)
+        except (ImportError, AttributeError):
+            raise ValueError(f"{output.kind}: this ROS has no control_msgs/action/{name}") from None
+        client, joint = ActionClient(self._node, action, output.topic), self._driver.wiring.joints[output.indices[0]]
+        return Gripper(client, action, output, joint, self._driver.stop)
+
     def _start(self, _: Any, response: Any) -> Any:
-        refusal = self._driver.start(self._node.get_clock().now().nanoseconds / 1e9)
+        refusal = ""
+        for gripper in self._grippers.values():
+            gripper.forget()
+            refusal = refusal or gripper.problem()
+        refusal = refusal or self._driver.start(self._node.get_clock().now().nanoseconds / 1e9)
         response.success, response.message = not refusal, refusal
         return response
 
@@ -64,6 +82,8 @@ class Bridge:
         if (trajectory := self._driver.tick(now.nanoseconds / 1e9)) is not None:
             for output, publisher in self._publishers.items():
                 publisher.publish(self._command(output, trajectory, now))
+            for output, gripper in self._grippers.items():
+                gripper.move_to(float(trajectory.positions[0, output.indices[0]]))
         self._report(now)
 
     def _command(self, output: Output, trajectory: Trajectory, now: Any) -> Any:

@@ -1,27 +1,36 @@
-"""Reads sensor_msgs' Image and CompressedImage, without cv_bridge, which is tied to ROS's own build of numpy."""
+"""Reads sensor_msgs' Image and CompressedImage, with OpenCV itself: cv_bridge is tied to ROS's own build of numpy."""
 
 import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 Picture = Callable[[], NDArray[Any] | bytes]  # converts when called, because most frames are never sent
 
-# encoding: (bytes in a pixel, the places of red, green and blue)
-_PACKED = {
-    "rgb8": (3, [0, 1, 2]),
-    "bgr8": (3, [2, 1, 0]),
-    "rgba8": (4, [0, 1, 2]),
-    "bgra8": (4, [2, 1, 0]),
-    "mono8": (1, [0, 0, 0]),
+# encoding: (bytes in a pixel, OpenCV's conversion)
+_ENCODINGS = {
+    "rgb8": (3, None),
+    "bgr8": (3, cv2.COLOR_BGR2RGB),
+    "rgba8": (4, cv2.COLOR_RGBA2RGB),
+    "bgra8": (4, cv2.COLOR_BGRA2RGB),
+    "mono8": (1, cv2.COLOR_GRAY2RGB),
+    "uyvy": (2, cv2.COLOR_YUV2RGB_UYVY),
+    "yuv422": (2, cv2.COLOR_YUV2RGB_UYVY),
+    "yuyv": (2, cv2.COLOR_YUV2RGB_YUY2),
+    "yuv422_yuy2": (2, cv2.COLOR_YUV2RGB_YUY2),
+    "nv12": (1, cv2.COLOR_YUV2RGB_NV12),
+    "nv21": (1, cv2.COLOR_YUV2RGB_NV21),
+    # ROS names a pattern from its first pixel, and OpenCV from the second of its second row.
+    "bayer_rggb8": (1, cv2.COLOR_BayerBG2RGB),
+    "bayer_bggr8": (1, cv2.COLOR_BayerRG2RGB),
+    "bayer_gbrg8": (1, cv2.COLOR_BayerGR2RGB),
+    "bayer_grbg8": (1, cv2.COLOR_BayerGB2RGB),
 }
-# encoding: the places of Y, U, the second Y and V in the four bytes of two pixels
-_YUV = {"uyvy": [1, 0, 3, 2], "yuv422": [1, 0, 3, 2], "yuyv": [0, 1, 2, 3], "yuv422_yuy2": [0, 1, 2, 3]}
-# BT.601 with Y from 16 to 235, as cv_bridge assumes
-_YUV_TO_RGB = np.array([[1.164, 1.164, 1.164], [0, -0.391, 2.018], [1.596, -0.813, 0]], np.float32)
+_PLANAR = ("nv12", "nv21")  # the rows of brightness are followed by half as many of colour
 # image_transport hands OpenCV the pixels in the order that follows "compressed", so only bgr8 makes a file with true
 # colours. Other publishers write "compressed rgb8" for a true one, and nothing tells the two apart.
 _TRUE_COLOURS = re.compile(r"(jpe?g|png)?|\w+; *(jpe?g|png) compressed bgr8|mono8; *(jpe?g|png) compressed( mono8)?")
@@ -29,12 +38,15 @@ _TRUE_COLOURS = re.compile(r"(jpe?g|png)?|\w+; *(jpe?g|png) compressed bgr8|mono
 
 def raw_picture(image: Any) -> Picture:
     encoding, height, width, step = image.encoding, image.height, image.width, image.step
-    if encoding not in _PACKED and encoding not in _YUV:
-        raise ValueError(f"got the encoding {encoding[:40]!r}, need one of {', '.join([*_PACKED, *_YUV])}")
-    used = width * (2 if encoding in _YUV else _PACKED[encoding][0])
-    if not height or not width or step < used or len(image.data) != height * step or (encoding in _YUV and width % 2):
+    if encoding not in _ENCODINGS:
+        raise ValueError(f"got the encoding {encoding[:40]!r}, need one of {', '.join(_ENCODINGS)}")
+    (size, conversion), is_planar = _ENCODINGS[encoding], encoding in _PLANAR
+    rows = height * 3 // 2 if is_planar else height
+    splits_a_pair = (width % 2 or height % 2) if is_planar else (size == 2 and width % 2)  # pixels that share a colour
+    if not height or not width or step < width * size or len(image.data) != rows * step or splits_a_pair:
         raise ValueError(f"got {len(image.data)} bytes with a step of {step}, which is no {width}x{height} {encoding}")
-    return partial(_rgb, np.frombuffer(image.data, np.uint8).reshape(height, step)[:, :used], encoding)
+    pixels = np.frombuffer(image.data, np.uint8).reshape(rows, step)[:, : width * size].reshape(rows, width, size)
+    return pixels.copy if conversion is None else lambda: cv2.cvtColor(np.ascontiguousarray(pixels), conversion)
 
 
 def compressed_picture(image: Any) -> Picture:
@@ -43,13 +55,3 @@ def compressed_picture(image: Any) -> Picture:
         need = "jpeg, png or '...; jpeg compressed bgr8', whose colour order is certain, or else the raw topic"
         raise ValueError(f"got the format {image.format[:60]!r}, need {need}")
     return partial(bytes, image.data)
-
-
-def _rgb(rows: NDArray[Any], encoding: str) -> NDArray[Any]:
-    if encoding in _PACKED:
-        size, order = _PACKED[encoding]
-        return rows.reshape(len(rows), -1, size)[..., order]
-    first, u, second, v = _YUV[encoding]
-    yuv = rows.reshape(len(rows), -1, 4)[..., [first, u, v, second, u, v]].reshape(len(rows), -1, 3)
-    centred = (yuv - np.array([16, 128, 128], np.float32)).clip([0, -128, -128], None)
-    return np.rint(centred @ _YUV_TO_RGB).clip(0, 255).astype(np.uint8)

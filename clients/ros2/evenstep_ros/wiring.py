@@ -1,5 +1,6 @@
 """Which ROS joint each value of the policy's rows is, and where its commands go."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,8 +13,11 @@ from evenstep_ros.parameters import Parameters, typed
 
 _ROS_UNITS = ("radian", "metre")
 _FULL_SCALE = {"fraction": 1.0, "percent": 100.0}
-_TOPIC_KEYS = ("trajectory_topic", "position_topic")
-_KEYS = ("joints", "range", *_TOPIC_KEYS)
+# A second, for a column with no max_velocity: beyond any arm's. A gripper may report only open and closed.
+_TOP_SPEEDS = {"radian": 2 * math.pi, "metre": 2.0}
+ACTION_TYPES = {"gripper_action": "GripperCommand", "parallel_gripper_action": "ParallelGripperCommand"}
+_TOPIC_KEYS = ("trajectory_topic", "position_topic", *ACTION_TYPES)
+_KEYS = ("joints", "range", "max_effort", *_TOPIC_KEYS)
 _NOT_JOINT_TARGETS = {
     "midtrain": "end-effector poses",
     "relative": "motions",
@@ -29,13 +33,19 @@ class Joint:
     zero: float = 0.0
     scale: float = 1.0
     full: float | None = None  # for a fraction or a percentage, which the model may overshoot
+    top_speed: float = math.inf  # in ROS's unit a second
 
 
 @dataclass(frozen=True)
 class Output:
-    topic: str
-    is_trajectory: bool  # or else positions alone
+    topic: str  # or an action's name
+    kind: str  # the parameter that named it
+    max_effort: float
     indices: tuple[int, ...]  # into a row
+
+    @property
+    def is_trajectory(self) -> bool:
+        return self.kind == "trajectory_topic"
 
 
 @dataclass(frozen=True)
@@ -58,13 +68,16 @@ class Wiring:
             given.setdefault(column, {})[key] = value
         _check_names("columns", list(given), [each["name"] for each in robot["columns"]])
         joints: list[Joint] = []
-        topics: dict[tuple[str, bool], list[int]] = {}
+        topics: dict[tuple[str, str, float], list[int]] = {}
         for column in robot["columns"]:
             name, start = column["name"], len(joints)
             joints += _joints(column, given[name])
             topics.setdefault(_topic(name, given[name]), []).extend(range(start, len(joints)))
         _check_distinct("columns", "joint", [each.name for each in joints])
-        _check_distinct("columns", "topic", [topic for topic, _ in topics])
+        _check_distinct("columns", "topic", [topic for topic, *_ in topics])
+        for (topic, kind, _), indices in topics.items():
+            if kind in ACTION_TYPES and len(indices) > 1:
+                raise ValueError(f"columns: got {len(indices)} joints for the {kind} {topic}, need one")
         return cls(tuple(joints), tuple(Output(*place, tuple(indices)) for place, indices in topics.items()))
 
     def to_policy(self, positions: NDArray[Any]) -> NDArray[Any]:
@@ -109,19 +122,26 @@ def _joints(column: Mapping[str, Any], given: Mapping[str, Any]) -> list[Joint]:
     names = typed(f"{prefix}.joints", given.get("joints"), ())
     if len(names) != column["width"]:
         raise ValueError(f"{prefix}.joints: got {len(names)} names, need {column['width']}")
+    speeds = column.get("max_velocity") or [_TOP_SPEEDS.get(unit, math.inf)] * len(names)
     if unit in _ROS_UNITS:
         if "range" in given:
             raise ValueError(f"{prefix}.range: the column is in {unit}s already, so leave this out")
-        return [Joint(name) for name in names]
+        return [Joint(name, top_speed=speed) for name, speed in zip(names, speeds, strict=True)]
     ends, full = np.array(given.get("range", ())), _FULL_SCALE[unit]
     if ends.shape != (2,) or ends.dtype.kind not in "if" or not np.isfinite(ends).all() or ends[0] == ends[1]:
         need = f"the joint's two positions where the policy's value is 0 and {full:g}"
         raise ValueError(f"{prefix}.range: got {ends.tolist()}, need {need}")
-    return [Joint(name, float(ends[0]), float(ends[1] - ends[0]) / full, full) for name in names]
+    zero, scale = float(ends[0]), float(ends[1] - ends[0]) / full
+    return [Joint(name, zero, scale, full, speed * abs(scale)) for name, speed in zip(names, speeds, strict=True)]
 
 
-def _topic(column: str, given: Mapping[str, Any]) -> tuple[str, bool]:
+def _topic(column: str, given: Mapping[str, Any]) -> tuple[str, str, float]:
     keys = [key for key in _TOPIC_KEYS if given.get(key)]
     if len(keys) != 1:
-        raise ValueError(f"columns.{column}: need either a trajectory_topic or a position_topic")
-    return typed(f"columns.{column}.{keys[0]}", given[keys[0]], ""), keys[0] == "trajectory_topic"
+        raise ValueError(f"columns.{column}: need exactly one of {', '.join(_TOPIC_KEYS)}")
+    kind, effort = keys[0], 0.0
+    if kind == "gripper_action":  # an effort controller would take a missing one for no force at all
+        effort = typed(f"columns.{column}.max_effort", given.get("max_effort"), 0.0)
+    elif "max_effort" in given:
+        raise ValueError(f"columns.{column}.max_effort: only a gripper_action takes it; set the controller's own")
+    return typed(f"columns.{column}.{kind}", given[kind], ""), kind, effort

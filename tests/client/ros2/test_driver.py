@@ -93,8 +93,9 @@ def test_a_start_after_a_stop_goes_on_without_a_jump(pause):
     rig = Rig().moving()
     rig.driver.stop()
     rig.run(pause)
-    rig.position += 0.5 * (pause > 4)  # moved by hand once it is at rest
-    rig.run(1)
+    for _ in range(5 if pause > 4 else 1):
+        rig.position += 0.1 * (pause > 4)  # moved by hand once it is at rest
+        rig.run(1)
     rig.driver.start(rig.now)
     moves = rig.run(30)
     assert len(moves) > 25 and moves.min() > 0 and moves.max() < 2
@@ -120,6 +121,24 @@ def test_a_silent_camera_stops_the_robot_and_its_return_starts_nothing():
     assert rig.driver.status().level == "ERROR"
     assert rig.driver.status().message.startswith("stopped: camera exterior_image_2_left: the newest is")
     assert rig.moving().driver.status()[:2] == ("OK", "running")
+
+
+@pytest.mark.parametrize("ago", [-0.01, 0, 0.01, 0.1])
+def test_a_second_publisher_is_a_fault_and_never_the_pose(ago):
+    rig = Rig().moving()
+    rig.driver.inputs.add_joint_state(joint_state(rig.now - ago, {ARM[3]: -2.0}))
+    assert rig.run(4) == pytest.approx(BRAKING, abs=1e-3)
+    assert "joint panda_joint4: it jumped" in rig.driver.start(rig.now)
+    assert rig.run(20).size == 0 and len(rig.asked) == 1
+    assert rig.driver.status().level == "ERROR" and "second publisher" in rig.driver.status().message
+    rig.moving()
+
+
+def test_top_speed_with_stamps_in_bursts_and_a_gripper_that_snaps_shut_are_no_fault():
+    rig = Rig()
+    for seconds, position, finger in ((0.001, 0.1, 0.04), (0.002, 0.2, 0.0)):
+        rig.driver.inputs.add_joint_state(joint_state(rig.now + seconds, {ARM[0]: position, FINGER: finger}))
+    assert rig.driver.start(rig.now) == ""
 
 
 @pytest.mark.parametrize("has_moved", [False, True])

@@ -30,12 +30,31 @@ def test_pixels_are_those_that_opencv_reads(encoding, channels, conversion, tole
     assert abs(actual.astype(int) - expected).max() <= tolerance
 
 
+@pytest.mark.parametrize("padding", [0, 3])
+@pytest.mark.parametrize("pattern", ["rggb", "bggr", "gbrg", "grbg"])
+def test_a_bayer_pattern_is_named_from_its_first_pixel(pattern, padding):
+    colour = {"r": 200, "g": 90, "b": 20}
+    mosaic = np.tile(np.uint8([colour[each] for each in pattern]).reshape(2, 2), (4, 5))
+    assert (raw_picture(image(1, mosaic, f"bayer_{pattern}8", padding))() == [200, 90, 20]).all()
+
+
+@pytest.mark.parametrize("padding", [0, 6])
+@pytest.mark.parametrize(("encoding", "red"), [("nv12", [90, 240]), ("nv21", [240, 90])])
+def test_planar_colours_follow_the_rows_of_brightness(encoding, red, padding):
+    """By BT.601, red is Y 81, U 90 and V 240, and black 16, 128 and 128."""
+    planes = np.uint8([[81, 81, 16, 16]] * 4 + [[*red, 128, 128]] * 2)
+    (given := image(1, planes, encoding, padding)).height = 4
+    actual = raw_picture(given)().astype(int)
+    assert actual.shape == (4, 4, 3) and abs(actual - ([[255, 0, 0]] * 2 + [[0, 0, 0]] * 2)).max() <= 1
+
+
 @pytest.mark.parametrize(
     "changes",
     [
-        *({"encoding": name} for name in ("8UC3", "16UC1", "bayer_rggb8", "", "rgba8")),
+        *({"encoding": name} for name in ("8UC3", "16UC1", "bayer_rggb16", "nv12", "", "rgba8")),
         *({"step": 0}, {"step": 19}, {"width": 7}, {"height": 0, "data": b""}, {"data": bytes(89)}),
         {"encoding": "yuyv", "width": 5},
+        {"encoding": "nv12", "data": bytes(7 * 18)},  # an odd height
     ],
     ids=str,
 )

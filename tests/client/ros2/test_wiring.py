@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+import yaml
 
 from evenstep_ros.parameters import Parameters
 from evenstep_ros.wiring import Output, Wiring
+from tests.support.cases import ROOT
 from tests.support.ros import ARM, FINGER, droid_info, shipped_parameters
 
 JOINTS, GRIPPER = "columns.joint_position", "columns.gripper_position"
@@ -22,6 +24,21 @@ def test_the_shipped_file_wires_droid():
     assert np.allclose(wiring.to_policy(wiring.to_ros(rows))[1:4], rows[1:4])
 
 
+def test_the_shipped_controllers_take_those_commands_and_go_on_from_the_last():
+    wiring, controllers = wire(), yaml.safe_load((ROOT / "clients/ros2/config/controllers.yaml").read_text())
+    arm, hand = (controllers[each.topic.split("/")[1]]["ros__parameters"] for each in wiring.outputs)
+    assert arm["joints"] + hand["joints"] == [each.name for each in wiring.joints]
+    assert arm["interpolate_from_desired_state"] is arm["open_loop_control"] is True
+    assert f'default="{" ".join(controllers)}"' in (ROOT / "clients/ros2/launch/policy.launch.xml").read_text()
+
+
+def test_top_speeds_are_in_ross_units():
+    info = droid_info()
+    assert [each.top_speed for each in wire().joints[6:]] == [2, np.inf]
+    info["robot"]["columns"][0]["max_velocity"], info["robot"]["columns"][1]["max_velocity"] = [], [5.0]
+    assert [each.top_speed for each in wire(info=info).joints[6:]] == pytest.approx([2 * np.pi, 0.2])
+
+
 def test_columns_with_one_topic_share_a_trajectory_and_their_names_may_have_dots():
     info = droid_info()
     info["settings"]["action_space"] = "absolute"
@@ -33,7 +50,7 @@ def test_columns_with_one_topic_share_a_trajectory_and_their_names_may_have_dots
     changes |= {"columns.jaw.pos.joints": "jaw", "columns.jaw.pos.range": [-1, 3], "columns.lift.pos.joints": ["lift"]}
     changes |= {f"columns.{name}.pos.trajectory_topic": "arm" for name in ("jaw", "lift")}
     wiring = wire(changes, info)
-    assert wiring.outputs == (Output("arm", True, (0, 1)),)
+    assert wiring.outputs == (Output("arm", "trajectory_topic", 0, (0, 1)),)
     assert np.allclose(wiring.to_ros(np.array([[0.5, 25]])), [[0.5, 0]])
 
 
@@ -49,7 +66,10 @@ def test_columns_with_one_topic_share_a_trajectory_and_their_names_may_have_dots
         ({f"{GRIPPER}.joints": ARM[:1]}, "got the joint panda_joint1 for two"),
         ({f"{JOINTS}.range": [0.0, 1.0]}, "range: the column is in radians already"),
         *(({f"{GRIPPER}.range": ends}, "range: got") for ends in (None, [1, 1], [0, np.nan], "0, 1", [0, 1, 2])),
-        ({f"{GRIPPER}.trajectory_topic": "/hand"}, "need either a trajectory_topic or a position_topic"),
+        ({f"{GRIPPER}.trajectory_topic": "/hand"}, "need exactly one of trajectory_topic, position_topic"),
+        ({f"{GRIPPER}.position_topic": None, f"{GRIPPER}.gripper_action": "/hand"}, "max_effort: got None"),
+        ({f"{GRIPPER}.max_effort": 20.0}, "only a gripper_action takes it"),
+        ({f"{JOINTS}.trajectory_topic": None, f"{JOINTS}.parallel_gripper_action": "/hand"}, "got 7 joints for"),
         ({f"{GRIPPER}.position_topic": "/arm_controller/joint_trajectory"}, "got the topic .* for two"),
         ({f"{JOINTS}.topic": "/arm"}, "there is no such parameter; a column has"),
         ({"pinned_policy_id": "other"}, "pinned_policy_id: got other, and the server has abc"),

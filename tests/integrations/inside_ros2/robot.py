@@ -95,7 +95,7 @@ class Robot(Node):
         self.tick_until(lambda: self.values["state"] == "stopped" and self.values["inputs"] == "ok")
         self.env.reset(seed=seed, options={"prompt": prompt})  # it may have braked meanwhile
         self.say(self.env.prompt)
-        for _ in range(3):
+        for _ in range(8):  # until a reset's jump has left the node's inputs
             self.tick()
         assert (answer := self.call("start")).success, answer.message
 

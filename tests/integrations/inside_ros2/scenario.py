@@ -21,6 +21,8 @@ from tests.support.guest import TOKEN, serve_with_tls_and_token
 from tests.support.isolation import require_no_route
 from tests.support.server import environment
 
+ACTION = {"position_topic": "''", "parallel_gripper_action": "/hand"}
+
 
 @pytest.fixture(scope="module", autouse=True)
 def dds():
@@ -155,6 +157,10 @@ def test_a_parameter_cannot_seem_to_change(robot):
     [
         ({"cameras.top": "/top"}, "need the server's wrist_image_left, exterior_image_1_left, exterior_image_2_left"),
         ({"cameras.wrist_image_left": "/no such topic"}, "Invalid topic name"),
+        (
+            {f"columns.gripper_position.{key}": value for key, value in ACTION.items()},
+            "this ROS has no control_msgs/action/ParallelGripperCommand",
+        ),
         ({"token": "wrong"}, "UNAUTHENTICATED"),
     ],
 )
