@@ -1,5 +1,6 @@
 """Between the protocol's messages and the policy's own types."""
 
+import json
 import os
 import re
 from collections.abc import Collection
@@ -53,7 +54,9 @@ def policy_info(
     if loaded is not None:
         info.policy_fingerprint, info.policy_id = loaded.fingerprint, loaded.policy_id
         info.settings.CopyFrom(_settings_to_proto(loaded.policy.settings))
-        info.robot.CopyFrom(robot_to_proto(robot or loaded.policy.robot.spec, loaded.policy.settings))
+        robot = robot or loaded.policy.robot.spec
+        info.robot.CopyFrom(robot_to_proto(robot, loaded.policy.settings))
+        info.robot_json = json.dumps(loaded.policy.settings.description(robot))
         info.modes.extend(["policy", "rollout"])
         info.failed_parity_graphs.extend(graph for graph, verdict in loaded.verdicts.items() if not verdict.passed)
     if world is not None:

@@ -334,7 +334,7 @@ class GetPolicyInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetPolicyInfoResponse(_message.Message):
-    __slots__ = ("family", "backend", "precision", "device", "policy_fingerprint", "settings", "limits", "server_version", "modes", "failed_parity_graphs", "checkpoint", "checkpoint_revision", "on_limit", "robot", "policy_id")
+    __slots__ = ("family", "backend", "precision", "device", "policy_fingerprint", "settings", "limits", "server_version", "modes", "failed_parity_graphs", "checkpoint", "checkpoint_revision", "on_limit", "robot", "policy_id", "robot_json")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
@@ -350,6 +350,7 @@ class GetPolicyInfoResponse(_message.Message):
     ON_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ROBOT_FIELD_NUMBER: _ClassVar[int]
     POLICY_ID_FIELD_NUMBER: _ClassVar[int]
+    ROBOT_JSON_FIELD_NUMBER: _ClassVar[int]
     family: str
     backend: str
     precision: str
@@ -365,7 +366,8 @@ class GetPolicyInfoResponse(_message.Message):
     on_limit: OnLimit
     robot: Robot
     policy_id: str
-    def __init__(self, family: _Optional[str] = ..., backend: _Optional[str] = ..., precision: _Optional[str] = ..., device: _Optional[str] = ..., policy_fingerprint: _Optional[str] = ..., settings: _Optional[_Union[PolicySettings, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ..., modes: _Optional[_Iterable[str]] = ..., failed_parity_graphs: _Optional[_Iterable[str]] = ..., checkpoint: _Optional[str] = ..., checkpoint_revision: _Optional[str] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ..., robot: _Optional[_Union[Robot, _Mapping]] = ..., policy_id: _Optional[str] = ...) -> None: ...
+    robot_json: str
+    def __init__(self, family: _Optional[str] = ..., backend: _Optional[str] = ..., precision: _Optional[str] = ..., device: _Optional[str] = ..., policy_fingerprint: _Optional[str] = ..., settings: _Optional[_Union[PolicySettings, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ..., modes: _Optional[_Iterable[str]] = ..., failed_parity_graphs: _Optional[_Iterable[str]] = ..., checkpoint: _Optional[str] = ..., checkpoint_revision: _Optional[str] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ..., robot: _Optional[_Union[Robot, _Mapping]] = ..., policy_id: _Optional[str] = ..., robot_json: _Optional[str] = ...) -> None: ...
 
 class Robot(_message.Message):
     __slots__ = ("name", "cameras", "view_height_px", "view_width_px", "resize", "columns", "width", "state_rows", "absolute", "state_normalization", "action_normalization", "view_description")

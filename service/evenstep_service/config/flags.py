@@ -26,6 +26,7 @@ CHANGED_KEYS = "evenstep.changed_keys"  # in a command's `context.meta`
 _HELP_TITLES = {
     "Listening": "Network",
     "Access": "Authentication and TLS",
+    "ClientTls": "TLS, with --server",
     "ServingOptions": "Requests, action limits and recording",
     "HttpOptions": "NVIDIA's HTTP protocol",
     "LogOptions": "Logging",
@@ -108,7 +109,7 @@ def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(context: Any, checkpoint: str | None, revision: str | None, preset: str | None, **values: Any) -> None:
         del values["config"]  # `Command` has read it
         settings, options = _take(RobotFlags, values) | _take(PolicySettings, values), _take(EngineOptions, values)
-        names = ("checkpoint", "revision", "base_checkpoint", "preset", *options, *settings)
+        names = ("checkpoint", "revision", "base_checkpoint", "preset", *options, *settings, *{"limits"} & {*values})
         typed = tuple(name for name in names if context.get_parameter_source(name).name == "COMMANDLINE")
         if preset is not None:
             if preset not in PRESETS:
