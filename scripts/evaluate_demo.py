@@ -30,7 +30,8 @@ class Misled:
         self._policy, self._change = policy, change
 
     def infer(self, observation: Observation) -> Mapping[str, Any]:
-        return self._policy.infer(self._change(observation))
+        # Without its warnings, or the runner would hold on blank pictures and the policy would not be judged.
+        return {**self._policy.infer(self._change(observation)), "warnings": ""}
 
 
 def another_block(observation: Observation) -> Observation:

@@ -76,6 +76,8 @@ class Seam:
         """Follows `rows` from `previous` as closely as range and speed allow. Once it has caught up, they pass."""
         limits, result = self.limits, np.empty(rows.shape, np.float32)
         reach = limits.step if first_reach is None else first_reach
+        if self.space == "absolute":  # a straight fade from q to -q would pass through zero
+            rows = np.where(limits.turns, self.chunk[self.skip :], rows)
         for index, row in enumerate(rows.clip(limits.lowest, limits.highest).astype(np.float32)):
             move = row.astype(np.float64) - previous
             result[index] = np.where(abs(move) <= reach, row, previous + move.clip(-reach, reach) * _INSIDE)

@@ -27,6 +27,7 @@ class Limits:
     step: NDArray[Any]  # from one row to the next
     jump: NDArray[Any]  # from the measured pose to a first row
     grips: NDArray[Any]  # bool: a gripper's value that no limit ties to its measured position
+    turns: NDArray[Any]  # bool: a part of a quaternion
 
 
 def read_columns(limits: Mapping[str, Any] | None) -> list[Column]:
@@ -55,17 +56,20 @@ def is_gripper(column: Column) -> bool:
 def row_limits(columns: Sequence[Column], width: int, rate_hz: float) -> Limits:
     """Where columns overlap, the tighter limit holds."""
     rows, grips = {name: np.full(width, np.inf) for name in _LIMITS}, np.zeros(width, bool)
+    turns = np.zeros(width, bool)
     for column in columns:
         part = slice(column["start"], column["start"] + column["width"])
         if part.stop > width:
             raise ValueError(f"limits: got them for {part.stop} values, but the actions have {width}")
         grips[part] |= is_gripper(column)
+        turns[part] |= "quat" in str(column.get("name")).lower() and column["width"] == 4
         for name, row in rows.items():
             if len(values := column.get(name, ())):
                 row[part] = np.minimum(row[part], np.negative(values) if name == "lowest" else values)
     step, jump = rows["max_velocity"] / rate_hz, rows["max_jump"]
     jump = np.where(np.isinf(jump), step, jump)
-    return Limits(-_rounded_down(rows["lowest"]), _rounded_down(rows["highest"]), step, jump, grips & np.isinf(jump))
+    lowest, highest = -_rounded_down(rows["lowest"]), _rounded_down(rows["highest"])
+    return Limits(lowest, highest, step, jump, grips & np.isinf(jump), turns)
 
 
 def _rounded_down(values: NDArray[Any]) -> NDArray[Any]:

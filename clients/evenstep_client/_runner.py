@@ -164,6 +164,8 @@ class ChunkRunner:
         self._stopped, self._new_chunk = True, False
         if self._last is not None and self._moving and self._space in TARGET_SPACES:
             self._plan = brake(self._last, self._plan, self._blend_ticks, self._space)
+            if self._space == "absolute":  # its quaternions are never faded
+                self._plan = np.where(self._limits.turns, self._last, self._plan) if len(self._plan) else _NO_PLAN
         else:
             self._plan = _NO_PLAN
 

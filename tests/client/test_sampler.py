@@ -138,6 +138,12 @@ def test_a_gripper_passes_through_unless_it_has_every_limit():
         assert (positions[-1, 2] > 0.01) == moves
 
 
+def test_a_gripper_that_passes_through_stays_in_its_range():
+    sampler = Sampler(robot(), [0, 0, 0.5])
+    sampler.follow(Tick(np.float32([0, 0, 1.3]), False, True, None))
+    assert sampler.sample(MILLISECOND).position[2] == 1
+
+
 def wild_run(seed):
     """Rows that jump, shake, race and leave the range, in ticks that come late or not at all."""
     random = np.random.default_rng(seed)

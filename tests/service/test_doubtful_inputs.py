@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from evenstep_client.protocol.messages import EXTERIOR_1, EXTERIOR_2, GRIPPER, IMAGE, JOINTS, WRIST
+from evenstep_client.protocol.messages import ALL_BLANK, EXTERIOR_1, EXTERIOR_2, GRIPPER, IMAGE, JOINTS, WRIST
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.protocol.proto import request_from_proto, request_to_proto
 from evenstep_engines.loading.policy import load_policy
@@ -50,6 +50,13 @@ CASES = {
     "dark": ({EXTERIOR_2: DARK}, "blank_camera", "exterior_image_2_left is blank"),
     "green": ({WRIST: np.full_like(A, (0, 135, 0))}, "blank_camera", "wrist_image_left is blank"),
     "a dark tile": ({IMAGE: tiled(A, DARK, C)}, "blank_camera", "of exterior_image_1_left is blank"),
+    "all dark": (dict.fromkeys([WRIST, EXTERIOR_1, EXTERIOR_2], DARK), "blank_camera", ALL_BLANK),
+    "all grey": (dict.fromkeys([WRIST, EXTERIOR_1, EXTERIOR_2], np.full_like(A, 90)), "blank_camera", ALL_BLANK),
+    "a placeholder": ({IMAGE: np.full_like(A, 90)}, "blank_camera", "is blank"),
+    **{
+        f"tiles of {colour}": ({IMAGE: np.full_like(A, colour)}, "blank_camera", ALL_BLANK)
+        for colour in (0, 16, 128, 255, (0, 135, 0))
+    },
     "twins": ({EXTERIOR_2: B.copy()}, "identical_cameras", "exterior_image_1_left and exterior_image_2_left"),
     "twin tiles": ({IMAGE: tiled(A, B, B)}, "identical_cameras", "exterior_image_1_left and exterior_image_2_left"),
     "stacked": (STATES | {IMAGE: np.stack([tiled(A, B, C)] * 3)}, "stacked_observations", "infer_batch"),
@@ -92,6 +99,7 @@ def answers(tmp_path_factory):
 def test_a_suspicious_observation_is_answered_with_a_warning_and_counted(answers, name):
     (reply, counted), (_, kind, words) = answers[name], CASES[name]
     assert len(reply.warnings) == bool(kind) and words in "".join(reply.warnings)
+    assert (ALL_BLANK in "".join(reply.warnings)) == (words == ALL_BLANK)
     assert counted == {each: each == kind for each in DOUBT_KINDS}
 
 

@@ -29,12 +29,15 @@ _FIELDS = {
 _OPTIONAL = ("max_jump_rad", "max_acceleration_rad_s2", "max_jerk_rad_s3")
 
 
+_DROID_LEAD_RAD = np.full(7, 0.2)  # of a target over the measured joints: `max_joint_delta` in DROID's controller
+
 # Franka's published figures; docs/action-limits.md names the sources.
 _BUILT_IN = {
     "panda": JointLimits(
         np.array([-2.8973, -1.7628, -2.8973, -3.0718, -2.8973, -0.0175, -2.8973]),
         np.array([2.8973, 1.7628, 2.8973, -0.0698, 2.8973, 3.7525, 2.8973]),
         np.array([2.175, 2.175, 2.175, 2.175, 2.61, 2.61, 2.61]),
+        max_jump_rad=_DROID_LEAD_RAD,
         max_acceleration_rad_s2=np.array([15, 7.5, 10, 12.5, 15, 20, 20]),
         max_jerk_rad_s3=np.array([7500.0, 3750, 5000, 6250, 7500, 10000, 10000]),
     ),
@@ -42,6 +45,7 @@ _BUILT_IN = {
         np.array([-2.7437, -1.7837, -2.9007, -3.0421, -2.8065, 0.5445, -3.0159]),
         np.array([2.7437, 1.7837, 2.9007, -0.1518, 2.8065, 4.5169, 3.0159]),
         np.array([2.62, 2.62, 2.62, 2.62, 5.26, 4.18, 5.26]),
+        max_jump_rad=_DROID_LEAD_RAD,
         max_acceleration_rad_s2=np.full(7, 10.0),
         max_jerk_rad_s3=np.full(7, 5000.0),
     ),

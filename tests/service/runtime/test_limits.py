@@ -36,6 +36,7 @@ def droid_with(limits):
 
 PANDA = droid_with("panda")
 TICK = 2.175 / 15  # how far a Panda's first joint can turn in one tick
+JUMP = 0.2  # how far DROID's controller lets a target lead the arm
 FILE = {"version": 1, "min_position_rad": [-3] * 7, "max_position_rad": [3] * 7, "max_velocity_rad_s": [1.5] * 7}
 
 
@@ -61,7 +62,7 @@ def breaches(*arguments, **options):
 
 @pytest.mark.parametrize("mode", ["report", "clamp", "refuse"])
 def test_a_chunk_within_the_limits_is_sent_as_it_is(mode):
-    chunk = chunk_of(0.14, 0.28, 0.14)
+    chunk = chunk_of(0.19, 0.28, 0.14)
     actions, violations, clamped = check_actions(chunk, at(0), PANDA, mode, pytest.fail)
     assert actions is chunk.actions and (violations, clamped) == ((), False)
 
@@ -71,7 +72,7 @@ def test_the_worst_breach_of_each_kind_is_reported():
     assert breaches(chunk, at(2.2)) == {
         "range": (3, 0, 3.0 - 2.8973),
         "step": (4, 0, 1.0 - TICK),
-        "jump": (0, 0, 0.3 - TICK),
+        "jump": (0, 0, 0.3 - JUMP),
     }
     assert check(chunk, at(2.2))[0] is chunk.actions
 
@@ -105,7 +106,8 @@ def test_a_clamped_chunk_passes_every_check(seed, robot, rate, spread):
     assert clamped.dtype == np.float32 and not breaches(replace(chunk, actions=clamped), request, limits=droid)
     path = np.concatenate([pose[None], clamped[:, :7]])
     assert (limits.min_position_rad <= path).all() and (path <= limits.max_position_rad).all()
-    assert (abs(np.diff(path, axis=0)) <= limits.max_velocity_rad_s / rate).all()
+    first, *steps = abs(np.diff(path, axis=0))
+    assert (first <= JUMP).all() and (steps <= limits.max_velocity_rad_s / rate).all()
 
 
 def test_an_arm_outside_its_range_is_led_back_or_refused():
@@ -121,7 +123,7 @@ def test_committed_rows_are_kept_and_the_rest_continues_from_them():
     np.testing.assert_allclose(check(chunk, request, "clamp")[0][:, 0], [0.3, 0.4, 0.4 + TICK], atol=2e-6)
 
 
-LEAD = TICK + 0.2 * 2.175  # how far a committed row may be ahead of the arm
+LEAD = JUMP + 0.2 * 2.175  # how far a committed row may be ahead of the arm
 
 
 @pytest.mark.parametrize(
@@ -262,7 +264,7 @@ def through_both_frontends(chunk, options=None, **extra):
 @pytest.mark.parametrize(("extra", "first"), [({}, 1), ({"on_limit": "clamp"}, TICK)])
 def test_a_breach_shows_in_the_reply_the_metrics_and_the_table(extra, first, capsys):
     *replies, registry = through_both_frontends(chunk_of(1, 1), **extra)
-    message = "jump limit exceeded by 0.855 rad at action 0, joint 1"
+    message = "jump limit exceeded by 0.8 rad at action 0, joint 1"
     for reply in replies:
         assert (reply["limit_violations"], reply["clamped"]) == (message, bool(extra))
         assert reply["actions"][0, 0] == pytest.approx(first, abs=2e-6)

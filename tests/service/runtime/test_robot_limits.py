@@ -105,7 +105,7 @@ def test_a_panda_is_assumed_for_droid_alone():
 def test_the_flag_replaces_the_limits_of_an_arm_that_it_fits(tmp_path):
     policy = described(HAND, FRANKA | {"max_jump": 1})
     hand, arm = in_effect(policy, limits="fr3").columns
-    assert (hand.limits, arm.limits[1][0], arm.max_jerk[0], arm.max_jump) == (((0,), (100,)), 2.7437, 5000, None)
+    assert (hand.limits, arm.limits[1][0], arm.max_jerk[0], arm.max_jump) == (((0,), (100,)), 2.7437, 5000, (0.2,) * 7)
     assert in_effect(policy, limits="none").columns == (replace(hand, limits=None), described(FRANKA).robot.columns[0])
     values = {"min_position_rad": -1, "max_position_rad": 1, "max_velocity_rad_s": 2, "max_acceleration_rad_s2": 3}
     (file := tmp_path / "arm.json").write_text(json.dumps({"version": 1} | {k: [v] * 7 for k, v in values.items()}))
