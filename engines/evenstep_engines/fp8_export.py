@@ -60,6 +60,9 @@ def _against_fp8(checkpoint: Checkpoint, settings: PolicySettings, backend: Back
         return "it has no scales for the generation tower"
     if weights.unrounded_steps >= settings.num_steps:
         return f"its diffusion_step_policy keeps the inputs of all {settings.num_steps} steps in 16 bits"
+    if weights.unrounded_steps:
+        follow = "--precision fp8 --unrounded-steps {} {}".format(*weights.unrounded_ends)
+        return f"its diffusion_step_policy keeps some steps in 16 bits; `{follow}` follows it, in more memory"
     if not backend.uses_gpu or (cuda.compute_capability() or ()) < fp8.FIRST_CAPABILITY:
         return "only a GPU of SM89 or later multiplies in FP8"
     return None

@@ -30,6 +30,11 @@ def read_json(path: Path, repeats: Callable[[str], None] = lambda key: None) -> 
     return values
 
 
+def misspelling_of(key: str, known: Sequence[str]) -> str | None:
+    """The known key that `key` is so like that its writer must have meant it."""
+    return next(iter(get_close_matches(key.lower().replace("-", "_"), known, 1, cutoff=0.85)), None)
+
+
 def unknown_key(key: str, known: Sequence[str]) -> str:
     nearest = get_close_matches(key.lower().replace("-", "_"), known, 1)
     return f"unknown key; did you mean {nearest[0]}?" if nearest else f"unknown key; the keys are {', '.join(known)}"

@@ -292,12 +292,12 @@ def test_the_runs_config_file_settles_an_export(export, tmp_path, place):
     assert (settings.prompt_format, settings.action_chunk_size, settings.conditioning_fps) == ("plain", 8, 10)
 
 
-def test_a_conversion_is_warned_of_if_it_always_opened_and_refused_if_not(tmp_path):
+def test_a_conversion_is_never_guessed_at(tmp_path):
     folder = copy(TINY_NANO, tmp_path / "converted")
     assert warnings_about(open_checkpoint(folder), {}) == warnings_about(open_checkpoint(TINY_EDGE), {}) == []
     shutil.copyfile(EXPORT / "checkpoint.json", folder / "checkpoint.json")
-    robot, captions = warnings_about(open_checkpoint(folder), {})
-    assert "--robot" in robot and "--prompt-format" in captions
+    with pytest.raises(SettingsError, match="--robot.*--prompt-format"):
+        chosen_settings(open_checkpoint(folder), {})
     config = json.loads((path := folder / "transformer/config.json").read_text())
     path.write_text(json.dumps({key: value for key, value in config.items() if key != "hidden_act"}))
     assert open_checkpoint(folder).config == open_checkpoint(TINY_NANO).config
@@ -306,12 +306,15 @@ def test_a_conversion_is_warned_of_if_it_always_opened_and_refused_if_not(tmp_pa
         chosen_settings(open_checkpoint(folder), {})
 
 
-def test_unknown_and_repeated_keys_are_warned_of(tmp_path):
+def test_a_misspelt_setting_is_refused_and_foreign_or_repeated_keys_are_warned_of(tmp_path):
     folder = copy(TINY_EDGE, tmp_path / "edited")
-    (folder / "checkpoint.json").write_text('{"policy": {"conditioning-fps": 5, "shift": 3, "shift": 4}}')
+    (folder / "checkpoint.json").write_text('{"policy": {"author": "me", "shift": 3, "shift": 4}}')
     repeated, unknown = warnings_about(open_checkpoint(folder), {})
-    assert "'shift' is there twice" in repeated
-    assert "did you mean conditioning_fps?" in unknown
+    assert "'shift' is there twice" in repeated and "'author' is ignored" in unknown
+    for key, meant in (("conditioning-fps", "conditioning_fps"), ("promt_format", "prompt_format")):
+        (folder / "checkpoint.json").write_text(json.dumps({"policy": {key: 5}}))
+        with pytest.raises(CheckpointError, match=f"did you mean {meant}"):
+            open_checkpoint(folder)
 
 
 def test_training_shards_are_refused_with_the_command_that_converts_them(tmp_path, so101):

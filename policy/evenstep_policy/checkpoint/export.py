@@ -72,7 +72,7 @@ def open_export(opening: Opening) -> Checkpoint:
     files.require_files(f"the base {base}", base, files.REQUIRED["published"])
     config, vae_config = _dimensions(path, model, base), read_vae_config(base / "vae/config.json")
     require_same_channels(base, config, vae_config)
-    stored, training = read_training(folder, strict=True, is_fine_tune=True)
+    stored, training = read_training(folder, is_fine_tune=True)
     vae_shapes = schema.encoder_shapes(vae_config)
     return Checkpoint(
         name,

@@ -53,7 +53,7 @@ def open_lerobot(opening: Opening) -> Checkpoint:
     require_values(path, vae_arguments, {"scale_factor_temporal": 4})
     encoder = vae_config(vae_arguments, path)
     require_same_channels(path, config, encoder)
-    stored, training = read_training(folder, strict=True, known=stated_by_lerobot(path, values))
+    stored, training = read_training(folder, known=stated_by_lerobot(path, values))
     if folder.name == files.LIVE and (averaged := folder.with_name(files.AVERAGED)).is_dir():
         training.notes.append(f"these are the live weights of a run that also saved averaged ones, in {averaged}")
 

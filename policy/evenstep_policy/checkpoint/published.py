@@ -12,7 +12,6 @@ from evenstep_policy.checkpoint.config import (
 from evenstep_policy.checkpoint.modelopt import open_transformer
 from evenstep_policy.checkpoint.training import read_training
 from evenstep_policy.checkpoint.weights import AbsentWeights, FileWeights
-from evenstep_policy.json_files import read_json
 
 
 def open_published(opening: Opening) -> Checkpoint:
@@ -23,8 +22,7 @@ def open_published(opening: Opening) -> Checkpoint:
     config = read_model_config(folder / "transformer/config.json")
     vae_config = read_vae_config(folder / "vae/config.json")
     require_same_channels(name, config, vae_config)
-    # A folder with hidden_act has always been served, so a doubt about it cannot become a refusal.
-    stored, training = read_training(folder, strict="hidden_act" not in read_json(folder / "transformer/config.json"))
+    stored, training = read_training(folder)
     return Checkpoint(
         name,
         folder,

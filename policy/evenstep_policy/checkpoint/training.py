@@ -7,7 +7,7 @@ from typing import Any
 
 from evenstep_policy.checkpoint.recipes import settings_of_recipe
 from evenstep_policy.errors import CheckpointError, SettingsError
-from evenstep_policy.json_files import read_json, unknown_key
+from evenstep_policy.json_files import misspelling_of, read_json, unknown_key
 from evenstep_policy.robots.built_in import BUILT_IN, DROID_DOMAINS
 from evenstep_policy.robots.choice import StoredRobot, names_a_robot
 from evenstep_policy.settings import SETTING_NAMES, PolicySettings
@@ -20,14 +20,13 @@ _MARKS_OF_TRAINING = ("checkpoint_path", "config_file", "experiment")  # null or
 @dataclass(frozen=True)
 class Training:
     is_fine_tune: bool = False  # so that the defaults of the published policies may be wrong for it
-    strict: bool = False  # whether what is unsettled is refused, rather than warned of
     other_robot: bool = False  # its recipe is for a robot that is not built in
     notes: list[str] = field(default_factory=list)  # warnings about its files
     http_only: bool = False  # its requests name their own domain, so what is unsettled stops nothing
 
     def require_settled(self, settings: PolicySettings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
         problems = self.why_not_droid(settings, stored, flags)
-        if self.strict and not self.http_only:
+        if not self.http_only:
             problems += self._unsettled(settings, stored, flags)
         if problems:
             raise SettingsError("; and ".join(dict.fromkeys(problems)))
@@ -39,7 +38,7 @@ class Training:
         found, domain = [], settings.domain_name
         if not names_a_robot(stored, flags):
             is_trained_on_another = str(stored.get("domain_name", DROID_DOMAINS[0])) not in DROID_DOMAINS
-            if domain not in DROID_DOMAINS and (self.strict or is_trained_on_another):
+            if domain not in DROID_DOMAINS and (self.is_fine_tune or is_trained_on_another):
                 mend = f"pass --robot {domain if domain in BUILT_IN else 'with a name or a file'}"
                 found.append(f"the domain {domain} is not DROID's, and nothing describes its robot; {mend}")
             elif self.other_robot and "domain_name" not in flags:
@@ -69,7 +68,7 @@ class Training:
 
 
 def read_training(
-    folder: Path, strict: bool, is_fine_tune: bool = False, known: Mapping[str, Any] | None = None
+    folder: Path, is_fine_tune: bool = False, known: Mapping[str, Any] | None = None
 ) -> tuple[dict[str, Any], Training]:
     """The stored settings: `checkpoint.json`'s own beat its recipe's, which beat those `known` from other files."""
     path, repeated = folder / "checkpoint.json", list[str]()
@@ -77,20 +76,20 @@ def read_training(
     if not isinstance(policy := content.get("policy") or {}, dict):
         raise CheckpointError(f"{path}: policy is {policy!r:.60}, need a JSON object")
     notes = [f"{path}: the key {key!r:.60} is there twice, and its last value counts" for key in repeated]
-    notes += [
-        f"{path}: policy: {key!r:.60} is ignored: {unknown_key(key, _POLICY_KEYS)}"
-        for key in policy
-        if key not in _POLICY_KEYS
-    ]
+    for key in policy:
+        if key not in _POLICY_KEYS:
+            if meant := misspelling_of(key, _POLICY_KEYS):
+                raise CheckpointError(f"{path}: policy: {key!r:.60} is no setting; did you mean {meant}?")
+            notes.append(f"{path}: policy: {key!r:.60} is ignored: {unknown_key(key, _POLICY_KEYS)}")
     try:
         recipe = settings_of_recipe(folder, content)
     except CheckpointError as error:  # what it would have settled is then asked of the flags
         recipe, notes = {}, [*notes, str(error)]
     robot = recipe.pop("robot", "")
-    if robot and strict:  # otherwise --http-port may still serve it with no robot
+    if robot:
         recipe["robot"] = StoredRobot(robot, folder)
     stored = {**(known or {}), **recipe, **policy}
     if content.get("robot") is not None:
         stored["robot"] = StoredRobot(content["robot"], folder)
     is_fine_tune = is_fine_tune or any(content.get(key) for key in _MARKS_OF_TRAINING)
-    return stored, Training(is_fine_tune, strict, robot is None, notes)
+    return stored, Training(is_fine_tune, robot is None, notes)

@@ -32,6 +32,7 @@ class Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         every_option = list(_options(ctx.find_root().command))
+        warnings = list(misspelt_variables({option.envvar for option in every_option if option.envvar}))
         with ExitStack() as stack:
             stack.enter_context(changed_environment(dict.fromkeys(port_links())))
             known = {_key(option) for option in every_option} - {"config"}
@@ -44,7 +45,7 @@ class Command(TyperCommand):
             stack.enter_context(changed_environment(_as_variables(settings, own) | {_CONFIG_VARIABLE: None}))
             rest = super().parse_args(ctx, self.rewrite(args))
             ctx.with_resource(stack.pop_all())
-        for warning in misspelt_variables({option.envvar for option in every_option if option.envvar}):
+        for warning in warnings:
             warn_before_logging(one_line(warning), ctx.params.get("log_format"))
         return rest
 

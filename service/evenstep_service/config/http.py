@@ -26,9 +26,9 @@ _NVIDIA_DEFAULTS = {
     "action_chunk_size": 16,
     "conditioning_fps": 20,
 }
-_NVIDIA_WIDTH = 7
 # At exactly these sizes NVIDIA's server leaves the tier of the shorter side for one that we do not have.
 _TIER_768 = {(1184, 880), (880, 1184), (1360, 768), (768, 1360)}
+_SAME_SHAPE = 1.1  # ratio of aspect ratios
 _CAPTION = Caption(idle_frame=True, style="http")
 _SIZE = re.compile(r"([0-9]{1,4})x([0-9]{1,4})(\+state)?")
 
@@ -79,7 +79,6 @@ class HttpSettings:
             name: value for name, value in overrides.items() if self.has_robot or name not in ROBOT_FLAGS
         }
         self.main = self.common = resolve_settings(self._family, stored, self.main_overrides)
-        self.warnings: list[str] = []  # true of every answer
         self.statistics_file: Path | None = overrides.get("action_stats_path")
         self._use_state: bool | None = self.main.history_length > 0
         self.checkpoint = checkpoint  # to load with `main_overrides`
@@ -110,6 +109,8 @@ class HttpSettings:
             raise InvalidInput("domain_name", f"got {form.domain!r}, and this server's robot has the domain {own}")
         if self.requires_state and not form.has_state:
             raise InvalidInput("state", "missing; need it, as the policy was trained with the robot's state")
+        if self.main.robot is not None:
+            _check_shape(form, self.main.robot)
         return self._settled(form)
 
     def of(self, form: Form) -> PolicySettings:
@@ -140,9 +141,9 @@ class HttpSettings:
             raise SettingsError(f"--http-port: nothing says how training wrote captions; {need}")
         normalization, width = self._normalization(stated), stated.get("raw_action_dim")
         if width is None:
-            width = len(normalization.statistics[0]) if normalization.statistics else _NVIDIA_WIDTH
             if not normalization.statistics:
-                self.warnings.append(f"nothing says how wide an action is, so it is {width}; pass --raw-action-dim")
+                raise SettingsError("--raw-action-dim: nothing says how wide an action is; need the number of values")
+            width = len(normalization.statistics[0])
         if not 1 <= width <= 256:
             raise SettingsError(f"--raw-action-dim: got {width}, need the number of values in one action")
         robot = RobotSpec(
@@ -159,12 +160,6 @@ class HttpSettings:
 
     def _normalization(self, stated: Mapping[str, Any]) -> Normalization:
         method, path = stated.get("action_normalization"), self.statistics_file
-        if method is None and path is None and not self.checkpoint.training.strict:
-            self.warnings.append(
-                "nothing says how training normalised actions, so they are the model's raw rows; "
-                "pass --action-normalization, which may be none"
-            )
-            return Normalization()
         if method not in METHODS:
             got = "nothing says how training normalised actions" if method is None else f"got {method!r:.40}"
             raise SettingsError(f"--action-normalization: {got}; need one of {', '.join(METHODS)}")
@@ -180,3 +175,11 @@ class HttpSettings:
             raise SettingsError(str(error)) from None
         except CheckpointError as error:
             raise SettingsError(f"--action-stats-path: {error}") from None
+
+
+def _check_shape(form: Form, robot: RobotSpec) -> None:
+    """Clients tile the cameras themselves, so a missing one shows only in the picture's shape."""
+    height, width = robot.cameras.size
+    if not 1 / _SAME_SHAPE < form.height / form.width * width / height < _SAME_SHAPE:
+        need = f"{robot.name} tiles {', '.join(robot.cameras.names)} into {width}x{height}"
+        raise InvalidInput("image", f"got a picture of {form.width}x{form.height}; need its shape to be as {need}")

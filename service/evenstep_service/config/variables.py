@@ -6,6 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+from evenstep_policy.errors import SettingsError
+from evenstep_policy.json_files import misspelling_of
+
 _PREFIX = "EVENSTEP_"
 # Kubernetes sets these in every pod for a Service named evenstep or evenstep-SOMETHING.
 _SERVICE_LINK = re.compile(r"\w+_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)")
@@ -27,11 +30,17 @@ def port_links() -> list[str]:
 
 
 def misspelt_variables(known: Collection[str]) -> Iterator[str]:
-    """A warning for each. None holds the value, which may be the token."""
+    """A warning for each that no command reads. Raises for a near miss, whose setting would silently not hold.
+
+    No message holds the value, which may be the token.
+    """
     endings, links = [name.removeprefix(_PREFIX) for name in known], port_links()
     for name in sorted(os.environ):
         is_foreign = name.startswith(f"{_PREFIX}TEST_") or name in links or _SERVICE_LINK.fullmatch(name)
         if name.upper().startswith(_PREFIX) and name not in known and not is_foreign:
+            ending = name[len(_PREFIX) :].upper().removesuffix("_FILE")  # as other images take their secrets
+            if meant := misspelling_of(ending, [each.lower() for each in endings]):
+                raise SettingsError(f"{name}: no command reads it; unset it, or use {variable_name(meant)}")
             closest = _PREFIX + nearest(name.upper().removeprefix(_PREFIX), endings)
             yield f"{name} is ignored, because no command reads it; the nearest is {closest}"
 

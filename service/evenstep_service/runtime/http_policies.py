@@ -16,14 +16,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MAX_FORMS = 16  # each holds its noise and its position tables, some on the device
-_SAME_SHAPE = 1.1  # ratio of aspect ratios
 
 
 class HttpPolicy(NamedTuple):
     loaded: "LoadedPolicy"
     estimates: Estimates | None  # None where it runs on the main policy's engines
     is_eager: bool
-    warnings: tuple[str, ...]
 
 
 class HttpPolicies:
@@ -75,15 +73,4 @@ class HttpPolicies:
         estimates = None
         if runner is not self._main.graphs:
             estimates = Estimates(runner.warmup_seconds, timer=runner.timer) if runner else Estimates({})
-        return HttpPolicy(loaded, estimates, runner is None, (*self.settings.warnings, *self._doubts(form)))
-
-    def _doubts(self, form: Form) -> list[str]:
-        """Clients tile the cameras themselves, so a missing one shows only in the picture's shape."""
-        if (robot := self.settings.main.robot) is None:
-            return []
-        height, width = robot.cameras.size
-        if 1 / _SAME_SHAPE < form.height / form.width * width / height < _SAME_SHAPE:
-            return []
-        need = f"{robot.name} tiles {', '.join(robot.cameras.names)} into {width}x{height}"
-        logger.warning("%s", doubt := f"got a picture of {form.width}x{form.height}, and {need}")
-        return [doubt]
+        return HttpPolicy(loaded, estimates, runner is None)

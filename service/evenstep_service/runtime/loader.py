@@ -120,8 +120,8 @@ class Loader:
         planned = settings.planned(self._http)
         if on_limit != "report" and not settings.has_robot:
             raise SettingsError(f"--on-limit {on_limit}: requests to --http-port have no limits without --robot")
-        for warning in filter(None, (*settings.warnings, settings.not_for_other_ports)):
-            logger.warning("--http-port: %s", warning)
+        if settings.not_for_other_ports:
+            logger.warning("--http-port: %s", settings.not_for_other_ports)
         source = replace(source, checkpoint=settings.checkpoint, settings=settings.main_overrides)
         policy, world = self._load_models(source, observer)
         assert policy is not None

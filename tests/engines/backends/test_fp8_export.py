@@ -170,7 +170,7 @@ def test_on_a_cpu_it_answers_as_its_dequantised_weights_do_and_says_so(export, t
         ((8, 6), None, 0, None, "runs in bf16 on dequantised weights, because only a GPU of SM89"),
         ((9, 0), "fp16", 0, "fp16", "runs in fp16 on dequantised weights, because --precision says so"),
         ((9, 0), None, 2, None, "keeps the inputs of all 4 steps in 16 bits"),
-        ((9, 0), None, 1, "fp8", "keeps the inputs of 2 steps in 16 bits, but fp8 rounds them in every step"),
+        ((9, 0), None, 1, None, "keeps some steps in 16 bits; `--precision fp8 --unrounded-steps 1 1` follows"),
         ((9, 0), "fp8", 3, "fp8", "but fp8 rounds them in every step"),
     ],
 )

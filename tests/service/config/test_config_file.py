@@ -169,11 +169,18 @@ def test_a_missing_file_is_refused(run, tmp_path):
         run("serve --checkpoint a/b", EVENSTEP_CONFIG=str(tmp_path / "absent.toml"))
 
 
-def test_a_misspelt_variable_gets_a_warning_without_its_value(run, capsys):
-    warning = "EVENSTEP_TOKN is ignored, because no command reads it; the nearest is EVENSTEP_TOKEN"
-    run("serve --checkpoint a/b", EVENSTEP_TOKN="secret")
+@pytest.mark.parametrize(("name", "meant"), [("TOKN", "TOKEN"), ("TOKEN_FILE", "TOKEN"), ("num_steps", "NUM_STEPS")])
+def test_a_misspelt_variable_is_refused_without_its_value(run, name, meant):
+    with pytest.raises(SettingsError, match=f"^EVENSTEP_{name}: .* use EVENSTEP_{meant}$") as refusal:
+        run("serve --checkpoint a/b", **{f"EVENSTEP_{name}": "secret"})
+    assert "secret" not in str(refusal.value)
+
+
+def test_any_other_variable_gets_a_warning_without_its_value(run, capsys):
+    warning = "EVENSTEP_HOME is ignored, because no command reads it; the nearest is EVENSTEP_HOST"
+    run("serve --checkpoint a/b", EVENSTEP_HOME="secret")
     assert capsys.readouterr().err == f"warning: {warning}\n"
-    run("serve --checkpoint a/b --log-format json", EVENSTEP_TOKN="secret")
+    run("serve --checkpoint a/b --log-format json", EVENSTEP_HOME="secret")
     assert json.loads(capsys.readouterr().err)["message"] == warning
 
 

@@ -174,7 +174,7 @@ def test_a_robot_has_one_domain_and_one_shape_of_picture(robot):
     status, reply = robot.call("/predict", SMALL | {"domain_name": "umi"}, tls=robot.tls)
     assert status == 400 and "robot has the domain libero" in reply["error"]
     _, reply = robot.call("/predict_batch", {"items": [SMALL | {"image": encoded(PIXELS[:, :32])}]}, tls=robot.tls)
-    assert "libero tiles agentview, wrist into 512x256" in reply["warnings"]
+    assert "libero tiles agentview, wrist into 512x256" in reply["error"]
 
 
 def test_video_reload_drain_and_replay(robot):

@@ -20,6 +20,7 @@ from tests.support.cases import CONFORMANCE
 from tests.support.http_cases import encoded
 
 JSON = {"prompt_format": "json"}
+RAW = JSON | {"raw_action_dim": 10, "action_normalization": "none"}
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +35,10 @@ def statistics(tmp_path):
 
 
 def test_nvidias_defaults_hold_on_this_port_alone(nano):
-    http = HttpSettings(nano, JSON | {"raw_action_dim": 10, "action_normalization": "none"})
+    http = HttpSettings(nano, RAW)
     ours = http.of(Form(256, 512, "libero"))
     assert (ours.num_steps, ours.guidance, ours.action_chunk_size, ours.conditioning_fps) == (30, 1, 16, 20)
-    assert http.main == resolve_settings("nano", {}, JSON) and not http.warnings
+    assert http.main == resolve_settings("nano", {}, JSON)
 
 
 def test_the_checkpoint_may_settle_caption_normalisation_and_state(nano, statistics):
@@ -48,9 +49,11 @@ def test_the_checkpoint_may_settle_caption_normalisation_and_state(nano, statist
         http.checked(Form(256, 512, "libero"))
 
 
-def test_nothing_is_guessed_in_silence(nano, statistics):
+def test_nothing_is_guessed(nano, statistics):
     for flags, named in (
         ({}, "--format-prompt-as-json"),
+        (JSON, "--action-normalization: nothing says"),
+        (JSON | {"action_normalization": "none"}, "--raw-action-dim: nothing says"),
         (JSON | statistics, "--action-normalization: nothing says"),
         (JSON | {"action_normalization": "minmax"}, "--action-stats-path: missing"),
         (JSON | statistics | {"action_normalization": "none"}, "--action-stats-path: the normalisation is none"),
@@ -58,10 +61,6 @@ def test_nothing_is_guessed_in_silence(nano, statistics):
     ):
         with pytest.raises(SettingsError, match=named):
             HttpSettings(nano, flags)
-    with pytest.raises(SettingsError, match="--action-normalization: nothing says"):
-        HttpSettings(replace(nano, training=replace(nano.training, strict=True)), JSON)
-    normalization, width = HttpSettings(nano, JSON).warnings
-    assert "--action-normalization" in normalization and "--raw-action-dim" in width
 
 
 @pytest.mark.parametrize("robot", [{}, {"robot": "droid"}])
@@ -73,13 +72,13 @@ def test_droid_refuses_statistics(statistics, robot):
 @pytest.mark.parametrize("sizes", ["512", "512x256+video", "1360x768", "2000x1000"])
 def test_sizes_that_cannot_be_served(nano, sizes):
     with pytest.raises(SettingsError, match="--http-sizes"):
-        HttpSettings(nano, JSON).planned(HttpOptions(0, sizes))
+        HttpSettings(nano, RAW).planned(HttpOptions(0, sizes))
 
 
 def test_only_recent_forms_are_kept(nano, tmp_path):
     options = EngineOptions("torch", cache_dir=tmp_path)
     main = load_policy(nano, JSON, options, warm=False)
-    policies = HttpPolicies(HttpSettings(nano, JSON), main, Variants(main, options, [], Observer(), run_here))
+    policies = HttpPolicies(HttpSettings(nano, RAW), main, Variants(main, options, [], Observer(), run_here))
     forms = [Form(32, 32 + index, "libero") for index in range(MAX_FORMS + 1)]
     made = [policies.get(form) for form in forms]
     assert len({policy.loaded.fingerprint for policy in made}) == len(forms)

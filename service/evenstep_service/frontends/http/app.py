@@ -48,7 +48,6 @@ class _Item:
     ) -> None:
         self._service, self._message, self._with_video, self._batched = service, message, with_video, batched
         self._requests: list[Request] = []
-        self.warnings: tuple[str, ...] = ()
 
     async def choose(self, model: ServedModel) -> ServedModel:
         assert model.http is not None
@@ -59,7 +58,6 @@ class _Item:
         seed = (self._service.options.seed or 0) if request.seed is None else request.seed
         self._requests.append(replace(request, seed=seed, return_video=self._with_video))
         self._service.metrics.eager_requests.inc(policy.is_eager)
-        self.warnings = policy.warnings
         return model.answering_as(policy)
 
     def read(self) -> Request:
@@ -111,7 +109,7 @@ class _Routes:
     async def _predict(self, message: Json, size: int, connection: Hashable) -> Json:
         item = _Item(self._service, message, self._service.options.decode_video)
         reply = await self._service.infer(item.read, size, wait=True, choose=item.choose, connection=connection)
-        answer = {"action": reply.actions.tolist(), "warnings": _warnings([item], [reply])}
+        answer = {"action": reply.actions.tolist(), "warnings": _warnings([reply])}
         answer |= {"policy_fingerprint": reply.policy_fingerprint}
         return (
             answer
@@ -130,7 +128,7 @@ class _Routes:
             if isinstance(outcome, ServingError):
                 raise ServingError(outcome.reason, _text(outcome), f"items[{index}]")
             replies.append(outcome)
-        return {"actions": [reply.actions.tolist() for reply in replies], "warnings": _warnings(items, replies)}
+        return {"actions": [reply.actions.tolist() for reply in replies], "warnings": _warnings(replies)}
 
     def _screen(self, http: HttpRequest) -> None:
         if refusal := self._access.check_headers(http.headers.getlist):
@@ -248,9 +246,8 @@ def _text(failure: ServingError) -> str:
     return str(ServingError(failure.reason, failure.problem, _FIELDS.get(failure.field or "", failure.field)))
 
 
-def _warnings(items: list[_Item], replies: list[Reply]) -> str:
-    texts = [text for item in items for text in item.warnings]
-    texts += [str(each) for reply in replies for each in (*reply.warnings, *reply.violations)]
+def _warnings(replies: list[Reply]) -> str:
+    texts = [str(each) for reply in replies for each in (*reply.warnings, *reply.violations)]
     return "; ".join(dict.fromkeys(texts))
 
 
