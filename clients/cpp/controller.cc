@@ -150,6 +150,7 @@ void ExecuteOneChunk(evenstep::PolicyClient& client, const evenstep::InferOption
   const evenstep::Chunk chunk = client.Infer(arm.Observe(arm.pose()), options);
   RequireJointPositions(chunk.actions.space, chunk.actions.width);
   for (const std::string& warning : chunk.warnings) std::cerr << "warning: " << warning << '\n';
+  if (chunk.AllCamerasAreBlank()) throw std::runtime_error("every camera is blank, so the actions are not executed");
   for (const std::string& violation : chunk.limit_violations) {
     std::cerr << (chunk.clamped ? "clamped: " : "warning: ") << violation << '\n';
   }

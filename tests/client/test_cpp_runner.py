@@ -73,7 +73,7 @@ def test_it_does_as_python_does_in_random_lives(folder):
         assert_same(outcomes, play_in_python(scenario), scenario.name)
         assert counts == NOTHING_FORBIDDEN
         seen = seen.union(*(each.flags for each in outcomes))
-    assert seen == {"ask", "new", "hold", "error", "fatal", "needs_resume", "stopped"}
+    assert seen == {"ask", "new", "hold", "error", "fatal", "needs_resume", "stopped", "warned"}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 
 from evenstep_client import ChunkRunner, PolicyError
-from evenstep_client.protocol.messages import COMMITTED, EEF_POS, EEF_QUAT, JOINTS, STATE
+from evenstep_client.protocol.messages import ALL_BLANK, COMMITTED, EEF_POS, EEF_QUAT, JOINTS, STATE
 
 FILE = Path(__file__).parents[1] / "data/runner/scenarios.toml"
 LIMITS = ("lowest", "highest", "max_velocity", "max_jump")
@@ -25,6 +25,7 @@ class Answer:
     space: str
     rate_hz: float
     columns: list
+    blank: bool
 
 
 @dataclass
@@ -78,9 +79,9 @@ def _read_scenario(name, answers, ticks, space="absolute", options=None):
     return scenario
 
 
-def _read_answer(space, delay=0, error=None, first=(), step=0, count=0, rate_hz=10, columns=()):
+def _read_answer(space, delay=0, error=None, first=(), step=0, count=0, rate_hz=10, columns=(), blank=False):
     rows = None if error else np.add(first, np.arange(count)[:, None] * np.array(step)).astype(np.float32)
-    return Answer(delay, error, rows, space, rate_hz, list(columns))
+    return Answer(delay, error, rows, space, rate_hz, list(columns), blank)
 
 
 def _numbers(text):
@@ -96,25 +97,37 @@ def random_scenario(seed, length=250):
     def pick(*choices):
         return choices[random.integers(len(choices))]
 
-    def columns():
+    def layout():
         start = int(random.integers(min(width, 3)))
-        size = 3 - start if space == "midtrain" else width - start
+        named = pick({}, {"name": "Gripper"}, {"name": "quat"}) if space == "absolute" else {}
+        return pick(
+            [], *[[{**named, "start": start, "width": 3 - start if space == "midtrain" else width - start}]] * 3
+        )
+
+    def limited(columns):
         spans = {"lowest": (-1.5, -0.5), "highest": (0.5, 1.5), "max_velocity": (0.5, 4), "max_jump": (0.05, 0.6)}
-        limits = {name: random.uniform(*span, size).tolist() for name, span in spans.items() if pick(True, False)}
-        named = pick({}, {"name": "Gripper"}) if space == "absolute" else {}
-        return pick([], [{**named, "start": start, "width": size, **limits}])
+        spans = {name: span for name, span in spans.items() if pick(True, False)}
+        return [each | {k: random.uniform(*v, each["width"]).tolist() for k, v in spans.items()} for each in columns]
+
+    usual = layout()
 
     def answer():
         failures = [["UNAVAILABLE", "UNAVAILABLE"]] * 3 + [["INVALID_ARGUMENT", "INVALID_INPUT"]]
         rows = random.normal(0, 0.7, width) + random.normal(0, 0.1, (pick(1, 5, 16, 32, 32), width)).cumsum(0)
         delay, error = pick(0, 1, 2, 3, 5, 9, 9, 17, 30), pick(*failures, *[None] * 20)
-        return Answer(delay, error, rows.astype(np.float32), space, 15, columns())
+        columns = limited(pick(*[usual] * 30, [each | {"unit": "degree"} for each in usual]))
+        return Answer(delay, error, rows.astype(np.float32), space, 15, columns, random.random() < 0.05)
 
     options = {"blend_ticks": pick(0, 1, 4, 9), "replan_ticks": pick(None, None, 1, 10), "commit": pick(True, False)}
-    options |= {"max_age_ticks": pick(None, 12, 75), "hold_after_ticks": pick(None, None, 15), "limits": columns()}
+    options |= {
+        "max_age_ticks": pick(None, 12, 75),
+        "hold_after_ticks": pick(None, None, 15),
+        "limits": limited(layout()),
+    }
     steps, seconds, pose = [], 0.0, pick([], *[random.normal(0, 0.7, width).tolist()] * 3)
-    for _ in range(length):
-        seconds += pick(*[1 / 15] * 60, 0.31, 0.31, 3.01)
+    hurry = pick(0, 100)
+    for tick in range(length):
+        seconds += 0.031 if hurry - 20 <= tick < hurry else pick(*[1 / 15] * 60, 0.31, 0.31, 3.01)
         pose = (pose + random.normal(0, pick(0, 0, 0.2), len(pose))).tolist()
         chances = zip(METHODS, (0.03, 0.04, 0.02, 0.15, 0.01), strict=True)
         steps.append(Step(seconds, [name for name, chance in chances if random.random() < chance], pose))
@@ -150,6 +163,7 @@ class _Server(Executor):
                 future.set_exception(PolicyError(grpc.StatusCode[answer.error[0]], "scripted", answer.error[1]))
             else:
                 reply = {"actions": answer.rows, "action_space": answer.space, "rate_hz": answer.rate_hz}
+                reply["warnings"] = f"of something else; {ALL_BLANK}: scripted" if answer.blank else ""
                 future.set_result(reply | {"policy_id": "p", "columns": json.dumps(placed(answer.columns))})
 
 
@@ -180,7 +194,7 @@ def _step(runner, observation):
     except (PolicyError, ValueError):
         return Outcome({"fatal"})
     flags = {"new": tick.new_chunk, "hold": tick.holding, "error": tick.error is not None}
-    flags |= {"needs_resume": tick.needs_resume, "stopped": tick.stopped}
+    flags |= {"needs_resume": tick.needs_resume, "stopped": tick.stopped, "warned": tick.warnings}
     action = [] if tick.action is None else tick.action
     return Outcome({name for name, holds in flags.items() if holds}, action, tick.ahead.ravel())
 

@@ -10,6 +10,7 @@ namespace {
 
 constexpr std::size_t kRejoinTicks = 15;  // to reach a robot that is not where its chunk begins, with no top speed
 constexpr double kInside = 1 - 1e-4;      // of a limit, so that rounding to float32 cannot cross it
+constexpr double kStallSlack = 1.5;       // of how far a value was short of its target when a hold began
 
 double Clip(double value, double lowest, double highest) { return std::min(std::max(value, lowest), highest); }
 
@@ -81,17 +82,15 @@ void Rejoin(const Seam& seam, const double* start, const double* expected) {
   }
 }
 
-// Follows one value of the rows from `previous`, never further or faster than both the limits and the chunk itself
-// go. So a fade that is too steep takes longer, and once it has caught up the chunk's rows pass unchanged.
-void Bound(const Seam& seam, std::size_t at, double previous, double first_move = 0) {
+// Follows one value of the rows from `previous` as closely as range and speed allow. Once it has caught up, they pass.
+void Bound(const Seam& seam, std::size_t at, double previous, double reach) {
   const Rows sent = Sent(seam);
   const Limit& limit = seam.limits[at];
-  for (std::size_t index = 0; index < sent.count; ++index) {
-    const double own = sent[index][at];
-    const double reach = std::max(limit.step * kInside, index ? std::abs(own - sent[index - 1][at]) : first_move);
+  const bool turns = limit.turns && seam.space == ActionSpace::kAbsolute;  // q would fade to -q through zero
+  for (std::size_t index = 0; index < sent.count; ++index, reach = limit.step) {
     double& value = seam.out[index * sent.width + at];
-    value = Clip(value, std::min(limit.lowest, own), std::max(limit.highest, own));
-    if (std::abs(value - previous) > reach) value = previous + std::copysign(reach, value - previous);
+    value = Clip(turns ? sent[index][at] : value, limit.lowest, limit.highest);
+    if (std::abs(value - previous) > reach) value = previous + std::copysign(reach * kInside, value - previous);
     previous = value;
   }
 }
@@ -102,34 +101,38 @@ void Seam::FromPlan(const double* last, Rows old) const noexcept {
   CopySent(*this);
   if (!old.count) old = skip ? CarryOn(last, RowBefore(*this), Sent(*this), space, scratch) : Still(*this, last);
   FadeIn(*this, old, fade_ticks);
-  for (std::size_t at = 0; at < chunk.width; ++at) {
-    Bound(*this, at, last[at], std::abs(chunk[skip][at] - RowBefore(*this)[at]));
-  }
+  for (std::size_t at = 0; at < chunk.width; ++at) Bound(*this, at, last[at], limits[at].step);
 }
 
 void Seam::FromStart(double* seen, double* pose) const noexcept {
   CopySent(*this);
   for (std::size_t at = 0; at < chunk.width; ++at) {
-    if (std::isnan(seen[at])) seen[at] = chunk[0][at];
-    if (std::isnan(pose[at])) pose[at] = chunk[0][at];
+    const double first = Clip(chunk[0][at], limits[at].lowest, limits[at].highest);
+    if (std::isnan(seen[at])) seen[at] = first;
+    if (std::isnan(pose[at])) pose[at] = first;
   }
-  if (std::equal(seen, seen + chunk.width, pose)) return;
-  Rejoin(*this, pose, seen);
+  if (!std::equal(seen, seen + chunk.width, pose)) Rejoin(*this, pose, seen);
+  bool may_lead = true;
+  for (std::size_t at = 0; at < chunk.width; ++at) may_lead &= std::abs(out[at] - pose[at]) <= limits[at].jump;
   for (std::size_t at = 0; at < chunk.width; ++at) {
-    const double jump = std::isinf(limits[at].jump) ? 0 : limits[at].jump * kInside;
-    Bound(*this, at, pose[at], std::max(jump, std::abs(chunk[0][at] - seen[at])));
+    Bound(*this, at, pose[at], may_lead ? limits[at].jump : std::min(limits[at].jump, limits[at].step));
   }
 }
 
-void Seam::FromRest(const double* last, double* pose) const noexcept {
+void Seam::FromRest(const double* last, double* pose, const double* held) const noexcept {
   CopySent(*this);
   if (std::all_of(pose, pose + chunk.width, [](double value) { return std::isnan(value); })) {
     FadeIn(*this, Still(*this, last), fade_ticks);
-    for (std::size_t at = 0; at < chunk.width; ++at) Bound(*this, at, last[at]);
+    for (std::size_t at = 0; at < chunk.width; ++at) Bound(*this, at, last[at], limits[at].step);
     return;
   }
   double* start = SpareRow(*this);
   for (std::size_t at = 0; at < chunk.width; ++at) {
+    if (held && space != ActionSpace::kEndEffectorPose) {  // a part of a quaternion says nothing
+      // What was short of its target all along, as fingers on an object are, was not moved there.
+      const double gap = pose[at] - last[at], first_gap = held[at] - last[at];
+      if (gap * first_gap > 0 && std::abs(gap) <= kStallSlack * std::abs(first_gap)) pose[at] = last[at];
+    }
     if (std::isnan(pose[at])) pose[at] = last[at];
     const double jump = limits[at].jump;  // the whole of it, since `last` may itself have been clipped to just inside
     const bool trails = std::isfinite(jump) && std::abs(last[at] - pose[at]) <= jump;  // which is not being moved
@@ -140,7 +143,7 @@ void Seam::FromRest(const double* last, double* pose) const noexcept {
   for (std::size_t at = 0; at < chunk.width; ++at) {
     const double jump = limits[at].jump * kInside;
     out[at] = Clip(out[at], pose[at] - jump, pose[at] + jump);
-    Bound(*this, at, start[at]);
+    Bound(*this, at, start[at], limits[at].step);
   }
 }
 
@@ -150,6 +153,15 @@ void Brake(const double* last, Rows plan, std::size_t ticks, ActionSpace space, 
     const std::size_t next = std::min(static_cast<std::size_t>(travel), plan.count - 1);
     std::copy_n(last, plan.width, out);
     Between(next ? plan[next - 1] : last, plan[next], travel - next, plan.width, space, out);
+  }
+}
+
+void CutMotions(Rows rows, const Limit* limits, double* out) noexcept {
+  for (std::size_t index = 0; index < rows.count; ++index) {
+    for (std::size_t at = 0; at < rows.width; ++at) {
+      const double value = rows[index][at], lowest = limits[at].lowest, highest = limits[at].highest;
+      *out++ = lowest <= 0 && 0 <= highest ? Clip(value, lowest, highest) : value;
+    }
   }
 }
 

@@ -21,14 +21,19 @@ struct Seam {
   // For a robot that got the row `last` a tick ago, and would have gone on with `old`.
   void FromPlan(const double* last, Rows old) const noexcept;
 
-  // An episode's first chunk, which is left as it is unless the robot has moved since it was `seen`.
+  // An episode's first chunk, for a robot that may have moved since it was `seen`. The first row may lead the pose by a
+  // jump. One that asks for more gets no lead, and is approached at top speed.
   void FromStart(double* seen, double* pose) const noexcept;
 
-  // For a robot that has had no new row since `last`, and may have been moved.
-  void FromRest(const double* last, double* pose) const noexcept;
+  // For a robot that has had no new row since `last`, and may have been moved from where it was first `held`, which
+  // may be null.
+  void FromRest(const double* last, double* pose, const double* held) const noexcept;
 };
 
 // Writes `ticks` rows to follow `last` along `plan`, each a smaller part of a step. DROID's gripper stays as it is.
 void Brake(const double* last, Rows plan, std::size_t ticks, ActionSpace space, double* out) noexcept;
+
+// Shortens motions to their range, unless that is without 0: clipping would then invent a motion.
+void CutMotions(Rows rows, const Limit* limits, double* out) noexcept;
 
 }  // namespace evenstep::internal

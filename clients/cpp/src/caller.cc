@@ -40,6 +40,12 @@ void CheckChunk(const Chunk& chunk, const RunnerOptions& options) {
           ", but the runner was made for ", rate_hz);
 }
 
+std::string Joined(const std::vector<std::string>& sentences) {
+  std::string text;
+  for (const std::string& each : sentences) text += (text.empty() ? "" : "; ") + each;
+  return text;
+}
+
 }  // namespace
 
 Caller::Caller(Policy& policy, Observe observe, const RunnerOptions& options)
@@ -123,15 +129,16 @@ void Caller::Infer(Call& call) {
   options.cancel = &call.cancel;
   call.chunk = policy_.Infer(observation, options);
   CheckChunk(call.chunk, options_);
-  if (AreTargets(call.chunk.actions.space)) {
-    std::vector<Column> columns = call.chunk.columns;
-    columns.insert(columns.end(), options_.limits.begin(), options_.limits.end());
-    try {
-      call.limits = RowLimits(columns, call.chunk.actions.width, call.chunk.rate_hz);
-    } catch (const std::invalid_argument& error) {
-      Require(false, error.what());
-    }
+  std::vector<Column> columns = call.chunk.columns;
+  columns.insert(columns.end(), options_.limits.begin(), options_.limits.end());
+  try {
+    call.limits = RowLimits(columns, call.chunk.actions.width, call.chunk.rate_hz);
+  } catch (const std::invalid_argument& error) {
+    Require(false, error.what());
   }
+  call.layout = LayoutOf(call.chunk.columns);
+  call.warnings = Joined(call.chunk.warnings);
+  call.limit_violations = Joined(call.chunk.limit_violations);
   Warn(call.chunk.warnings);
 }
 

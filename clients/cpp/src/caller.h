@@ -24,7 +24,8 @@ struct Call {
 
   std::optional<Failure> failure;  // or else:
   Chunk chunk;                     // sound in itself, and of the size and kind that the options allow
-  std::vector<Limit> limits;       // for targets
+  std::vector<Limit> limits;
+  std::string layout, warnings, limit_violations;  // the chunk's, each as one text
 };
 
 class Caller {

@@ -29,8 +29,9 @@ inline bool MayPass(const Failure& failure) noexcept {
                           StatusCode::kCancelled, StatusCode::kInternal}) {
     if (failure.code == code) return true;
   }
-  const std::string_view reason = failure.reason;  // other noise or another server may do
-  return reason == "QUEUE_FULL" || reason == "LIMIT_EXCEEDED" || reason == "POLICY_MISMATCH";
+  const std::string_view reason = failure.reason;  // other noise, another server or the next picture may do
+  return reason == "QUEUE_FULL" || reason == "LIMIT_EXCEEDED" || reason == "POLICY_MISMATCH" ||
+         reason == "CAMERAS_BLANK";
 }
 
 }  // namespace evenstep::internal

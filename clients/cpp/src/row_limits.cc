@@ -33,12 +33,14 @@ void CheckColumn(const Column& column) {
   CheckLimit("max_jump", column.max_jump, column.width, true);
 }
 
-// One or two fingers. A wider column, such as "gripper_pose", is where the hand is.
-bool IsGripper(const Column& column) {
+bool IsNamed(const Column& column, const char* word) {
   std::string name = column.name;
   std::transform(name.begin(), name.end(), name.begin(), [](unsigned char each) { return std::tolower(each); });
-  return name.find("gripper") != std::string::npos && column.width <= 2;
+  return name.find(word) != std::string::npos;
 }
+
+// One or two fingers. A wider column, such as "gripper_pose", is where the hand is.
+bool IsGripper(const Column& column) { return IsNamed(column, "gripper") && column.width <= 2; }
 
 }  // namespace
 
@@ -53,7 +55,7 @@ std::vector<Column> CheckedColumns(std::vector<Column> columns) {
 }
 
 std::vector<Limit> RowLimits(const std::vector<Column>& columns, std::size_t width, double rate_hz) {
-  std::vector<Limit> row(width, {-kNoLimit, kNoLimit, kNoLimit, kNoLimit, false});
+  std::vector<Limit> row(width, {-kNoLimit, kNoLimit, kNoLimit, kNoLimit, false, false});
   for (const Column& column : columns) {
     CheckColumn(column);
     if (column.start > width || column.width > width - column.start) {
@@ -63,6 +65,7 @@ std::vector<Limit> RowLimits(const std::vector<Column>& columns, std::size_t wid
     for (std::size_t at = 0; at < column.width; ++at) {
       Limit& limit = row[column.start + at];
       limit.grips = limit.grips || IsGripper(column);
+      limit.turns = limit.turns || (IsNamed(column, "quat") && column.width == 4);
       if (!column.lowest.empty()) limit.lowest = std::max(limit.lowest, column.lowest[at]);
       if (!column.highest.empty()) limit.highest = std::min(limit.highest, column.highest[at]);
       if (!column.max_velocity.empty()) limit.step = std::min(limit.step, column.max_velocity[at] / rate_hz);
@@ -74,6 +77,15 @@ std::vector<Limit> RowLimits(const std::vector<Column>& columns, std::size_t wid
     limit.grips = limit.grips && std::isinf(limit.jump);
   }
   return row;
+}
+
+std::string LayoutOf(const std::vector<Column>& columns) {
+  std::string layout;
+  for (const Column& each : columns) {
+    layout += Text(layout.empty() ? "" : ", ", each.name, " (", each.width, ", ",
+                   each.unit.empty() ? "no unit" : each.unit, ")");
+  }
+  return layout;
 }
 
 bool PoseFits(std::size_t size, ActionSpace space, std::size_t width) noexcept {

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <string_view>
 #include <utility>
 
 #include "blend.h"
@@ -28,6 +29,12 @@ constexpr Ticks kMaxRetryPauseTicks = 8;
 constexpr Ticks kNever = std::numeric_limits<Ticks>::max();
 constexpr double kUsualRateHz = 15;  // DROID's, until the caller or the server says
 constexpr long long kMaxRows = 4096, kMaxWidth = 256;  // of a message
+constexpr double kPaceSlack = 1.05;  // for a period that was rounded, and so that a loop loses what it gained
+constexpr double kEarlyTicks = 2, kMostEarlyTicks = 2.5;  // the second is capped so that a hold ends soon
+
+using Sentences = std::array<char, sizeof Failure::message>;
+
+void Keep(const std::string& text, Sentences& kept) { kept[text.copy(kept.data(), kept.size() - 1)] = 0; }
 
 struct Moment {
   Ticks tick = 0;
@@ -50,7 +57,11 @@ struct Episode {
   Ticks retry_tick = 0, retry_pause = 1;
   bool moving = false, may_hold = false, needs_resume = false, new_chunk = false, stopped = false;
   bool outdated = false;  // the plan is to be replaced as soon as may be
+  bool held = false;      // the pose at the first tick without a new row is known
+  double gained = 0;      // ticks that the loop is ahead of its clock
   std::optional<Failure> error;
+  std::optional<std::size_t> layout;  // a hash, since the text may be of any length
+  Sentences layout_text{}, warnings{}, limit_violations{};
 };
 
 void CheckRange(const char* name, std::optional<long long> value, long long lowest, long long highest = kNever) {
@@ -73,6 +84,21 @@ RunnerOptions Checked(RunnerOptions options) {
   return options;
 }
 
+std::optional<std::size_t> HashOf(std::string_view text) {
+  return text.empty() ? std::nullopt : std::optional(std::hash<std::string_view>()(text));
+}
+
+std::optional<Failure> OutOfRange(Rows rows, const std::vector<internal::Limit>& limits) {
+  for (std::size_t at = 0; at < rows.count * rows.width; ++at) {
+    const internal::Limit& limit = limits[at % rows.width];
+    if (limit.lowest <= rows.data[at] && rows.data[at] <= limit.highest) continue;
+    return Failed(StatusCode::kFailedPrecondition, "LIMIT_EXCEEDED",
+                  "value %zu would be %g, and cannot be kept within %g to %g", at % rows.width + 1, rows.data[at],
+                  limit.lowest, limit.highest);
+  }
+  return std::nullopt;
+}
+
 Ticks OrNever(std::optional<int> ticks) { return ticks ? *ticks : kNever; }
 
 }  // namespace
@@ -89,7 +115,10 @@ class ChunkRunner::State : Episode {
     fatal_ = false;
     DropWhatIsOld(before);
     Collect();
-    if (!fatal_ && ShouldAsk()) {
+    const bool too_fast = !fatal_ && KeepsGaining(now_.seconds - before.seconds);
+    if (too_fast) {
+      DropPlan();
+    } else if (!fatal_ && ShouldAsk()) {
       Ask();
       Collect();
     }
@@ -100,7 +129,9 @@ class ChunkRunner::State : Episode {
     tick.rate_hz = rate_hz_;
     tick.needs_resume = needs_resume;
     tick.stopped = stopped;
-    tick.error = error ? &*error : nullptr;
+    tick.error = too_fast ? &too_fast_ : error ? &*error : nullptr;
+    tick.warnings = warnings.data();
+    tick.limit_violations = limit_violations.data();
     tick.fatal = fatal_;
     return tick;
   }
@@ -119,6 +150,9 @@ class ChunkRunner::State : Episode {
     new_chunk = false;
     if (moving && plan.count && AreTargets(space_)) {
       internal::Brake(last_.data(), plan, options_.blend_ticks, space_, next_plan_.data());
+      for (std::size_t at = 0; space_ == ActionSpace::kAbsolute && at < options_.blend_ticks * width; ++at) {
+        if (limits_[at % width].turns) next_plan_[at] = last_[at % width];  // its quaternions are never faded
+      }
       TakeNextPlan(options_.blend_ticks, width);
     } else {
       plan = {};
@@ -153,6 +187,25 @@ class ChunkRunner::State : Episode {
     return std::max(now_.tick - since.tick, static_cast<Ticks>(by_clock));
   }
 
+  // Whether the loop is too fast. Lateness earns no credit: catching up would speed the arm. A loop may poll for its
+  // first row, a clock that stands still is not real time, and no `max_age_ticks` is how a simulator turns that off.
+  bool KeepsGaining(double seconds) {
+    if (width && seconds > 0 && (options_.clock || options_.max_age_ticks)) {
+      gained = std::clamp(gained + 1 - seconds * rate_hz_ * kPaceSlack, 0.0, kMostEarlyTicks);
+    }
+    return gained > kEarlyTicks;
+  }
+
+  void DropPlan() {
+    plan = {};
+    moving = new_chunk = false;
+  }
+
+  void NoteHold() {
+    if (!may_hold || std::exchange(held, true)) return;
+    for (std::size_t at = 0; at < width; ++at) held_[at] = at < pose_size_ ? pose_[at] : std::nan("");
+  }
+
   Ticks RowsLeft() const { return static_cast<Ticks>(plan.count); }
   Ticks LongestDelay() const { return *std::max_element(delays_.begin(), delays_.end()); }
 
@@ -174,6 +227,9 @@ class ChunkRunner::State : Episode {
     if (moving) {
       Execute(1, now_);
       may_hold = AreTargets(space_);  // a repeated motion would not stop
+      held = false;
+    } else {
+      NoteHold();
     }
     tick.action = moving || may_hold ? last_.data() : nullptr;
     tick.ahead = plan.count ? plan.data : nullptr;
@@ -189,8 +245,7 @@ class ChunkRunner::State : Episode {
       const bool paused = Age(previous_step) > std::fmin(std::fmax(chunk_size, rate_hz_), max_age_);
       const Ticks lateness = Age(observed) - (executed - executed_before);
       if (paused || (plan.count && lateness > max_age_)) {
-        plan = {};
-        moving = false;
+        DropPlan();
         may_hold = may_hold && !paused;
       }
     }
@@ -277,6 +332,11 @@ class ChunkRunner::State : Episode {
       return Failed(StatusCode::kUnknown, internal::kInvalidReply, "rate_hz: got %g after %g; call Reset() first",
                     call.chunk.rate_hz, rate_hz_);
     }
+    if (width && layout && layout != HashOf(call.layout)) {
+      return Failed(StatusCode::kUnknown, internal::kInvalidReply,
+                    "columns: got %.400s after %.400s; call Reset() first",
+                    call.layout.empty() ? "none" : call.layout.c_str(), layout_text.data());
+    }
     for (std::size_t size : {call.pose.size(), pose_size_}) {
       if (AreTargets(actions.space) && !internal::PoseFits(size, actions.space, actions.width)) {
         return Failed(StatusCode::kInvalidArgument, "INVALID_INPUT", "pose: got %zu values, need a row's %zu or none",
@@ -293,14 +353,25 @@ class ChunkRunner::State : Episode {
     space_ = actions.space;
     rate_hz_ = call.chunk.rate_hz;
     if (const Ticks age = Age(request.sent); age > max_age_) return TooOld("dropped an answer that came", age);
+    Keep(call.warnings, warnings);
+    Keep(call.limit_violations, limit_violations);
+    if (call.chunk.AllCamerasAreBlank()) {
+      DropPlan();
+      return Failed(StatusCode::kFailedPrecondition, "CAMERAS_BLANK",
+                    "every camera is blank, so the policy's answer is not used");
+    }
+    std::copy(call.limits.begin(), call.limits.end(), limits_.begin());
     // Ticks spent still skip nothing: a motion dropped for them would leave the robot short of where the rest begin.
     const Rows chunk{actions[0], actions.rows(), actions.width};
     const std::size_t skip = std::min<std::size_t>(executed - request.executed, chunk.count);
     if (skip < chunk.count && AreTargets(space_)) {
       Join(call, chunk, skip);
     } else {
-      std::copy(chunk[skip], chunk[chunk.count], next_plan_.begin());
+      internal::CutMotions(chunk.From(skip), call.limits.data(), next_plan_.data());
     }
+    if (auto breach = OutOfRange({next_plan_.data(), chunk.count - skip, chunk.width}, call.limits)) return breach;
+    layout = HashOf(call.layout);
+    Keep(call.layout, layout_text);
     TakeNextPlan(chunk.count - skip, chunk.width);
     chunk_size = static_cast<Ticks>(chunk.count);
     new_chunk = plan.count > 0;
@@ -318,8 +389,9 @@ class ChunkRunner::State : Episode {
     for (std::size_t at = 0; at < chunk.width; ++at) {  // it may have been moved during the wait
       if (std::isnan(present_[at])) present_[at] = seen_[at];
     }
-    if (width) return seam.FromRest(last_.data(), present_.data());
-    seam.FromStart(seen_.data(), present_.data());
+    if (!width) return seam.FromStart(seen_.data(), present_.data());
+    NoteHold();
+    seam.FromRest(last_.data(), present_.data(), held ? held_.data() : nullptr);
   }
 
   std::vector<double> RoomFor(std::size_t rows) const { return std::vector<double>(rows * options_.max_width); }
@@ -328,7 +400,11 @@ class ChunkRunner::State : Episode {
   const Ticks max_age_ = OrNever(options_.max_age_ticks);
   std::vector<double> plan_ = RoomFor(options_.max_rows), next_plan_ = plan_;
   std::vector<double> scratch_ = RoomFor(options_.max_rows + 1);
-  std::vector<double> last_ = RoomFor(1), seen_ = last_, present_ = last_;
+  std::vector<double> last_ = RoomFor(1), seen_ = last_, present_ = last_, held_ = last_;
+  std::vector<internal::Limit> limits_ = std::vector<internal::Limit>(options_.max_width);  // of the last chunk
+  const Failure too_fast_ = Failed(StatusCode::kFailedPrecondition, "LOOP_TOO_FAST",
+                                   "Step is called faster than the policy's rate. A simulator that runs faster than "
+                                   "real time should pass its own clock");
   ActionSpace space_ = options_.action_space.value_or(ActionSpace::kJointPosition);
   double rate_hz_ = options_.rate_hz.value_or(kUsualRateHz);
   Moment now_{0, Clock()};

@@ -36,6 +36,7 @@ auto List(Read read) {
 Column ReadColumn() {
   Column column;
   column.name = Word();
+  column.unit = Word();
   column.start = Number();
   column.width = Number();
   for (auto* limit : {&column.lowest, &column.highest, &column.max_velocity, &column.max_jump}) *limit = List(Number);
@@ -58,6 +59,7 @@ Answer ReadAnswer() {
   answer.chunk.actions = {static_cast<ActionSpace>(Number()), static_cast<std::size_t>(Number()), List(Number)};
   answer.chunk.rate_hz = Number();
   answer.chunk.columns = List(ReadColumn);
+  if (Number()) answer.chunk.warnings = {"of something else", "every camera is blank: scripted"};
   return answer;
 }
 
@@ -68,7 +70,8 @@ void Print(const double* values, std::size_t count) {
 
 void Print(const Tick& tick) {
   const std::map<std::string, bool> flags = {{"new", tick.new_chunk}, {"hold", tick.holding}, {"error", tick.error},
-                                             {"needs_resume", tick.needs_resume}, {"stopped", tick.stopped}};
+                                             {"needs_resume", tick.needs_resume}, {"stopped", tick.stopped},
+                                             {"warned", *tick.warnings}};
   std::printf("step%s", tick.fatal ? " fatal" : "");
   for (const auto& [name, holds] : flags) {
     if (holds && !tick.fatal) std::printf(" %s", name.c_str());
@@ -130,6 +133,7 @@ void Play() {
   options.max_rows = Number();
   options.max_width = Number();
   options.executor = [&server](const std::function<void()>& run) { server.Submit(run); };
+  options.on_warning = [](const std::string&) {};
   options.clock = [&seconds] { return seconds; };
   ChunkRunner runner(server, [](const std::vector<double>&) { return Observation(); }, options);
   const std::map<std::string, void (ChunkRunner::*)()> methods = {{"replan", &ChunkRunner::Replan},

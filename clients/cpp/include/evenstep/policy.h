@@ -59,6 +59,14 @@ struct Chunk {
   bool clamped = false;
   std::vector<std::string> warnings;
   double server_time_s = 0;  // from the request's arrival to its reply
+
+  // Whether the server warns so. The actions must then not be executed.
+  bool AllCamerasAreBlank() const noexcept {
+    for (const std::string& warning : warnings) {
+      if (warning.find("every camera is blank") != std::string::npos) return true;
+    }
+    return false;
+  }
 };
 
 // One that is left unset is the client's choice, or else the server's.

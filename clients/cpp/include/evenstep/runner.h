@@ -35,8 +35,11 @@ struct Tick {
   bool needs_resume = false;  // an outage outlasted `hold_after_ticks`, and nothing moves until `Resume()`
   bool stopped = false;       // `Stop()` was called; the last row has been handed out once `holding` is true too
 
-  const Failure* error = nullptr;  // of the last request, until one succeeds
+  const Failure* error = nullptr;  // of the last request until one succeeds, or why the loop is held
   bool fatal = false;              // asking again cannot cure `error`; this tick has no rows, and used none up
+
+  const char* warnings = "";          // of the last reply, cut to the length of a `Failure::message`
+  const char* limit_violations = "";  // that the server found in the model's last chunk; the rows handed out have none
 };
 
 struct RunnerOptions {
@@ -47,7 +50,7 @@ struct RunnerOptions {
   bool commit = false;                      // send the rows that will run during the wait
   std::optional<ActionSpace> action_space;  // what every reply must be; unset, the episode's first chunk decides
   std::optional<double> rate_hz;            // likewise
-  std::vector<Column> limits;               // for fades, besides those that replies state
+  std::vector<Column> limits;               // besides those that replies state
 
   InferOptions infer;  // for every request; the runner sets `committed_actions` and `cancel` itself
 
@@ -85,7 +88,7 @@ class ChunkRunner {
   void Replan() noexcept;
 
   // Slows to rest along the plan over `blend_ticks`, and asks for nothing until `Resume()` or `Reset()`. Keep calling
-  // `Step`. Motions end at once, since they are never changed. This is not an emergency stop.
+  // `Step`. Motions end at once, since they are never faded. This is not an emergency stop.
   void Stop() noexcept;
 
   // Ends a `Stop()`, or a hold that `Tick::needs_resume` reports, and goes on from wherever the robot is then seen.
