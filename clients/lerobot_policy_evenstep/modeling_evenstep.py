@@ -1,6 +1,7 @@
 """The policy: one request for each environment of a batch, and a queue of the rows that come back."""
 
 import itertools
+import json
 import logging
 import sys
 import weakref
@@ -10,12 +11,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+import yaml
 from lerobot.configs import parser
 from lerobot.policies.pretrained import PreTrainedPolicy
 from lerobot.utils.constants import OBS_STATE
 
 from evenstep_client import PolicyError
 from lerobot_policy_evenstep.configuration_evenstep import CANNOT_TRAIN, EvenstepConfig
+from lerobot_policy_evenstep.limits import rows_to_execute
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +41,7 @@ class EvenstepPolicy(PreTrainedPolicy):
         self._seeds = None if config.seed is None else itertools.count(config.seed)
         self._action_queue: deque[torch.Tensor] = deque()  # LeRobot knows it by this name
         self._states: deque[torch.Tensor] = deque(maxlen=config.n_obs_steps)
+        self._last: torch.Tensor | None = None  # [environments, width]: the latest rows known to have gone out
         self._tasks: list[str] = []
         self._warned: set[str] = set()
 
@@ -54,6 +58,7 @@ class EvenstepPolicy(PreTrainedPolicy):
     def reset(self) -> None:
         self._action_queue.clear()
         self._states.clear()
+        self._last = None
 
     def select_action(self, batch: Batch, **options: Any) -> torch.Tensor:
         """[environments, width]. The environments share one queue, so a new task in any of them renews all."""
@@ -67,7 +72,8 @@ class EvenstepPolicy(PreTrainedPolicy):
         if not self._action_queue:
             chunk = self.predict_action_chunk(batch, **options)
             self._action_queue.extend(chunk[:, : self.config.n_action_steps].unbind(1))
-        return self._action_queue.popleft()
+        self._last = self._action_queue.popleft()
+        return self._last.clone()
 
     def predict_action_chunk(
         self,
@@ -81,18 +87,22 @@ class EvenstepPolicy(PreTrainedPolicy):
         if noise is not None:
             raise ValueError("noise: the server draws its own; set the policy's seed instead")
         observations = [self._observation(batch, index, task) for index, task in enumerate(self._tasks_of(batch))]
+        if prev_chunk_left_over is not None and prev_chunk_left_over.numel():
+            self._last = prev_chunk_left_over.expand(len(observations), -1, -1)[:, 0].clone()
         if inference_delay and prev_chunk_left_over is not None:
             rows = prev_chunk_left_over.expand(len(observations), -1, -1)
             rows = rows[:, : min(inference_delay, self.config.chunk_size - 1)]
             for observation, committed in zip(observations, _array(rows), strict=True):
                 observation["committed_actions"] = committed
                 observation["committed_action_space"] = self._settings["action_space"]
-        replies = self._ask(observations)
-        for reply in replies:
+        chunks, is_known = [], self._last is not None and len(self._last) == len(observations)
+        for index, (observation, reply) in enumerate(zip(observations, self._ask(observations), strict=True)):
             self._warn("the server warns: %s", reply["warnings"])
-            if reply["limit_violations"] and not reply["clamped"]:
-                self._warn("%s", "actions are beyond the robot's limits; --policy.on_limit=clamp keeps them within")
-        return torch.from_numpy(np.stack([reply["actions"] for reply in replies])).to(self.config.device)
+            if reply["limit_violations"]:
+                self._warn("%s", "the policy's actions are beyond the robot's limits, and are kept within them")
+            last = _array(self._last[index]) if self._last is not None and is_known else None
+            chunks.append(rows_to_execute(reply, observation, last))
+        return torch.from_numpy(np.stack(chunks)).to(self.config.device)
 
     def supports_rtc(self) -> bool:
         """LeRobot pads the rows left over by repeating the last, which holds a target but goes on with a motion."""
@@ -113,7 +123,7 @@ class EvenstepPolicy(PreTrainedPolicy):
         if len(tasks) != count:
             raise ValueError(f"task: got {len(tasks)} for a batch of {count}, need one for each environment")
         if not all(tasks):
-            self._warn("%s", "the task is empty, so the policy is told nothing; pass --task")
+            raise ValueError("task: got an empty one, so the robot would move with no instruction; pass --task")
         return tasks
 
     def _observation(self, batch: Batch, index: int, task: str) -> dict[str, Any]:
@@ -151,10 +161,11 @@ def _array(tensor: torch.Tensor) -> Any:
 
 
 def _check_rollout_rate(rate_hz: float) -> None:
-    """lerobot-rollout executes rows at --fps and tells its policy nothing of that, so read its command line."""
+    """lerobot-rollout executes rows at --fps and tells its policy nothing of that, so read its arguments."""
     if Path(sys.argv[0]).stem.replace("_", "-") != "lerobot-rollout":
         return
-    if (given := parser.parse_arg("fps")) is None and parser.parse_arg("config_path"):
-        _log.warning("the policy's rows are for %g Hz; make sure that the configuration's fps is no higher", rate_hz)
-    elif (fps := float(given or _ROLLOUT_FPS)) > rate_hz * 1.01:
+    if (given := parser.parse_arg("fps")) is None and (path := parser.parse_arg("config_path")):
+        read = json.loads if path.lower().endswith(".json") else yaml.safe_load
+        given = read(Path(path).read_bytes()).get("fps")
+    if (fps := float(given or _ROLLOUT_FPS)) > rate_hz * 1.01:
         raise ValueError(f"fps: at {fps:g} the robot would move faster than the policy means; pass --fps={rate_hz:g}")

@@ -12,14 +12,15 @@ CAMERAS = ("wrist_image_left", "exterior_image_1_left", "exterior_image_2_left")
 ARM = [f"panda_joint{number}" for number in range(1, 8)]
 FINGER = "panda_finger_joint1"
 _NO_LIMITS = {"lowest": [], "highest": [], "max_velocity": [], "max_jump": []}
+_ARM_LIMITS = _NO_LIMITS | {"max_velocity": [2.0] * 7}
 _INFO = {
     "policy_id": "abc",
     "settings": {"action_space": "joint_pos", "rate_hz": 15.0},
     "robot": {
         "cameras": [{"name": name} for name in CAMERAS],
         "columns": [
-            {"name": "joint_position", "width": 7, "unit": "radian", **_NO_LIMITS, "max_velocity": [2.0] * 7},
-            {"name": "gripper_position", "width": 1, "unit": "fraction", **_NO_LIMITS},
+            {"name": "joint_position", "start": 0, "width": 7, "unit": "radian", **_ARM_LIMITS},
+            {"name": "gripper_position", "start": 7, "width": 1, "unit": "fraction", **_NO_LIMITS},
         ],
         "state_rows": 1,
     },

@@ -15,8 +15,6 @@ from evenstep_ros.parameters import Parameters
 from evenstep_ros.trajectory import Trajectory
 from evenstep_ros.wiring import Wiring
 
-_CLAMPED_LIMITS = ("lowest", "highest", "max_velocity", "max_jump")
-
 
 class Status(NamedTuple):
     level: str  # OK, WARN or ERROR, as in DiagnosticStatus
@@ -45,8 +43,7 @@ class Driver:
         )
         self._parameters = parameters
         self._lookahead_ticks = max(round(parameters.lookahead_s * self.rate_hz), 1)
-        has_limits = any(column[key] for column in info["robot"]["columns"] for key in _CLAMPED_LIMITS)
-        self._policy = _Policy(client, info["policy_id"], parameters.on_limit or ("clamp" if has_limits else "report"))
+        self._policy = _Policy(client, info["policy_id"], parameters.on_limit or None)
         self._now = self._last_progress = 0.0
         self._runner = ChunkRunner(
             self._policy,
@@ -162,6 +159,8 @@ class Driver:
             self._runner.stop()
             tick = self._runner.step({})
         self._request_problem = str(tick.error or "")
+        if isinstance(tick.error, PolicyError) and tick.error.reason == "CAMERAS_BLANK":
+            self.stop(self._request_problem)  # the runner alone would move again once they come back
         return tick
 
     def _observe(self, moment: Moment | None) -> dict[str, Any]:
@@ -179,7 +178,7 @@ class Driver:
 class _Policy:
     """Keeps to the policy that the wiring was checked against, and notes what the runner does not pass on."""
 
-    def __init__(self, client: PolicyClient, policy_id: str, on_limit: str) -> None:
+    def __init__(self, client: PolicyClient, policy_id: str, on_limit: str | None) -> None:
         self._client, self._policy_id, self._on_limit = client, policy_id, on_limit
         self.requests = 0
         self.last_call = {"policy_id": policy_id, "round_trip_ms": "", "warnings": "", "limit_violations": ""}

@@ -32,7 +32,7 @@ class Parameters:
     jpeg_quality: int = 0
     robot_id: str = ""
     task: str = ""
-    on_limit: str = ""  # clamp, if the robot has limits
+    on_limit: str = ""  # the server's own
     blend_ticks: int = 4
     replan_ticks: int = 0
     commit: bool = False

@@ -1,9 +1,12 @@
+import json
+
 import grpc
 import numpy as np
 import pytest
 from scipy.interpolate import CubicHermiteSpline
 
 from evenstep_client import PolicyError
+from evenstep_client.protocol.messages import ALL_BLANK
 from evenstep_ros.driver import Driver
 from evenstep_ros.parameters import Parameters
 from evenstep_ros.trajectory import Trajectory
@@ -18,7 +21,7 @@ class Rig:
 
     def __init__(self, info=None, **parameters):
         self.now, self.position, self.cameras, self.failure, self.asked = 100.0, 0.0, CAMERAS, None, []
-        self._executor = TickExecutor(2)
+        self._executor, self.step, self.stated = TickExecutor(2), STEP, {}
         given = Parameters.read(shipped_parameters() | {"task": "forward"} | parameters)
         self.driver = Driver(given, self, info or droid_info(), self._executor)
         self.run(5)
@@ -27,9 +30,10 @@ class Rig:
         self.asked.append(observation | options)
         if self.failure:
             raise self.failure
-        step = STEP if observation["task"] == "forward" else -STEP
+        step = self.step if observation["task"] == "forward" else -self.step
         rows = observation["observation.state"][-1] + np.arange(1, 33)[:, None] * ([step] * 7 + [0])
-        return {"actions": rows, "policy_id": "abc", "warnings": "", "limit_violations": ""}
+        stated = {"policy_id": "abc", "columns": json.dumps(droid_info()["robot"]["columns"])} | self.stated
+        return {"actions": rows, "warnings": "", "limit_violations": ""} | stated
 
     def run(self, ticks):
         """The move of each tick that sent something."""
@@ -62,22 +66,50 @@ def test_it_asks_for_nothing_until_it_is_started():
     assert "no task" in Rig(task=" ").driver.start(100)
 
 
-def test_a_request_is_pinned_clamped_and_in_the_policys_units():
+def test_a_request_is_pinned_and_in_the_policys_units():
     rig = Rig().moving()
     first = rig.asked[0]
-    assert (first["pinned_policy_id"], first["on_limit"]) == ("abc", "clamp")
+    assert (first["pinned_policy_id"], first["on_limit"]) == ("abc", None)
     assert first["observation.state"].tolist() == [[0] * 7 + [0.75]]
     assert rig.trajectory.positions[:, 7] == pytest.approx([0.01] * 7)
     assert rig.trajectory.velocities[:4, 0] == pytest.approx([15 * STEP] * 4, rel=1e-3)
 
 
-def test_a_history_is_sent_and_a_robot_without_limits_is_not_clamped():
+def test_a_history_is_sent():
     info = droid_info()
-    info["robot"]["state_rows"], info["robot"]["columns"][0]["max_velocity"] = 3, []
+    info["robot"]["state_rows"] = 3
     rig = Rig(info).moving()
     rig.run(40)
-    assert rig.asked[-1]["on_limit"] == "report"
     assert np.diff(rig.asked[-1]["observation.state"][:, 0]) == pytest.approx([STEP] * 2, rel=1e-3)
+
+
+def test_no_point_is_beyond_top_speed_and_the_servers_doubts_are_shown():
+    rig = Rig()
+    rig.step, rig.stated = 0.5, {"limit_violations": "too fast"}
+    rig.driver.start(rig.now)
+    assert rig.run(12) * STEP == pytest.approx([2 / 15] * 10, rel=1e-3)
+    assert np.diff(rig.trajectory.positions[:, 0]).max() <= 2 / 15
+    assert rig.driver.status()[:2] == ("WARN", "running: too fast")
+
+
+@pytest.mark.parametrize(
+    ("stated", "fault"), [({"warnings": ALL_BLANK}, ALL_BLANK), ({"columns": "[]"}, "columns: got none after")]
+)
+def test_blank_cameras_and_other_columns_stop_the_robot_until_the_next_start(stated, fault):
+    rig = Rig().moving()
+    rig.stated = stated
+    rig.run(40)
+    rig.stated = {}
+    assert rig.run(40).size == 0
+    assert rig.driver.status().level == "ERROR" and fault in rig.driver.status().message
+    rig.moving()
+
+
+def test_a_late_tick_and_the_early_one_after_it_are_no_fast_loop():
+    rig = Rig().moving()
+    for seconds in [0.06, -0.06] * 30:
+        rig.now += seconds
+        assert rig.run(1) == pytest.approx([1], abs=1e-3)
 
 
 @pytest.mark.parametrize("stop", [Driver.stop, lambda driver: driver.set_task("")])

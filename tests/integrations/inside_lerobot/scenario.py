@@ -108,6 +108,17 @@ def test_lerobot_rollout_may_not_run_the_rows_at_its_own_default_rate(demo, tmp_
     assert "at 30 the robot would move faster than the policy means; pass --fps=15" in (tmp_path / "log").read_text()
 
 
+@pytest.mark.parametrize(("name", "text"), [("run.yaml", "fps: 20"), ("run.json", '{\n\t"fps": 20}')])
+def test_nor_at_a_rate_from_its_configuration_file(demo, tmp_path, monkeypatch, name, text):
+    (tmp_path / name).write_text(text)
+    monkeypatch.setenv("EVENSTEP_TOKEN", TOKEN)
+    monkeypatch.setattr(sys, "argv", ["lerobot-rollout", f"--config_path={tmp_path / name}"])
+    with pytest.raises(ValueError, match="at 20 the robot would move faster"):
+        policy_for(demo, tls_ca=demo.ca)
+    (tmp_path / name).write_text(text.replace("20", "15"))
+    policy_for(demo, tls_ca=demo.ca)
+
+
 def test_the_actions_are_lerobots_own(so101):
     policy = policy_for(so101, seed=SO101["seed"])
     before, after = make_pre_post_processors(policy.config)
@@ -175,6 +186,10 @@ def test_refusals_name_what_is_wrong(so101):
         policy_for(so101).select_action({key: value for key, value in batch.items() if "front" not in key})
     with pytest.raises(ValueError, match="noise: the server draws its own"):
         policy_for(so101).select_action(batch, noise=torch.zeros(2, 32, 64))
+    with pytest.raises(ValueError, match="task: got an empty one"):
+        policy_for(so101).select_action(so101_batch([""]))
+    with pytest.raises(PolicyError, match="every camera is blank"):
+        policy_for(so101).select_action(batch | {key: 0 * batch[key] for key in batch if "images" in key})
     batch["observation.state"][1, 0] = torch.nan
     with pytest.raises(PolicyError, match=r"(?s)observation\.state.*environment 1 "):
         policy_for(so101).select_action(batch)
@@ -193,7 +208,7 @@ def test_a_policy_with_a_history_and_named_motors(tmp_path):
         assert policy.config.action_feature_names == motors
         with pytest.raises(ValueError, match="the server's order is"):
             policy_for(server, action_feature_names=motors[::-1])
-        pictures = {key: torch.full((1, 3, 64, 96), 0.5) for key in policy.config.image_features}
+        pictures = {key: torch.rand(1, 3, 64, 96) for key in policy.config.image_features}
         for seed, history in enumerate([[10, 10, 10], [10, 10, 20], [10, 20, 30], [20, 30, 40]]):
             states = torch.tensor(history, dtype=torch.float32)[:, None].expand(3, 14)
             action = policy.select_action(pictures | {"observation.state": states[-1:], "task": "fold"})
