@@ -136,12 +136,13 @@ class Loader:
     ) -> tuple["LoadedPolicy | None", "LoadedWorld | None"]:
         if not self._world.world_model:
             return self._load_policy(source, observer), None
+        from evenstep_engines.build_spec import why_no_policy
         from evenstep_engines.loading.world import load_world
 
         geometries, checkpoint = self._world.planned(), source.open()
-        policy = (
-            None if checkpoint.not_a_policy else self._load_policy(replace(source, checkpoint=checkpoint), observer)
-        )
+        if cause := why_no_policy(checkpoint, source.settings):
+            logger.info("serving only the world model, because %s", cause)
+        policy = None if cause else self._load_policy(replace(source, checkpoint=checkpoint), observer)
         with ExitStack() as on_failure:
             if policy is not None:
                 on_failure.callback(policy.close)
