@@ -70,7 +70,8 @@ def test_the_client_alone_gets_conformance_exact_actions(tmp_path):
     project = shutil.copytree(ROOT / "clients", tmp_path / "project", ignore=leftovers)
     run(oldest_python(), "-m", "venv", "--without-pip", "robot", cwd=tmp_path)
     np.savez(tmp_path / "observation.npz", seed=example.seed, **example.observation)
-    with Server("--checkpoint", example.checkpoint, *example.flags, *QUICK_TORCH, wait_ready=False) as server:
+    flags = [*example.flags, *QUICK_TORCH, "--limits", "none"]  # or the runner would limit these wild rows
+    with Server("--checkpoint", example.checkpoint, *flags, wait_ready=False) as server:
         run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", project, *OLDEST, cwd=tmp_path)
         report = json.loads(run(python, "-c", ROBOT, server.grpc_address, cwd=tmp_path))
     assert (report["versions"], report["found"]) == (["1.26.", "5."], [])
