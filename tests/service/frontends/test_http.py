@@ -211,6 +211,7 @@ def test_named_sizes_are_built_ahead_and_their_recording_replays(tmp_path):
     plan = ["--backend", "onnxruntime", "--max-rows", "1", "--prompt-buckets", "256", *SMALL_DROID]
     plan += ["--cache-dir", tmp_path / "cache", "--http-sizes", "256x128+state"]
     settings = ["--action-chunk-size", 8, "--prompt-format", "json", "--raw-action-dim", 10]
+    settings += ["--action-normalization", "none"]
     built = run_evenstep("build", "--checkpoint", CONFORMANCE / "checkpoints" / "tiny-edge", *plan, *settings)
     graphs = [line.split()[0] for line in built.stdout.splitlines()]
     assert graphs == ["encode", "denoise", "encode", "prefill", "denoise"], built.stderr
