@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.requirements import import_tensorrt_rtx
-from tests.support.slow import TESTS, is_slow
+
+TESTS = Path(__file__).parent
+SLOW_FIXTURES = {"server", "tensorrt_rtx"}  # a test that starts a process in another way is marked by hand
 
 # The first file also builds the engines that many others then find in the shared cache.
 LONGEST_FILES = (
@@ -37,10 +39,22 @@ def pytest_configure():
             signal.signal(number, lambda *_: None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_server_in_the_fast_tests(pytestconfig):
+    """Fails a test that starts a server under `make test-fast`, so that a missing marker is noticed."""
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.option.markexpr == "not slow":
+            patch.setattr("tests.support.server.Server.__enter__", lambda _: pytest.fail("mark this test as slow"))
+        yield
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m chooses by marker
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("system") or item.get_closest_marker("gpu") or is_slow(item):
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        builds_engines = any(isinstance(value, str) and value == "onnxruntime" for value in parameters)
+        is_marked = item.get_closest_marker("system") or item.get_closest_marker("gpu")
+        if is_marked or builds_engines or SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
     if "PYTEST_XDIST_WORKER" in os.environ:
         # Workers take whole files in this order. The quick ones come last, and keep both busy to the end.

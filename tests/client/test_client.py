@@ -212,6 +212,7 @@ def test_openpis_broker_takes_it_for_a_policy(client, servicer):
     assert (len(servicer.requests), client.get_server_metadata()["family"]) == (3, "edge")
 
 
+@pytest.mark.slow
 def test_mutual_tls_checks_both_ends(tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"

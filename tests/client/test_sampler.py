@@ -225,6 +225,7 @@ def test_time_only_goes_forward(seconds):
         Sampler(robot(), [0, 0, 0]).sample(seconds)
 
 
+@pytest.mark.slow
 def test_the_client_imports_without_ruckig_and_says_what_to_install():
     program = "import sys; sys.modules['ruckig'] = None; from evenstep_client import Sampler; Sampler({}, [])"
     ran = subprocess.run([sys.executable, "-c", program], env=environment(), capture_output=True, text=True)

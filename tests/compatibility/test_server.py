@@ -30,6 +30,8 @@ from tests.compatibility.withdrawn import WITHDRAWN
 from tests.support.cases import TINY_EDGE
 from tests.support.server import Metrics, Server
 
+pytestmark = pytest.mark.slow
+
 SECONDS_BUCKETS = {
     *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10)
 }

@@ -31,6 +31,7 @@ def assert_replayed_whole(report):
     assert passed == ["471a606428a9822b", "36af581d8c0a82d1"]
 
 
+@pytest.mark.slow
 def test_the_description_and_the_configuration_open_whole(served):
     policy, report = served
     assert (policy.info.backend, policy.info.settings.num_steps, policy.max_rows) == ("torch", 2, 2)
@@ -39,6 +40,7 @@ def test_the_description_and_the_configuration_open_whole(served):
     assert_replayed_whole(report)
 
 
+@pytest.mark.slow
 def test_the_policy_id_and_the_fingerprint_stay(served):
     assert served[0].info.policy_id == RELEASED_POLICY.info.policy_id == "3c8b733dfeb4f109"
     assert RELEASED_POLICY.info.policy_fingerprint == "a8fef6f6dbb0668f"

@@ -118,6 +118,7 @@ def relocate(cache, **changes):
         path.parent.rename(path.parent.with_name(path.parent.name[:-20] + released_digest(manifest["identity"])[:20]))
 
 
+@pytest.mark.slow
 def test_engines_are_found_under_their_keys_or_the_error_says_why_not(cache):
     relocate(cache)
     result = build(cache, "--backend", "onnxruntime", "--no-build")
@@ -127,6 +128,7 @@ def test_engines_are_found_under_their_keys_or_the_error_says_why_not(cache):
         assert re.search(rf"({'|'.join(MAY_CHANGE)}) changed from .+ to .+evenstep build", str(result.exception))
 
 
+@pytest.mark.slow
 def test_an_outdated_engine_says_why_and_how_to_make_another(cache):
     relocate(cache, graph_version=0)
     message = str(build(cache, "--backend", "onnxruntime", "--no-build").exception)

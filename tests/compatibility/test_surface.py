@@ -103,6 +103,7 @@ def test_the_client_keeps_its_signatures(commit, name):
     assert positional == sorted(positional, reverse=True), "a new parameter must not shift the released ones"
 
 
+@pytest.mark.slow
 @each_release
 def test_the_proto_has_no_breaking_change(release):
     command = [Path(sys.executable).with_name("buf"), "breaking", "--against", release / "api.binpb"]

@@ -49,6 +49,7 @@ def published(project):
     return [port for service in project["services"].values() for port in service.get("ports", [])]
 
 
+@pytest.mark.slow
 def test_every_mounted_path_and_build_target_exists(services):
     mounts = [mount for service in services.values() for mount in service.get("volumes", [])]
     bound = [mount for mount in mounts if mount["type"] == "bind"]
@@ -57,12 +58,14 @@ def test_every_mounted_path_and_build_target_exists(services):
         assert f" AS {build['target']}\n" in Path(build["context"], build["dockerfile"]).read_text()
 
 
+@pytest.mark.slow
 def test_ports_are_on_loopback_and_the_variants_share_none(projects):
     ports = [port for project in projects.values() for port in published(project)]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
     assert len({port["published"] for port in ports}) == len(ports)
 
 
+@pytest.mark.slow
 def test_the_toy_and_the_real_thing_cannot_meet_by_default(projects):
     demo, gpu = projects["demo"], projects["gpu"]
     assert demo["networks"]["default"]["name"] != gpu["networks"]["default"]["name"]
@@ -71,6 +74,7 @@ def test_the_toy_and_the_real_thing_cannot_meet_by_default(projects):
     assert usual.isdisjoint(int(port["published"]) for port in published(demo))
 
 
+@pytest.mark.slow
 def test_images_are_pinned_and_nothing_runs_as_root(services):
     for service in services.values():
         if "image" in service:
@@ -81,6 +85,7 @@ def test_images_are_pinned_and_nothing_runs_as_root(services):
             assert re.findall(r"^USER (\S+)", stage, re.MULTILINE)[-1] not in ("root", "0")
 
 
+@pytest.mark.slow
 def test_the_commands_and_variables_are_ones_that_evenstep_takes(services):
     commands = typer.main.get_command(app).commands
     variables = {parameter.envvar for parameter in commands["serve"].params}
@@ -91,12 +96,14 @@ def test_the_commands_and_variables_are_ones_that_evenstep_takes(services):
     assert set(re.findall(r"EVENSTEP_\w+", DOCKERFILE.read_text())) <= variables
 
 
+@pytest.mark.slow
 def test_a_token_is_passed_on_only_where_one_is_set(resolve, projects):
     for variant, name in (("demo", "server"), ("demo", "robot"), ("gpu", "server")):
         assert projects[variant]["services"][name]["environment"]["EVENSTEP_TOKEN"] is None
         assert resolve(variant, EVENSTEP_TOKEN="abc")["services"][name]["environment"]["EVENSTEP_TOKEN"] == "abc"
 
 
+@pytest.mark.slow
 def test_grafana_finds_its_dashboard_and_prometheus_which_finds_the_server(services):
     def read(name, path):
         return yaml.safe_load(on_host(services[name], path).read_text())
@@ -118,5 +125,6 @@ def test_the_build_context_holds_every_package():
     assert kept == {str(path.relative_to(ROOT)) for path in packages} | {"pyproject.toml", "constraints.txt"}
 
 
+@pytest.mark.slow
 def test_hadolint_finds_nothing(run_tool):
     assert run_tool("hadolint", "--failure-threshold", "style", DOCKERFILE) == ""

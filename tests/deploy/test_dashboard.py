@@ -44,6 +44,7 @@ def as_typescript(name, text):
     return "\n".join(lines)
 
 
+@pytest.mark.slow
 def test_the_dashboard_passes_grafanas_schema_and_misspelt_ones_fail(run_tool, node_modules, tmp_path):
     text = json.dumps(DASHBOARD)
     mistakes = {"gridPso": "gridPos", "colourMode": "colorMode", "absolut": "absolute", "stackng": "stacking"}

@@ -2,6 +2,10 @@
 
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 WORKFLOW = Path(__file__).parents[2] / ".github/workflows/test.yml"
 
 

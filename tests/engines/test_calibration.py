@@ -66,6 +66,7 @@ def test_a_folder_is_read_with_its_subfolders_and_without_litter(folder):
     assert np.array_equal(second.image, case("edge-small").typed_observation.image)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "problem"),
     [
@@ -81,6 +82,7 @@ def test_a_bad_observation_is_named(folder, calibrate, changes, problem):
         calibrate(read_calibration(folder))
 
 
+@pytest.mark.slow
 def test_missing_or_pointless_calibration_is_refused(tmp_path, calibrate):
     with pytest.raises(SettingsError, match=r"holds no \.json file"):
         read_calibration(tmp_path)
@@ -92,6 +94,7 @@ def test_missing_or_pointless_calibration_is_refused(tmp_path, calibrate):
         EngineOptions(precision="bf16", calibration=tmp_path)
 
 
+@pytest.mark.slow
 def test_an_older_gpu_is_refused_before_any_work(folder, calibrate, monkeypatch):
     monkeypatch.setattr(cuda, "compute_capability", lambda: (8, 0))
     monkeypatch.setattr(cuda, "gpu_name", lambda: "A100 (SM80)")
@@ -99,6 +102,7 @@ def test_an_older_gpu_is_refused_before_any_work(folder, calibrate, monkeypatch)
         calibrate(read_calibration(folder), backend="torch")
 
 
+@pytest.mark.slow
 def test_each_scale_leaves_headroom_over_the_largest_input_of_any_step(folder, calibrate):
     seen = {}
 
@@ -114,6 +118,7 @@ def test_each_scale_leaves_headroom_over_the_largest_input_of_any_step(folder, c
         assert 2 <= scale * fp8.LARGEST / value < 4
 
 
+@pytest.mark.slow
 def test_a_second_start_calibrates_only_if_something_changed(folder, calibrate):
     first, second = read_calibration(folder)
     with pytest.raises(CacheError, match="--no-build forbids"):
@@ -134,6 +139,7 @@ def test_a_second_start_calibrates_only_if_something_changed(folder, calibrate):
             calibrate(**changed, build=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [lambda text: text[:40], lambda text: text.replace(": 0.0", ": 0.1", 1)])
 def test_a_damaged_calibration_is_done_again_with_the_same_result(folder, calibrate, tmp_path, damage):
     observations = read_calibration(folder)[:1]
@@ -143,6 +149,7 @@ def test_a_damaged_calibration_is_done_again_with_the_same_result(folder, calibr
     assert calibrate(observations) == (scales, pieces)
 
 
+@pytest.mark.slow
 def test_an_unwritable_cache_only_costs_time(folder, calibrate, caplog):
     scales, _ = calibrate(read_calibration(folder)[:1], cache_dir=folder / "a.json")
     assert len(scales) == 12

@@ -74,6 +74,7 @@ def test_a_doubtful_table_is_refused_with_the_reason(loaded, table, tmp_path, da
         read(loaded, tmp_path / "costs.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["serve", "capacity"])
 def test_commands_refuse_the_table_of_other_weights(table, tmp_path, engine_cache, command):
     write_costs(path := tmp_path / "costs.json", table)
@@ -82,6 +83,7 @@ def test_commands_refuse_the_table_of_other_weights(table, tmp_path, engine_cach
     assert done.returncode == 1 and "has another identity: weights was" in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_capacity_adds_up_the_calls_of_a_request(table, tmp_path, engine_cache):
     for row in (table := copy.deepcopy(table))["rows"]:
         row.update(samples_s=[0.01 * row["shape"]["rows"]], median_s=0.01 * row["shape"]["rows"])

@@ -338,6 +338,7 @@ def test_doctor_understands_the_layouts(adapter, tmp_path):
     assert "pass --robot droid" in problems(EXPORT, TINY_NANO, {})[0]
 
 
+@pytest.mark.slow
 def test_the_hub_sends_only_what_each_layout_needs(adapter, tmp_path):
     def files(folder):
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -365,6 +366,7 @@ def test_the_hub_sends_only_what_each_layout_needs(adapter, tmp_path):
         assert [ask("open", name).value for name in ("lab/export", "lab/lora")] == [each.value for each in online]
 
 
+@pytest.mark.slow
 def test_base_checkpoint_reaches_a_command_from_the_config_file(tmp_path):
     copy(TINY_NANO, tmp_path / "base")
     (file := tmp_path / "evenstep.toml").write_text(f'checkpoint = "{EXPORT}"\nbase-checkpoint = "base"')

@@ -9,6 +9,8 @@ import pytest
 from tests.support.cases import TINY_EDGE
 from tests.support.hub import TOKEN, Hub, Repository, hub_client
 
+pytestmark = pytest.mark.slow
+
 FILES = {path.relative_to(TINY_EDGE).as_posix(): path.read_bytes() for path in TINY_EDGE.rglob("*") if path.is_file()}
 PARTS = ("transformer/", "vae/", "text_tokenizer/", "scheduler/", "checkpoint.json")
 NEEDED = {name for name in FILES if name.startswith(PARTS)}

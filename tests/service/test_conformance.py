@@ -48,6 +48,7 @@ def test_edge_answers_as_nvidias_server_does(edge, example):
     check(edge, example)
 
 
+@pytest.mark.slow
 @default_cases(TINY_NANO)
 def test_nano_answers_as_nvidias_server_does(nano, example):
     check(nano, example)

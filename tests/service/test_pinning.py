@@ -63,6 +63,7 @@ def test_each_trade_of_accuracy_has_its_own_id(tmp_path):
     assert id_with(scale=1.0) == id_with(scale=1.0, kernels=("cudnn",), max_rows=1)
 
 
+@pytest.mark.slow
 def test_a_trainers_link_is_named_by_its_step_and_the_id_is_the_same_everywhere(tmp_path):
     example, steps = case("edge-small"), tmp_path / "run/checkpoints"
     folder = shutil.copytree(example.checkpoint, steps / "020000/pretrained_model")
@@ -77,6 +78,7 @@ def test_a_trainers_link_is_named_by_its_step_and_the_id_is_the_same_everywhere(
     assert f"policy_id: {info['policy_id']}" in report and f"Checkpoint: {folder} " in report
 
 
+@pytest.mark.slow
 def test_a_server_refuses_another_pin_on_both_ports_and_states_its_limits():
     observation = OBSERVATION | {"observation/joint_position": sleeping.POSE}
     with Server(command=sleeping.command(1, 0)) as server, PolicyClient(server.grpc_address) as client:

@@ -4,8 +4,12 @@ import os
 import signal
 import sys
 
+import pytest
+
 from tests.support import sleeping
 from tests.support.server import Server
+
+pytestmark = pytest.mark.slow
 
 SWAP = r"swap(ped| failed)"
 

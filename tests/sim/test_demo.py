@@ -167,6 +167,7 @@ def test_its_own_server_obeys_the_serving_variables(monkeypatch):
     assert _serving_options().on_limit == "clamp"
 
 
+@pytest.mark.slow
 def test_it_starts_a_server_with_the_policy_flags_draws_and_stops_it(tmp_path):
     flags = ("--num-steps", 2, "--guidance-interval", "none", "--guidance", 1, "--prompt", "Tap the green cube")
     with running_demo(*QUICK_TORCH, *flags, "--episodes", 1, "--output", tmp_path / "my output") as process:
@@ -181,6 +182,7 @@ def test_it_starts_a_server_with_the_policy_flags_draws_and_stops_it(tmp_path):
         assert animation.n_frames > 10 and plot.format == "PNG"
 
 
+@pytest.mark.slow
 def test_endless_robots_outlive_a_restart_and_report_when_stopped():
     with Server(*FLAGS) as first:
         ports = [address.rpartition(":")[2] for address in (first.grpc_address, first.openpi_address)]

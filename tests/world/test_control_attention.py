@@ -104,6 +104,7 @@ def spec_of(geometry, precision="fp32"):
     return GraphSpec("denoise", open_checkpoint(TINY_NANO), geometry, Plan((), 1, batched_up_to=0), precision)
 
 
+@pytest.mark.slow
 def test_an_engine_of_one_softmax_is_never_taken_for_several_controls(tmp_path):
     def identity(geometry):
         return execution_identity(spec_of(geometry), get_backend("onnxruntime"), tmp_path)

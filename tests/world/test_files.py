@@ -157,6 +157,7 @@ def test_the_same_frames_always_give_the_same_mp4(tmp_path):
     assert len(files) == 1
 
 
+@pytest.mark.slow
 def test_the_command_gives_the_same_clip_alone_and_through_a_server(tmp_path, generate):
     flags = ["--prompt", "a red cube", "--frames", 9, "--size", "96x64", "--num-steps", 3, "--seed", 4]
     done = run_evenstep("generate", "--checkpoint", TINY_EDGE, *flags, "--output", "clip.mp4", "--output", "alone.npy")

@@ -27,6 +27,8 @@ from tests.world.asking import (
     transfer_prompts,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def nano(sound_checkpoint):

@@ -28,6 +28,8 @@ from tests.world.asking import (
     transfer_prompts,
 )
 
+pytestmark = pytest.mark.slow
+
 QUICK = OURS | {"num_steps": 1}
 SMALL = {"width": WIDTH, "height": HEIGHT}
 ARM = {"resolution": "80x48", "action_chunk_size": 8} | QUICK

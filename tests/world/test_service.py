@@ -269,6 +269,7 @@ async def test_a_robot_waits_for_the_pass_in_progress_and_for_no_other():
         assert rig.order == "pass a a a b b b pass pass"
 
 
+@pytest.mark.slow
 def test_the_service_is_off_unless_enabled():
     with Server(command=sleeping.command(1, 0)) as server, PolicyClient(server.grpc_address) as client:
         with pytest.raises(PolicyError, match="UNIMPLEMENTED: this server was started without --world-model"):

@@ -231,6 +231,7 @@ def test_a_newer_manifest_is_refused_and_kept(tmp_path):
     assert (path / "manifest.json").read_text() == '{"version": 2}'
 
 
+@pytest.mark.slow
 def test_two_starts_at_once_build_once_and_a_third_spares_their_draft(tmp_path):
     gate = tmp_path / "gate"
     with starting(tmp_path, gate) as first:
@@ -242,6 +243,7 @@ def test_two_starts_at_once_build_once_and_a_third_spares_their_draft(tmp_path):
             assert [process.communicate()[0].split()[-1] for process in (first, second)] == ["fresh", "cached"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("next_weights", ["first", "second"])
 def test_sigkill_mid_build_leaves_nothing_to_load(tmp_path, next_weights):
     with starting(tmp_path, tmp_path / "never") as server:
@@ -261,6 +263,7 @@ def test_a_failed_build_leaves_nothing(tmp_path, fault, message):
     assert folders(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_the_caches_error_and_leaves_nothing(tmp_path):
     [line] = output_of(tmp_path, first="import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))")
     assert line.startswith(f"CacheError: cannot store engines in {tmp_path}/engines: File too large")
@@ -274,12 +277,14 @@ def test_a_file_in_the_way_is_one_error(tmp_path):
         fetch(tmp_path / "cache")
 
 
+@pytest.mark.slow
 def test_an_unwritable_folder_is_one_error(public_folder):
     public_folder.chmod(0o555)
     [line] = output_of(public_folder, first=AS_ANOTHER_USER)
     assert line.startswith("CacheError: cannot store engines") and "Permission denied" in line
 
 
+@pytest.mark.slow
 def test_another_user_starts_from_a_read_only_cache(public_folder):
     assert output_of(public_folder, first="import os; os.umask(0o022)")[-1] == "fresh"
     for path in public_folder.rglob("*"):

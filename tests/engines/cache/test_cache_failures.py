@@ -75,6 +75,7 @@ def test_an_old_or_unreadable_note_costs_one_more_try(tmp_path, monkeypatch, cha
     assert fetch(tmp_path)[0].fresh
 
 
+@pytest.mark.slow
 def test_list_shows_a_failure_and_prune_keeps_it_unless_it_is_old(tmp_path):
     fail(tmp_path, "error")
     [record] = json.loads(run_evenstep("cache", "list", "--json", "--cache-dir", tmp_path).stdout)["entries"]

@@ -58,6 +58,7 @@ class Failing(Backend):
         raise RuntimeError("nor can it close")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", ERRORS, ids=["RuntimeError", "out of memory"])
 @pytest.mark.parametrize("stage", ["start", "load its engines", "get through the parity gate"])
 def test_any_error_is_one_line_and_under_auto_the_next_backend_answers(stage, error, monkeypatch, tmp_path, caplog):
@@ -85,6 +86,7 @@ def test_a_lost_gpu_names_the_backend_to_restart_with(monkeypatch):
         start_first(candidates, load, Observer())
 
 
+@pytest.mark.slow
 def test_too_little_memory_is_refused_before_anything_is_built(monkeypatch, tmp_path):
     monkeypatch.setattr(memory, "available_host_bytes", lambda: 8 * 2**30)
     checkpoint, options = synthetic_checkpoint("edge"), EngineOptions(cache_dir=tmp_path)
@@ -113,6 +115,7 @@ def test_offloading_the_text_tower_leaves_the_conformance_cases_passing(example,
     loaded.close()
 
 
+@pytest.mark.slow
 def test_an_offloaded_text_tower_is_not_built_and_passes_the_gate_beside_engines(engine_cache):
     options = EngineOptions("onnxruntime", cache_dir=engine_cache, offload_text=True)
     loaded = load_policy(TINY_EDGE, EXAMPLE.settings, options, warm=False)

@@ -65,6 +65,7 @@ def samples(summary):
     return np.array(summary["samples_s"])
 
 
+@pytest.mark.slow
 def test_every_stage_is_timed_and_they_fit_inside_the_round_trip(report):
     stages = dict(report["latency"]["stages"])
     total = samples(stages.pop("total"))
@@ -79,6 +80,7 @@ def test_every_stage_is_timed_and_they_fit_inside_the_round_trip(report):
     assert report["startup"]["total_s"] > sum(report["startup"]["phases_s"].values())
 
 
+@pytest.mark.slow
 def test_each_new_prompt_has_its_own_length_in_one_bucket_and_a_prefill(report):
     part = report["prompts"]
     assert len(set(part["prompt_tokens"]) - {report["latency"]["prompt_tokens"]}) == 15
@@ -86,6 +88,7 @@ def test_each_new_prompt_has_its_own_length_in_one_bucket_and_a_prefill(report):
     assert (samples(part["prefill"]) > 0).all() and (samples(part["prefill"]) < samples(part["first"])).all()
 
 
+@pytest.mark.slow
 def test_the_span_holds_every_call_and_lies_inside_the_round_trip(report):
     part = report["overhead"]
     assert part["graph_calls"] == 5 and part["request_bytes"] > 96 * 128 * 3  # the picture, and four steps
@@ -93,6 +96,7 @@ def test_the_span_holds_every_call_and_lies_inside_the_round_trip(report):
     assert ((gaps > 0) & (gaps < span) & (span < round_trip)).all()
 
 
+@pytest.mark.slow
 def test_scaling_really_multiplies_the_prompt_and_the_clients(report):
     new, new_long, known, known_long, crowd = report["scaling"]
     assert new_long["prompt_tokens"] == pytest.approx(10 * new["prompt_tokens"], rel=0.01)
@@ -100,6 +104,7 @@ def test_scaling_really_multiplies_the_prompt_and_the_clients(report):
     assert (crowd["clients"], crowd["growth"]["flops"]) == (10, 10)
 
 
+@pytest.mark.slow
 def test_diffusers_is_timed_on_the_same_computation(report):
     part = report["diffusers"]
     assert part["forward_passes"] == {"ours": 5, "diffusers": 5}
@@ -107,12 +112,14 @@ def test_diffusers_is_timed_on_the_same_computation(report):
         assert 0 < part["stages"][name]["difference"] <= TOLERANCE
 
 
+@pytest.mark.slow
 def test_the_report_prints_and_plots(report, folder, capsys):
     print_report(report)
     assert f"takes {report['floor']['ratio']:.2f}x its bare kernels" in capsys.readouterr().out
     assert Image.open(folder / "plot.png").size == (1280, 1280)  # eight panels
 
 
+@pytest.mark.slow
 def test_serve_and_capacity_take_the_saved_table_and_a_preset(report, folder, flags):
     flags = [*flags, "--costs", folder / "costs.json", "--preset", "two-step"]
     medians = {Shape(**row["shape"]): row["median_s"] for row in report["costs"]["rows"]}
@@ -123,6 +130,7 @@ def test_serve_and_capacity_take_the_saved_table_and_a_preset(report, folder, fl
         assert client.infer(open_workload(SOURCE, None).request())["forward_passes"] == 3
 
 
+@pytest.mark.slow
 def test_a_table_of_another_thread_count_is_refused(report, folder, flags):
     table = json.loads((folder / "costs.json").read_text())
     table["rows"][0]["identity"]["threads"] += 1

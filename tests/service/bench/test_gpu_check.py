@@ -112,6 +112,7 @@ def test_a_failure_stands_in_its_rows_beside_what_was_measured_before_it():
     assert rows["FP8, 1 client"] == "timed out: after 9 s" and "Warm start" not in rows
 
 
+@pytest.mark.slow
 def test_what_a_test_measures_reaches_the_report(tmp_path):
     test, junit = tmp_path / "test_timed.py", tmp_path / "junit.xml"
     test.write_text("def test_it(record_testsuite_property):\n    record_testsuite_property('error', '0.25')\n")
@@ -119,6 +120,7 @@ def test_what_a_test_measures_reaches_the_report(tmp_path):
     assert read_tests(junit) == {"tests": 1, "failures": 0, "errors": 0, "skipped": 0, "error": 0.25}
 
 
+@pytest.mark.slow
 def test_missing_packages_are_named_before_any_time_is_spent(tmp_path):
     command = [sys.executable, "-S", ROOT / "scripts/gpu_check.py", "--output", tmp_path / "report.json"]
     result = subprocess.run(command, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True)

@@ -14,6 +14,8 @@ from tests.support.cases import TINY_EDGE
 from tests.support.server import Server, run_evenstep
 from tests.support.toy_cache import IDENTITY, TOY_BACKEND, fetch, flip_byte, toy_spec
 
+pytestmark = pytest.mark.slow
+
 
 def cache_command(folder, *arguments):
     done = run_evenstep("cache", *arguments, "--cache-dir", folder)

@@ -30,6 +30,7 @@ def write_observation(folder, example, encoding="utf-8", newline="\n", picture="
     return path
 
 
+@pytest.mark.slow
 def test_infer_runs_a_checkpoint_without_a_server(tmp_path):
     example = case("edge-small-eef-history")
     flags = ["--checkpoint", example.checkpoint, "--backend", "torch", "--cache-dir", tmp_path / "cache"]
@@ -42,6 +43,7 @@ def test_infer_runs_a_checkpoint_without_a_server(tmp_path):
     assert (reply["action_space"], reply["seed"]) == ("midtrain", example.seed)
 
 
+@pytest.mark.slow
 def test_a_broken_checkpoint_gets_one_line(tmp_path):
     checkpoint = shutil.copytree(TINY_EDGE, tmp_path / "broken", copy_function=shutil.copyfile)
     shard = min(checkpoint.glob("transformer/*.safetensors"))
@@ -51,6 +53,7 @@ def test_a_broken_checkpoint_gets_one_line(tmp_path):
     assert "INFO ready" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "variables", "words"),
     [
@@ -65,6 +68,7 @@ def test_a_mistake_gets_one_line(arguments, variables, words):
     assert words in error_line(run_evenstep(*arguments, env=variables))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_server_that_is_still_loading_stops_cleanly(number):
     with Server("--checkpoint", TINY_EDGE, *QUICK_TORCH, wait_ready=False) as server:

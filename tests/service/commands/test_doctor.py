@@ -25,6 +25,7 @@ def doctor(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_sound_machine_gets_its_backend_and_its_needs_and_nothing_is_written(tmp_path):
     result = run_evenstep("doctor", "--checkpoint", TINY_EDGE, "--cache-dir", tmp_path, env={"PATH": ""})
     assert result.returncode == 0 and not list(tmp_path.iterdir())

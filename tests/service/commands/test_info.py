@@ -40,6 +40,7 @@ def test_it_shows_the_limits_in_effect():
     assert arm["limits"][1][0] == 2.7437
 
 
+@pytest.mark.slow
 def test_a_server_is_asked_with_a_token_over_mutual_tls(tmp_path):
     files, token = make_certificates(tmp_path), {"EVENSTEP_TOKEN": "sesame"}
     flags = "--tls-cert", files.server.cert, "--tls-key", files.server.key, "--tls-client-ca", files.ca

@@ -102,12 +102,14 @@ def assert_no_connection(ask, *arguments, **options):
     assert ask is over_openpi or caught.value.code() == grpc.StatusCode.UNAVAILABLE
 
 
+@pytest.mark.slow
 @both_frontends
 @pytest.mark.parametrize("scheme", ["Bearer", "Api-Key", "bearer"])
 def test_the_token_works_in_either_scheme(with_token, files, ask, scheme):
     assert_answers(ask(with_token, files.ca, f"{scheme} {TOKEN}"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("authorization", WRONG)
 def test_every_rpc_refuses_a_wrong_or_missing_token(with_token, files, authorization):
     options = {"metadata": metadata(authorization), "timeout": 30}
@@ -127,6 +129,7 @@ def test_every_rpc_refuses_a_wrong_or_missing_token(with_token, files, authoriza
             assert "Bearer TOKEN" in caught.value.details() and "horse" not in caught.value.details()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("authorization", WRONG)
 def test_openpi_refuses_a_wrong_or_missing_token(with_token, files, authorization):
     with pytest.raises(InvalidStatus) as caught:
@@ -135,6 +138,7 @@ def test_openpi_refuses_a_wrong_or_missing_token(with_token, files, authorizatio
     assert b"Bearer TOKEN" in caught.value.response.body and b"horse" not in caught.value.response.body
 
 
+@pytest.mark.slow
 def test_openpi_sends_no_session_ticket_for_a_threaded_client_to_trip_over(with_token, files):
     https = HTTPSConnection(with_token.openpi_address, timeout=30, context=ssl.create_default_context(cafile=files.ca))
     https.request("GET", "/healthz")
@@ -143,6 +147,7 @@ def test_openpi_sends_no_session_ticket_for_a_threaded_client_to_trip_over(with_
         assert (connection.version(), connection.session.has_ticket) == ("TLSv1.3", False)
 
 
+@pytest.mark.slow
 def test_health_needs_no_token(with_token, files):
     with channel(with_token, files.ca) as opened:
         reply = health_pb2_grpc.HealthStub(opened).Check(health_pb2.HealthCheckRequest(), timeout=30)
@@ -153,6 +158,7 @@ def test_health_needs_no_token(with_token, files):
     https.close()
 
 
+@pytest.mark.slow
 @both_frontends
 def test_no_token_reaches_the_log_or_the_metrics(with_token, files, ask):
     before = with_token.metrics().total("evenstep_requests_total")
@@ -163,6 +169,7 @@ def test_no_token_reaches_the_log_or_the_metrics(with_token, files, ask):
     assert "horse" not in with_token.log + with_token.get("/metrics")[1]
 
 
+@pytest.mark.slow
 def test_infer_sends_the_token():
     flags = ["--prompt", "wait", "--image", CONFORMANCE / "images/scene.png", "--gripper-position", 0]
     flags += ["--joint-position", 1, *sleeping.POSE[1:]]
@@ -171,11 +178,13 @@ def test_infer_sends_the_token():
     assert "Beyond the robot's limits: jump" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_the_token_is_not_in_the_help_or_a_repr():
     done = run_evenstep("serve", "--help", env={"EVENSTEP_TOKEN": TOKEN})
     assert "EVENSTEP_TOKEN" in done.stdout and TOKEN not in done.stdout + done.stderr + repr(Access(TOKEN))
 
 
+@pytest.mark.slow
 @both_frontends
 def test_tls_leaves_no_plain_way_in(with_token, files, strangers, ask):
     assert_no_connection(ask, with_token, None, f"Bearer {TOKEN}")
@@ -184,6 +193,7 @@ def test_tls_leaves_no_plain_way_in(with_token, files, strangers, ask):
     assert "Traceback" not in with_token.log
 
 
+@pytest.mark.slow
 @both_frontends
 def test_mutual_tls_admits_only_the_authoritys_clients(mutual, files, strangers, ask):
     assert_no_connection(ask, mutual, files.ca)
@@ -192,6 +202,7 @@ def test_mutual_tls_admits_only_the_authoritys_clients(mutual, files, strangers,
     assert "Traceback" not in mutual.log
 
 
+@pytest.mark.slow
 def test_listening_publicly_warns_unless_clients_are_known_and_traffic_is_encrypted(files, with_token):
     tls = {"tls_cert": files.server.cert, "tls_key": files.server.key}
     for address in ("127.0.0.1", "127.0.0.2", "::1"):

@@ -120,6 +120,7 @@ def test_the_file_may_go_with_server(run, config, monkeypatch):
     assert (options["width"], options["frames"], token) == (64, 1, "secret") and "num_steps" not in options
 
 
+@pytest.mark.slow
 def test_the_demos_server_gets_the_demos_part_of_the_file(run, config, monkeypatch):
     config.write_text(SHARED + 'replicas = 2\nrecord = "kept"\npictures = false')
     shutil.copytree(TINY_EDGE, config.parent / "weights/arm", dirs_exist_ok=True)  # the demo asks which robot it drives

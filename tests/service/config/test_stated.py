@@ -3,6 +3,8 @@
 import sys
 from dataclasses import replace
 
+import pytest
+
 from evenstep_client import PolicyClient
 from evenstep_policy.checkpoint import open_checkpoint
 from tests.support.cases import ROOT, TINY_EDGE
@@ -30,6 +32,7 @@ def test_a_checkpoint_from_the_hub_knows_its_commit(tmp_path):
     assert replace(local, name="lab/arm", folder=tmp_path / "snapshots" / COMMIT).revision == COMMIT
 
 
+@pytest.mark.slow
 def test_a_server_states_its_checkpoint_its_guards_and_a_failed_world_engine(tmp_path):
     checkpoint = write_distilled_checkpoint(tmp_path / "distilled")
     (config := tmp_path / "evenstep.toml").write_text(

@@ -66,6 +66,7 @@ def test_a_streamed_chunk_begins_with_the_committed_actions(stub):
     np.testing.assert_allclose(actions(answer.response)[:6], committed, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_sigterm_answers_the_requests_in_flight_and_exits_cleanly():
     with (
         Server("--checkpoint", TINY_EDGE, *QUICK_TORCH, *EXAMPLE.flags) as doomed,

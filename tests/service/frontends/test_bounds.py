@@ -190,6 +190,7 @@ def test_frames_keep_their_content_and_flow_control_however_they_are_cut(seed):
     assert [frame.flags & http2.END_STREAM for frame in data] == [0] * (len(data) - 1) + [1]
 
 
+@pytest.mark.slow
 def test_a_log_that_nobody_reads_costs_lines_and_its_last_ones_get_out():
     script = """
 import logging, sys

@@ -23,6 +23,8 @@ from tests.support.http_cases import SMALL_DROID, body_of, check_case, encoded, 
 from tests.support.robot_cases import HTTP_CASES
 from tests.support.server import QUICK_TORCH, run_evenstep
 
+pytestmark = pytest.mark.slow
+
 MIXED, LIBERO = HTTP_CASES["mixed-batch"], HTTP_CASES["libero-batch"]
 TOKEN = {"Authorization": "Bearer sesame"}
 PIXELS = np.random.default_rng(0).integers(0, 256, (32, 64, 3), np.uint8)

@@ -201,6 +201,7 @@ def test_connections_are_bounded_and_health_still_answers(server):
         assert stack.enter_context(dial(server)).recv(60)
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = run_evenstep("serve", "--checkpoint", SMALL.checkpoint, "--openpi-port", taken.getsockname()[1])

@@ -13,6 +13,8 @@ from tests.support.cases import CONFORMANCE, TINY_EDGE, TOLERANCE, relative_erro
 from tests.support.robot_cases import LEROBOT_CASES, ROBOTS, lerobot_description, lerobot_observation, two_arms
 from tests.support.server import QUICK_TORCH, Server
 
+pytestmark = pytest.mark.slow
+
 CAMERAS = ("head", "left_wrist", "right_wrist")
 POSE = np.array([10.0, 20, 30, 40, 50, 60, 100] * 2)
 PICTURES = np.random.default_rng(0).integers(0, 256, (3, 64, 96, 3), np.uint8)

@@ -12,6 +12,8 @@ from evenstep_client import PolicyClient
 from tests.support.cases import TINY_EDGE
 from tests.support.server import QUICK_TORCH, Server, run_evenstep
 
+pytestmark = pytest.mark.slow
+
 SMALL_PICTURES = ["--resolution", "128x96", "--image-height", 96, "--image-width", 128]
 OBSERVATION = {
     "prompt": "lift the cup",

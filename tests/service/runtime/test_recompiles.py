@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 
+import pytest
+
 from evenstep_client import PolicyClient
 from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.observer import Observer
@@ -15,6 +17,7 @@ from tests.support.server import Server, run_evenstep
 COUNTERS = ("evenstep_recompiles_total", "evenstep_engine_builds_total", "evenstep_engine_rebuilds_total")
 
 
+@pytest.mark.slow
 def test_after_a_build_no_prompt_length_builds_or_compiles_anything(engine_cache):
     example = case("edge-small-plain-prompt")  # with this tokenizer, any JSON caption overshoots the second bucket
     flags = ["--checkpoint", example.checkpoint, "--backend", "onnxruntime", "--cache-dir", engine_cache]

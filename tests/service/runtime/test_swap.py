@@ -142,6 +142,7 @@ def test_swapping_under_load_loses_no_request_and_each_reply_names_its_policy(se
     assert server.metrics().total("evenstep_recompiles_total") == 0
 
 
+@pytest.mark.slow
 def test_a_passing_device_error_fails_one_request_and_a_sticky_one_ends_the_server(tmp_path):
     trigger = tmp_path / "trigger"
     options = {"command": sabotage.command("fragile"), "env": {"SABOTAGE_TRIGGER": str(trigger)}}

@@ -160,6 +160,7 @@ def python(code, **variables):
     return subprocess.run(command, env=environment(variables), capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_a_hub_dataset_downloads_only_what_is_read(tmp_path):
     folder, repository = write_dataset(tmp_path / "source", [episode(0), episode(1)], "v2.1"), Repository()
     repository.push({str(each.relative_to(folder)): each.read_bytes() for each in folder.rglob("*") if each.is_file()})
@@ -178,6 +179,7 @@ def test_a_hub_dataset_downloads_only_what_is_read(tmp_path):
     assert python(code, HF_HOME=str(tmp_path / "cache"), HF_HUB_OFFLINE="1").stdout == ran.stdout
 
 
+@pytest.mark.slow
 def test_without_pyarrow_the_message_names_the_extra():
     hide = "import sys; sys.modules['pyarrow'] = None; sys.argv[1:] = ['eval', '--dataset', '.'];"
     ran = python(f"{hide} from evenstep_service.commands import main; main()")

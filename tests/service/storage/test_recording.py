@@ -113,6 +113,7 @@ def flight(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_a_killed_servers_recording_holds_what_was_asked_and_answered(flight):
     found = records(*flight.files)
     assert [each.request.observation.prompt for each in found] == [f"lift block {i}" for i in (0, 1, 2, 3, 4, 7, 8)]
@@ -132,12 +133,14 @@ def test_a_killed_servers_recording_holds_what_was_asked_and_answered(flight):
         assert TOKEN.encode() not in policy.SerializeToString() + record.SerializeToString()
 
 
+@pytest.mark.slow
 def test_a_full_disk_drops_records_but_not_requests_and_recording_resumes(flight):
     assert [reply["actions"].shape for reply in flight.unrecorded] == [(32, 8)] * 2
     assert flight.metrics.total("evenstep_dropped_records_total", reason="disk_full") == 2
     assert [len(records(path)) for path in flight.files] == [5, 2]
 
 
+@pytest.mark.slow
 def test_replay_is_exact_on_the_same_identity_and_tells_other_weights_apart(flight):
     result = replay(flight.folder, "--json", "--tolerance", "0")
     report = json.loads(result.stdout)
@@ -151,6 +154,7 @@ def test_replay_is_exact_on_the_same_identity_and_tells_other_weights_apart(flig
     assert [change.split(":")[0] for change in second["changes"]] == ["weights"]
 
 
+@pytest.mark.slow
 def test_replay_passes_on_the_weights_that_answered(flight, tmp_path):
     only = "--fingerprint", flight.replies[-1]["policy_fingerprint"]
     result = replay(*flight.files, *only, "--tolerance", "0", "--plot", tmp_path / "a.png", checkpoint=flight.other)
@@ -159,6 +163,7 @@ def test_replay_passes_on_the_weights_that_answered(flight, tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "words"),
     [(["--shift", "1"], "shift: 5.0 -> 1.0"), (["--action-chunk-size", "8"], "cannot compare 8 joint_pos actions")],
@@ -169,6 +174,7 @@ def test_flags_override_the_recorded_settings(flight, flags, words):
     assert "0 of 2 requests" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_file_cut_anywhere_gives_the_requests_before_the_cut(flight, tmp_path):
     content, whole, path = flight.files[0].read_bytes(), records(flight.files[0]), tmp_path / "cut.mcap"
     counts = set()
@@ -180,6 +186,7 @@ def test_a_file_cut_anywhere_gives_the_requests_before_the_cut(flight, tmp_path)
     assert counts >= {0, 1, 2, 3, 4}
 
 
+@pytest.mark.slow
 def test_a_damaged_request_is_skipped_and_counted(flight, tmp_path):
     content, path = bytearray(flight.files[0].read_bytes()), tmp_path / "damaged.mcap"
     content[content.index(observation(2)[IMAGE].tobytes()[500:516])] ^= 1
@@ -292,6 +299,7 @@ def test_a_standard_reader_decodes_a_closed_file_with_its_own_schemas(tmp_path):
     assert len(list(recording.entries())) == 3 and recording.problem is None
 
 
+@pytest.mark.slow
 def test_recordings_are_calibration_data(flight):
     samples = read_calibration(flight.folder)
     assert len(samples) == 7 and len(read_calibration(flight.files[0])) == 5
