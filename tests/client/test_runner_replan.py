@@ -7,9 +7,9 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from evenstep_client import ChunkRunner
-from tests.client.test_runner import Mover, Rig, executed
-from tests.client.test_runner_safety import openpi_server, step_until
+from tests.support.openpi_runner import openpi_server, step_until
 from tests.support.recorder import ACTIONS
+from tests.support.runner_rig import Mover, Rig, executed
 
 SPEEDS = {"up": 1, "down": -1, "still": 0}
 

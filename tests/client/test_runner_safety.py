@@ -4,21 +4,17 @@ import json
 import threading
 import time
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from openpi_client import msgpack_numpy
-from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from scipy.spatial.transform import Rotation
-from websockets.sync.server import serve
 
 from evenstep_client import ChunkRunner, PolicyClient
-from evenstep_client.protocol.messages import EEF_POS, EEF_QUAT, IMAGE, JOINTS, STATE
+from evenstep_client.protocol.messages import EEF_POS, EEF_QUAT, JOINTS, STATE
+from tests.support.openpi_runner import openpi_server, step_until
 from tests.support.recorder import ACTIONS, OBSERVATION, recording
 
 RATE_HZ, ROWS = 15, 32
-PICTURE = np.arange(90, dtype=np.uint8).reshape(5, 6, 3)
 SPEED = np.array([2.0] * 4 + [2.6] * 3)
 STEP = SPEED / RATE_HZ
 ARM = {"lowest": [-1.0] * 7, "highest": [1.0] * 7, "max_velocity": SPEED.tolist()}
@@ -215,40 +211,6 @@ def test_the_rate_changes_only_between_episodes():
         world.run(ROWS)
     world.runner.reset()
     assert world.run(1)[0].new_chunk
-
-
-def step_until(runner, condition):
-    deadline = time.monotonic() + 60
-    while not condition(tick := runner.step(OBSERVATION | {IMAGE: PICTURE})):
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-    return tick
-
-
-@contextmanager
-def openpi_server(replies):
-    """Yields a function that connects. None among the replies hangs up, and an event is a frozen server."""
-
-    def handle(socket):
-        socket.send(msgpack_numpy.packb({}))
-        for _ in socket:
-            reply = replies.pop(0) if len(replies) > 1 else replies[0]
-            if isinstance(reply, threading.Event):
-                reply.wait(60)
-            if reply is None or isinstance(reply, threading.Event):
-                return
-            socket.send(reply if isinstance(reply, str) else msgpack_numpy.packb(reply))
-
-    def connect():
-        policies.append(WebsocketClientPolicy("127.0.0.1", server.socket.getsockname()[1]))
-        return policies[-1]
-
-    policies = []
-    with serve(handle, "127.0.0.1", 0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield connect
-        for policy in policies:
-            policy._ws.close()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -9,19 +9,10 @@ import torch
 
 from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.errors import EngineError
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.observer import Observer
-from evenstep_engines.options import EngineOptions
 from evenstep_policy.graphs import Shape
 from tests.null_gpu import card
-from tests.support.cases import case
-
-EXAMPLE = case("edge-small")
-
-
-def load(folder):
-    options = EngineOptions("torch", cache_dir=folder, max_rows=2, prompt_buckets=(32,), kernels="masked")
-    return load_policy(EXAMPLE.checkpoint, EXAMPLE.settings, options)
+from tests.null_gpu.small_policy import EXAMPLE, load
 
 
 def test_hot_shapes_are_captured_once_and_replayed_with_one_call_always_queued(tmp_path):
@@ -105,7 +96,7 @@ from dataclasses import replace
 from pathlib import Path
 from evenstep_engines.backends import get_backend
 from evenstep_policy.model.fp8 import layer_paths
-from tests.null_gpu.test_torch_calls import EXAMPLE, load
+from tests.null_gpu.small_policy import EXAMPLE, load
 loaded = load(Path({str(tmp_path)!r}))
 loaded.policy.infer(EXAMPLE.typed_observation, 0)
 spec = replace(loaded.graphs.specs["denoise"], scales=dict.fromkeys(layer_paths(1), 1.0))

@@ -14,7 +14,7 @@ from evenstep_engines.options import EngineOptions
 from evenstep_service.config.source import PolicySource
 from evenstep_service.runtime.loader import load_source
 from evenstep_sim import DEMO_CHECKPOINT
-from tests.engines.backends.test_tensorrt_build import build
+from tests.support.tensorrt_build import build
 
 
 def files(folder):

@@ -20,9 +20,9 @@ from evenstep_service.config.options import WorldOptions
 from evenstep_service.runtime.background import JobTurns, start_thread
 from evenstep_service.runtime.guardrails import load_guardrail
 from evenstep_service.runtime.priority import order
-from tests.service.runtime.test_scheduling import in_loop, running
 from tests.support import sleeping
 from tests.support.cases import TINY_EDGE, case
+from tests.support.held_service import in_loop, running
 from tests.support.server import QUICK_TORCH, Server
 from tests.support.world import SIZE, SMALL_POLICY
 

@@ -18,8 +18,8 @@ from evenstep_service.errors import ServingError
 from evenstep_service.frontends.grpc.outbox import Outbox
 from evenstep_service.runtime.background import start_thread
 from evenstep_service.runtime.guardrails import checked
-from tests.service.runtime.test_scheduling import in_loop
 from tests.support import sleeping
+from tests.support.held_service import in_loop
 
 FRAME = (512, 512, 3)
 

@@ -3,7 +3,6 @@
 import json
 import re
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
@@ -20,15 +19,9 @@ from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.policy import policy_geometry
 from tests.support.cases import TINY_EDGE, TINY_NANO
 from tests.support.server import run_evenstep
+from tests.support.tensorrt_build import build
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("tensorrt_rtx")]
-
-
-def build(checkpoint, cache, *flags):
-    """{graph: its folder}"""
-    done = run_evenstep("build", "--checkpoint", checkpoint, "--backend", "tensorrt", "--cache-dir", cache, *flags)
-    assert done.returncode == 0, done.stderr
-    return {line.split()[0]: Path(line.split("MiB")[1].strip()) for line in done.stdout.splitlines()}
 
 
 def logged_profiles(log, tensor):

@@ -26,8 +26,8 @@ from evenstep_engines.options import EngineOptions
 from evenstep_engines.worker import CallFailed, Worker
 from evenstep_policy.checkpoint.synthetic import tiny_checkpoint
 from evenstep_policy.errors import SettingsError
-from tests.engines.kernels.test_forms import spec_and_feed, worst_distance
 from tests.support.cases import TINY_EDGE, TOLERANCE, case, relative_error
+from tests.support.denoise_feed import spec_and_feed, worst_distance
 
 EXAMPLE = case("edge-small")
 TINY = {"resolution": "32x32", "image_height": 32, "image_width": 32, "num_steps": 1}

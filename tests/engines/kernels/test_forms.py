@@ -5,37 +5,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.tensorrt.forms import tensorrt_form
 from evenstep_engines.backends.torch.forms import torch_form
-from evenstep_engines.parity.distances import distance
-from evenstep_engines.parity.probes import Call, engine_feed, probe
-from evenstep_engines.plan import Plan
-from evenstep_policy.checkpoint import open_checkpoint
-from evenstep_policy.graphs import Geometry, Shape
 from evenstep_policy.model.fp8 import layer_paths
 from evenstep_policy.model.token_major import masked_attention, reform
 from tests.support.cases import TINY_EDGE, TINY_NANO
+from tests.support.denoise_feed import spec_and_feed, worst_distance
 
-GEOMETRY = Geometry(32, 32, (("video", 18), ("action", 5)))
 FORMS = {
     **{name: torch_form((name,)) for name in ("masked", "flash", "cudnn", "split")},
     "tensorrt": tensorrt_form(("masked",)),
     # Only TensorRT can run its own attention node.
     "tensorrt-folded": replace(tensorrt_form(("folded",)), attend=masked_attention),
 }
-
-
-def spec_and_feed(checkpoint, precision="fp32", scales=None):
-    """Rows of a full, a short and a one-token prompt, whose padding and last tokens are loud."""
-    spec = GraphSpec("denoise", open_checkpoint(checkpoint), GEOMETRY, Plan(), precision, scales)
-    call = Call(Shape("denoise", 3, 21), (21, 9, 1))
-    return spec, engine_feed(spec, call, {length: probe(spec, length) for length in call.lengths})
-
-
-def worst_distance(stock, other, feed):
-    expected, actual = stock(feed), other(feed)
-    return max(distance(a, b) for name in expected for a, b in zip(actual[name], expected[name], strict=True))
 
 
 @pytest.mark.parametrize("checkpoint", [TINY_EDGE, TINY_NANO], ids=lambda path: path.name)

@@ -1,0 +1,22 @@
+"""A small denoise call, on which two ways to run the graph are compared."""
+
+from evenstep_engines.backends.base import GraphSpec
+from evenstep_engines.parity.distances import distance
+from evenstep_engines.parity.probes import Call, engine_feed, probe
+from evenstep_engines.plan import Plan
+from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.graphs import Geometry, Shape
+
+GEOMETRY = Geometry(32, 32, (("video", 18), ("action", 5)))
+
+
+def spec_and_feed(checkpoint, precision="fp32", scales=None):
+    """Rows of a full, a short and a one-token prompt, whose padding and last tokens are loud."""
+    spec = GraphSpec("denoise", open_checkpoint(checkpoint), GEOMETRY, Plan(), precision, scales)
+    call = Call(Shape("denoise", 3, 21), (21, 9, 1))
+    return spec, engine_feed(spec, call, {length: probe(spec, length) for length in call.lengths})
+
+
+def worst_distance(stock, other, feed):
+    expected, actual = stock(feed), other(feed)
+    return max(distance(a, b) for name in expected for a, b in zip(actual[name], expected[name], strict=True))
