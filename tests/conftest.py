@@ -39,6 +39,21 @@ def pytest_configure():
             signal.signal(number, lambda *_: None)
 
 
+@pytest.fixture(scope="session")
+def sound_checkpoint(tmp_path_factory):
+    """tiny-nano with sound, so it has every mode."""
+    from tests.support.world import write_sound_checkpoint  # imports torch, which the clients' environments lack
+
+    return write_sound_checkpoint(tmp_path_factory.mktemp("checkpoints") / "sound")
+
+
+@pytest.fixture(scope="session")
+def distilled_checkpoint(tmp_path_factory):
+    from tests.support.world import write_distilled_checkpoint
+
+    return write_distilled_checkpoint(tmp_path_factory.mktemp("checkpoints") / "distilled")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def no_server_in_the_fast_tests(pytestconfig):
     """Fails a test that starts a server under `make test-fast`, so that a missing marker is noticed."""

@@ -1,4 +1,4 @@
-"""The world model's memory at the published widths. tests/world/ checks the numbers. Add -s to see the figures."""
+"""The world model's memory at the published widths. Add -s to see the figures."""
 
 import gc
 import json
@@ -27,7 +27,7 @@ from tests.null_gpu import card
 from tests.null_gpu.memory_table import blank_checkpoint, blank_probes, serve_largest_calls
 from tests.support.cases import TINY_NANO
 from tests.support.world import SIZE
-from tests.world.jobs import generate, world
+from tests.support.world_jobs import generate, world
 
 GB = 1e9
 GPU = torch.device("cuda", 0)

@@ -20,7 +20,7 @@ from tests.support.cases import TINY_NANO, relative_error
 from tests.support.parity import compare
 from tests.support.sabotage import Sabotaged
 from tests.support.world import FRAMES, HEIGHT, SIZE, WIDTH, Oracle, clip, pil
-from tests.world.jobs import Recompiles, generate, world
+from tests.support.world_jobs import Recompiles, generate, world
 
 TOLERANCE = 1e-4
 CLIP_TOKENS = 3 * 2 * 3  # latent frames, rows, columns

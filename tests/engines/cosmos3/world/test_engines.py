@@ -12,7 +12,7 @@ from evenstep_service.config.options import WorldOptions
 from tests.support.cases import TINY_EDGE, TINY_NANO, relative_error
 from tests.support.server import run_evenstep
 from tests.support.world import SIZE, clip
-from tests.world.jobs import Recompiles, generate
+from tests.support.world_jobs import Recompiles, generate
 
 OPTIONS = WorldOptions(
     "video:80x48x9 sound:80x48x9 dynamics:80x48x9", world_model=True, guardrail="none", unplanned_geometries=False

@@ -13,7 +13,7 @@ from evenstep_policy.robots.built_in import DROID
 from evenstep_policy.world import controls
 from tests.support.cases import TINY_EDGE, case, relative_error
 from tests.support.world import FRAMES, HEIGHT, SIZE, WIDTH, Oracle, clip, pil
-from tests.world.asking import (
+from tests.support.world_server import (
     ACTIONS,
     OURS,
     PROMPT,

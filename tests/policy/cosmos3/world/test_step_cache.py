@@ -7,7 +7,7 @@ import torch
 from evenstep_policy.sampler import UniPC
 from evenstep_policy.world.step_cache import StepCache, _signal
 from tests.support.world import SIZE, clip
-from tests.world.jobs import generate, world
+from tests.support.world_jobs import generate, world
 
 STEPS = 11
 

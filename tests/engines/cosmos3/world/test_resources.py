@@ -22,7 +22,7 @@ from evenstep_service.errors import describe
 from evenstep_service.runtime import background
 from tests.support.cases import TINY_NANO, relative_error
 from tests.support.world import SIZE, clip
-from tests.world.jobs import Recompiles, generate, world
+from tests.support.world_jobs import Recompiles, generate, world
 
 SMALL = {"resolution": "128x96", "image_height": 96, "image_width": 128}
 QUICK = SIZE | {"num_steps": 2}

@@ -14,7 +14,7 @@ from evenstep_client.protocol.world import OPTION_FIELDS
 from evenstep_client.v1 import world_model_pb2 as pb
 from tests.support.cases import case, relative_error
 from tests.support.world import FRAMES, HEIGHT, SIZE, WIDTH, Oracle, clip, encoded, pil
-from tests.world.asking import (
+from tests.support.world_server import (
     ACTIONS,
     OURS,
     PROMPT,
@@ -57,7 +57,7 @@ def same(first, second):
 
 
 def test_the_docs_have_a_row_for_every_option():
-    page = (Path(__file__).parents[2] / "docs/world-options.md").read_text()
+    page = (Path(__file__).parents[4] / "docs/world-options.md").read_text()
     listed = set(re.findall(r"`(\w+)", "".join(line.split("|")[2] for line in page.splitlines() if line[:1] == "|")))
     names = {field: name for name, field in OPTION_FIELDS.items()}
     assert {names.get(field, field) for field in pb.GenerationOptions.DESCRIPTOR.fields_by_name} <= listed

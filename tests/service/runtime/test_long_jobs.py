@@ -17,7 +17,7 @@ from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_service.runtime.world_jobs import WorldJob
 from tests.support.cases import TINY_NANO
 from tests.support.world import clip
-from tests.world.jobs import OPTIONS, generate
+from tests.support.world_jobs import OPTIONS, generate
 
 pytestmark = pytest.mark.slow
 JOBS = {
