@@ -67,7 +67,7 @@ test-floors: .venv-floors/.installed
 
 # The model is so small that more threads only get in the clients' way.
 soak: setup
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.benchmarks.soak $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.soak $(ARGS)
 
 # Installs nothing, so that it works without a network.
 gpu-check:

@@ -136,7 +136,7 @@ def test_modules_scripts_and_make_targets_stay():
     modules = ["evenstep_service.__main__", "evenstep_sim.training.__main__"]
     modules += [f"evenstep_client.v1.{name}" for name in stubs]
     assert [name for name in modules if find_spec(name) is None] == []
-    paths = [f"tests/benchmarks/{name}.py" for name in ("capacity", "generation", "serving", "soak")]
+    paths = [f"benchmarks/{name}.py" for name in ("capacity", "generation", "serving", "soak")]
     paths += [f"scripts/{name}.py" for name in ("build_full_size", "evaluate_demo", "gpu_check", "precision_error")]
     paths += [".ci/install", ".ci/run", "deploy/Dockerfile", "deploy/ray/serve.yaml", "deploy/prometheus/alerts.yml"]
     assert [path for path in paths if not (ROOT / path).is_file()] == []

@@ -1,4 +1,4 @@
-"""The rule that turns measured errors into checks. `tests/benchmarks/gate_rates.py` measures how often it is right.
+"""The rule that turns measured errors into checks. `benchmarks/gate_rates.py` measures how often it is right.
 
 On trained weights the error of any 16-bit arithmetic is heavy-tailed: one probe can be twenty times as far from float32
 as the next. So a shape's typical error is held close to eager bfloat16's, and a single row only to a wide bound. A rare

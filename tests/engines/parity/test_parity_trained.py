@@ -1,8 +1,8 @@
-"""A short run of `tests.benchmarks.gate_rates`: the gate on SmolLM2's trained weights."""
+"""A short run of `benchmarks.gate_rates`: the gate on SmolLM2's trained weights."""
 
 import pytest
 
-from tests.benchmarks import gate_rates
+from benchmarks import gate_rates
 from tests.support.trained import trained_checkpoint
 
 pytestmark = pytest.mark.system

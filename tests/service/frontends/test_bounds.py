@@ -13,6 +13,7 @@ import pytest
 from openpi_client.msgpack_numpy import packb, unpackb
 from websockets.asyncio.client import connect
 
+from benchmarks import memory
 from evenstep_client import PolicyClient
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_service.config.access import Access
@@ -26,7 +27,6 @@ from evenstep_service.frontends.metrics_server import MonitoringServer
 from evenstep_service.frontends.openpi.server import OpenPiFrontend
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.runtime.service import InferenceService
-from tests.benchmarks import memory
 from tests.support import sleeping
 from tests.support.sleeping import until
 

@@ -1,4 +1,4 @@
-"""What a job holds does not grow with its video. tests/benchmarks/long_jobs.py measures whole processes."""
+"""What a job holds does not grow with its video. benchmarks/long_jobs.py measures whole processes."""
 
 import gc
 import tracemalloc

@@ -1,7 +1,7 @@
 """The host's work for a request on the null GPU, whose kernels take no time, beside another checkout's.
 
     git clone . /tmp/released && git -C /tmp/released checkout 0258285
-    OMP_NUM_THREADS=1 tests/null_gpu/python -m tests.benchmarks.host --beside /tmp/released
+    OMP_NUM_THREADS=1 tests/null_gpu/python -m benchmarks.host --beside /tmp/released
 
 Each checkout has a process, and they take turns. Times are the CPU time of all its threads, which other programs
 disturb least. A replayed CUDA graph costs the host the same whatever it holds, so the model is tiny and not compiled.
@@ -19,7 +19,7 @@ from importlib import import_module
 from pathlib import Path
 from statistics import median
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 CHECKPOINT = ROOT / "tests/data/conformance/checkpoints/tiny-edge"
 # As DROID's flags, which every release has: 266 tokens, and 30 unguided steps.
 LIBERO = {

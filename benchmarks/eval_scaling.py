@@ -1,6 +1,6 @@
 """Prints the CPU time and the peak memory of `eval` at 4 episodes and then at 40, after a run that warms up.
 
-python -m tests.benchmarks.eval_scaling
+python -m benchmarks.eval_scaling
 """
 
 import resource

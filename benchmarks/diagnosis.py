@@ -1,6 +1,6 @@
 """Plants each usual mistake in a simulated dataset, and prints what `eval --diagnose` says of it and of clean ones.
 
-python -m tests.benchmarks.diagnosis [NUMBER_OF_CLEAN_DATASETS]
+python -m benchmarks.diagnosis [NUMBER_OF_CLEAN_DATASETS]
 """
 
 import sys

@@ -1,6 +1,6 @@
 """Four robots beside a greedy client, on a policy that only sleeps.
 
-Run `python -m tests.benchmarks.priority [MIX ...]`. Each mix has a server of its own, and all run at once.
+Run `python -m benchmarks.priority [MIX ...]`. Each mix has a server of its own, and all run at once.
 """
 
 import io

@@ -1,4 +1,4 @@
-"""How often the parity gate is right about trained weights: `python -m tests.benchmarks.gate_rates`.
+"""How often the parity gate is right about trained weights: `python -m benchmarks.gate_rates`.
 
 A seed draws the gate's probes, pictures and noise anew. The weights stay the same.
 """

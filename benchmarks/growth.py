@@ -1,7 +1,7 @@
 """How a request's CPU time grows at ten times the prompt, with the default plan. Unlike the wall clock of
 `bench --parts scaling`, that holds on a busy machine.
 
-    OMP_NUM_THREADS=1 python -m tests.benchmarks.growth
+    OMP_NUM_THREADS=1 python -m benchmarks.growth
 """
 
 import tempfile

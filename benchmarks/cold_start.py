@@ -1,6 +1,6 @@
 """`evenstep serve` from launch to ready on the null GPU, with default flags beside `--backend torch-uncompiled`.
 
-    tests/null_gpu/python -m tests.benchmarks.cold_start
+    tests/null_gpu/python -m benchmarks.cold_start
 
 Each backend starts with empty caches, and then again with what that start left. The model has Edge's width.
 """

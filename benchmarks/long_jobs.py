@@ -1,6 +1,6 @@
 """Peak memory of labelling and transferring a video, and one ten times as long. Linux only.
 
-Run `python -m tests.benchmarks.long_jobs`.
+Run `python -m benchmarks.long_jobs`.
 """
 
 import re

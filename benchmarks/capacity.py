@@ -1,4 +1,4 @@
-"""`evenstep capacity` beside a real load run. Run `python -m tests.benchmarks.capacity --checkpoint X [FLAG ...]`.
+"""`evenstep capacity` beside a real load run. Run `python -m benchmarks.capacity --checkpoint X [FLAG ...]`.
 
 Flags that it does not know go to `bench`, `capacity` and `serve` alike.
 """

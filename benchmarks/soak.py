@@ -27,6 +27,7 @@ import psutil
 from openpi_client import msgpack_numpy
 from PIL import Image
 
+from benchmarks.soak_neighbours import AUTHORIZATION, EXPECTED, SILENCE_SECONDS, TOKEN, channel_to, websocket_to
 from evenstep_client.protocol.messages import GRIPPER, IMAGE, JOINTS, MAX_BATCH_SIZE, Request
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.protocol.proto import reply_from_proto, request_to_proto
@@ -35,7 +36,6 @@ from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.observation import Observation
 from evenstep_policy.settings import MAX_STEPS, Sampling
-from tests.benchmarks.soak_neighbours import AUTHORIZATION, EXPECTED, SILENCE_SECONDS, TOKEN, channel_to, websocket_to
 from tests.support.cases import ROOT, TINY_EDGE, TOLERANCE, relative_error
 from tests.support.server import Server
 from tests.support.sleeping import POSE
@@ -184,7 +184,7 @@ def freeze(grpc_address, openpi_address):
 
 @contextmanager
 def frozen_client(server):
-    command = [sys.executable, "-m", "tests.benchmarks.soak", "--freeze", server.grpc_address, server.openpi_address]
+    command = [sys.executable, "-m", "benchmarks.soak", "--freeze", server.grpc_address, server.openpi_address]
     with subprocess.Popen(command, cwd=ROOT) as process:
         try:
             while psutil.Process(process.pid).status() != psutil.STATUS_STOPPED:

@@ -1,4 +1,4 @@
-"""How long a robot waits behind a world-model job. Run `python -m tests.benchmarks.generation`."""
+"""How long a robot waits behind a world-model job. Run `python -m benchmarks.generation`."""
 
 import random
 import threading

@@ -1,4 +1,4 @@
-"""What the server adds around a policy that only sleeps. Run `python -m tests.benchmarks.serving [PART ...]`."""
+"""What the server adds around a policy that only sleeps. Run `python -m benchmarks.serving [PART ...]`."""
 
 import asyncio
 import random

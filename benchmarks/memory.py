@@ -1,4 +1,4 @@
-"""How much the server grows when 64 connections send the largest message: `python -m tests.benchmarks.memory`.
+"""How much the server grows when 64 connections send the largest message: `python -m benchmarks.memory`.
 
 Each case has a server of its own around a policy that only sleeps, since a server keeps the memory that it frees.
 """
