@@ -11,7 +11,7 @@ from triton.runtime import interpreter
 from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.offload import StreamedTower
 from evenstep_engines.backends.torch import operations
-from evenstep_engines.backends.torch.forms import gpu_module
+from evenstep_engines.backends.torch.layouts import gpu_module
 from evenstep_engines.backends.torch.runners import EagerEngine
 from evenstep_engines.build_spec import chosen_settings
 from evenstep_engines.observer import Observer, run_here

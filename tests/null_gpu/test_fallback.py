@@ -10,7 +10,7 @@ import torch
 from evenstep_engines import backends
 from evenstep_engines.backends import torch as torch_backend
 from evenstep_engines.backends.cuda import CudaDevice
-from evenstep_engines.backends.torch.forms import gpu_module
+from evenstep_engines.backends.torch.layouts import gpu_module
 from evenstep_engines.loading import fallback
 from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.observer import Observer

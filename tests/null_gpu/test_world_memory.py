@@ -16,8 +16,8 @@ import torch
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.errors import NoRoom
+from evenstep_engines.loading.memory_budget import Room
 from evenstep_engines.loading.policy import load_policy
-from evenstep_engines.loading.room import Room
 from evenstep_engines.loading.video_codecs import _GAPS, DiffusersCodecs
 from evenstep_engines.memory import graph_weight_bytes
 from evenstep_engines.options import EngineOptions

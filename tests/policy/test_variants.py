@@ -14,7 +14,7 @@ from evenstep_engines.backends.torch.runners import EagerEngine
 from evenstep_engines.build_spec import chosen_settings, largest_specs
 from evenstep_engines.costs import measure_costs, read_costs
 from evenstep_engines.loading.policy import load_policy
-from evenstep_engines.loading.variants import Variants
+from evenstep_engines.loading.policy_geometries import Variants
 from evenstep_engines.memory import graph_weight_bytes, memory_needs
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions

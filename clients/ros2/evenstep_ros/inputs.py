@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenstep_ros.pictures import Picture, compressed_picture, raw_picture
+from evenstep_ros.images import Picture, compressed_picture, raw_picture
 
 # A measured joint may outrun the limit that its commands keep to, and drivers stamp their samples in bursts.
 _SPEED_MARGIN, _STAMP_JITTER_S = 2, 0.05

@@ -11,7 +11,7 @@ import torch
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, Engine, GraphSpec
 from evenstep_engines.backends.devices import SpreadEngine, selected
-from evenstep_engines.backends.torch.forms import Forward, gpu_module, has_our_kernels
+from evenstep_engines.backends.torch.layouts import Forward, gpu_module, has_our_kernels
 from evenstep_engines.build_spec import BuildSpec, identities_of
 from evenstep_engines.cache.verdict import Verdict
 from evenstep_engines.loading.launch import Launcher

@@ -14,7 +14,7 @@ from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Engine
 from evenstep_engines.backends.devices import SpreadEngine, closed_on_failure, selected
 from evenstep_engines.backends.offload import OffloadingEngine
-from evenstep_engines.backends.torch.forms import has_our_kernels
+from evenstep_engines.backends.torch.layouts import has_our_kernels
 from evenstep_engines.build_spec import BuildSpec
 from evenstep_engines.cache.build_process import Builder
 from evenstep_engines.cache.engines import EngineCache, Entry

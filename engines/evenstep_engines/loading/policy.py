@@ -24,7 +24,7 @@ from evenstep_engines.loading.devices import other_devices, with_checks_of
 from evenstep_engines.loading.fallback import blamed_on, candidate_backends, runnable, start_first
 from evenstep_engines.loading.kernel_choice import kernels_in
 from evenstep_engines.loading.launch import Launcher, fetch_engines, load_engine
-from evenstep_engines.loading.room import Room
+from evenstep_engines.loading.memory_budget import Room
 from evenstep_engines.loading.video_codecs import DiffusersCodecs
 from evenstep_engines.memory import require_memory
 from evenstep_engines.observer import Observer, OnDevice, run_here

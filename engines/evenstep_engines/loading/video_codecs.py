@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.loading.room import Room
+from evenstep_engines.loading.memory_budget import Room
 from evenstep_engines.loading.vae import (
     Footprint,
     Stream,
@@ -25,8 +25,8 @@ from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.checkpoint.config import FRAMES_PER_LATENT, LATENT_SCALE
 from evenstep_policy.checkpoint.weights import TensorFiles, shard_paths, stamp
 from evenstep_policy.errors import CheckpointError, NonFiniteOutput
+from evenstep_policy.world.frames import Frames, latent_count
 from evenstep_policy.world.model import SOUND_FOLDER, Turn
-from evenstep_policy.world.pictures import Frames, latent_count
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from evenstep_engines.loading.devices import checked_device
 from evenstep_engines.loading.fallback import Candidate, candidate_backends, runnable, start_first
 from evenstep_engines.loading.geometries import Geometries, geometry_build
 from evenstep_engines.loading.launch import Launcher
+from evenstep_engines.loading.memory_budget import Room
 from evenstep_engines.loading.policy import LoadedPolicy
-from evenstep_engines.loading.room import Room
 from evenstep_engines.loading.video_codecs import DiffusersCodecs
 from evenstep_engines.memory import unloaded_bytes, working_bytes
 from evenstep_engines.observer import Observer, OnDevice, run_here

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from evenstep_policy.checkpoint.config import LATENT_SCALE, PATCH
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.graphs import Geometry, TokenCounts
+from evenstep_policy.world.frames import latent_count, whole_latents
 from evenstep_policy.world.model import SoundFormat
-from evenstep_policy.world.pictures import latent_count, whole_latents
 from evenstep_policy.world.task import CONTROLS
 
 FORMS = "image:WxH, video:WxHxFRAMES, sound:WxHxFRAMES@FPS, dynamics:WxHxFRAMES+ACTIONS or transfer:WxHxFRAMES+CONTROLS"

@@ -14,7 +14,7 @@ from evenstep_policy.json_files import read_json
 from evenstep_policy.kv_cache import PromptCache
 from evenstep_policy.robots.adapter import RobotAdapter
 from evenstep_policy.tokenizer import Tokenizer
-from evenstep_policy.world.pictures import Frames
+from evenstep_policy.world.frames import Frames
 
 SOUND_FOLDER = "sound_tokenizer"
 # Runs one short piece of device work to its end and returns the result, or raises to end the job.

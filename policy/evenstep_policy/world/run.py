@@ -15,8 +15,8 @@ from evenstep_policy.errors import NonFiniteOutput
 from evenstep_policy.layout import Layout, Segment, in_sequence, patchify, unpatchify, video_segment
 from evenstep_policy.sampler import Renoising, Solver, UniPC
 from evenstep_policy.world.captions import Captions
+from evenstep_policy.world.frames import Frames, latent_count
 from evenstep_policy.world.model import Turn, WorldModel
-from evenstep_policy.world.pictures import Frames, latent_count
 from evenstep_policy.world.step_cache import StepCache
 from evenstep_policy.world.task import Settings
 

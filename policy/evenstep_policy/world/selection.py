@@ -7,6 +7,7 @@ from evenstep_policy.errors import InvalidInput
 from evenstep_policy.policy import checked_prompt
 from evenstep_policy.robots.domains import domain_id
 from evenstep_policy.world.captions import on_one_line
+from evenstep_policy.world.frames import start_in, stretch_length
 from evenstep_policy.world.geometries import JobGeometry
 from evenstep_policy.world.model import SoundFormat, WorldModel
 from evenstep_policy.world.modes import (
@@ -22,7 +23,6 @@ from evenstep_policy.world.modes import (
     video_with_sound,
 )
 from evenstep_policy.world.modes.base import Mode
-from evenstep_policy.world.pictures import start_in, stretch_length
 from evenstep_policy.world.task import Limits, Settings, Task
 
 _WITH_ACTIONS = ("forward_dynamics", "inverse_dynamics", "policy")

@@ -21,7 +21,7 @@ def build(policy: PolicyFlags, world: WorldSizes, http: HttpOptions) -> None:
     calibration = calibration_of(source)
     from evenstep_engines.loading.launch import fetch_engines
     from evenstep_engines.loading.policy import build_engines
-    from evenstep_engines.loading.variants import variant_builds
+    from evenstep_engines.loading.policy_geometries import variant_builds
     from evenstep_engines.loading.world import world_builds
 
     geometries, checkpoint, entries = world.planned(), source.open(), []

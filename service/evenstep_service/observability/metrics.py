@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 from evenstep_client.protocol.proto import LIMIT_KINDS
 from evenstep_engines.observer import FALLBACK_REASONS, REBUILD_REASONS, Observer
 from evenstep_engines.options import BACKENDS
-from evenstep_policy.robots.doubts import DOUBT_KINDS
+from evenstep_policy.robots.warnings import DOUBT_KINDS
 from evenstep_policy.settings import MAX_PROMPT_TOKENS
 from evenstep_service.errors import CODES
 

@@ -11,7 +11,7 @@ from evenstep_service.runtime.batching import Estimates
 
 if TYPE_CHECKING:
     from evenstep_engines.loading.policy import LoadedPolicy
-    from evenstep_engines.loading.variants import Variants
+    from evenstep_engines.loading.policy_geometries import Variants
 
 logger = logging.getLogger(__name__)
 

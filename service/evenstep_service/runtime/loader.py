@@ -113,7 +113,7 @@ class Loader:
         observer = CountingObserver(self._metrics, display)
         if self._http.http_port is None:
             return *self._load_models(source, observer), None
-        from evenstep_engines.loading.variants import Variants
+        from evenstep_engines.loading.policy_geometries import Variants
 
         checkpoint, on_limit = source.open(), self._service.options.on_limit
         settings = HttpSettings(checkpoint, source.settings)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from evenstep_client.protocol.labels import Labels
 from evenstep_client.protocol.messages import InputError, Reply, Request
 from evenstep_policy.errors import NonFiniteOutput
-from evenstep_policy.robots.doubts import doubts_about
+from evenstep_policy.robots.warnings import doubts_about
 from evenstep_policy.settings import Sampling
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.errors import ServingError, describe, out_of_time, shutting_down

@@ -2,8 +2,8 @@ import cv2
 import numpy as np
 import pytest
 
+from evenstep_ros.images import compressed_picture, raw_picture
 from evenstep_ros.inputs import BadInput, Inputs
-from evenstep_ros.pictures import compressed_picture, raw_picture
 from tests.support.ros import image, joint_state, message
 
 RGB = np.random.default_rng(0).integers(0, 256, (5, 6, 3), np.uint8)

@@ -8,7 +8,7 @@ import torch
 
 from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.cuda import CudaDevice
-from evenstep_engines.backends.torch.forms import aligned_attention
+from evenstep_engines.backends.torch.layouts import aligned_attention
 from evenstep_engines.backends.torch.runners import CudaGraphEngine
 from evenstep_engines.build_spec import chosen_settings
 from evenstep_engines.observer import Observer, run_here

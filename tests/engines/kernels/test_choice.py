@@ -14,7 +14,7 @@ import torch
 from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.torch import attention
-from evenstep_engines.backends.torch.forms import with_its_kernels
+from evenstep_engines.backends.torch.layouts import with_its_kernels
 from evenstep_engines.build_spec import chosen_settings, make_build_spec
 from evenstep_engines.cache.prune import list_items, prune
 from evenstep_engines.loading import kernel_choice

@@ -9,7 +9,7 @@ from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, Engine, GraphSpec
 from evenstep_engines.backends.tensorrt.bindings import TensorRTError, find_bindings, tensorrt_package
 from evenstep_engines.backends.tensorrt.builder import MIN_WORKSPACE_BYTES, build_engine
-from evenstep_engines.backends.tensorrt.forms import tensorrt_form
+from evenstep_engines.backends.tensorrt.layouts import tensorrt_form
 from evenstep_engines.backends.tensorrt.runner import TensorRTEngine
 from evenstep_engines.options import PLAIN_MARK
 from evenstep_policy.model import fp8

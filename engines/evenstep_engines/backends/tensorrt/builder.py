@@ -8,8 +8,8 @@ from typing import IO, Any
 
 from evenstep_engines.backends.base import GraphSpec, TensorSpec
 from evenstep_engines.backends.tensorrt.bindings import Bindings, TensorRTError, torch_dtype
-from evenstep_engines.backends.tensorrt.forms import round_attention_weights
 from evenstep_engines.backends.tensorrt.kernel_cache import read_kernel_cache, write_kernel_cache
+from evenstep_engines.backends.tensorrt.layouts import round_attention_weights
 from evenstep_engines.kernel_names import FP8_ATTENTION
 
 ENGINE_FILE = "engine.plan"

@@ -10,7 +10,7 @@ import torch
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, Engine, GraphSpec, Loaded
-from evenstep_engines.backends.torch.forms import gpu_module
+from evenstep_engines.backends.torch.layouts import gpu_module
 from evenstep_engines.backends.torch.runners import CudaGraphEngine, EagerEngine
 from evenstep_engines.errors import EngineError
 from evenstep_policy.model import fp8

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.torch import operations
-from evenstep_engines.backends.torch.forms import Forward, torch_form
+from evenstep_engines.backends.torch.layouts import Forward, torch_form
 from evenstep_engines.kernel_names import FAST_ACCUMULATION
 from evenstep_policy.graphs import Tensors
 from evenstep_policy.model.encoder import SMALLEST_SQUARES, Resnet

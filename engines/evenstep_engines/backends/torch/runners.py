@@ -8,7 +8,7 @@ import torch
 from evenstep_engines.backends.base import Engine, GraphSpec, Loaded
 from evenstep_engines.backends.buffers import BoundCall, GraphBuffers
 from evenstep_engines.backends.cuda import CudaDevice
-from evenstep_engines.backends.torch.forms import Forward, with_its_kernels
+from evenstep_engines.backends.torch.layouts import Forward, with_its_kernels
 from evenstep_policy.graphs import Shape, Tensors
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from evenstep_policy.world.captions import media_captions
+from evenstep_policy.world.frames import latent_count, whole_latents
 from evenstep_policy.world.geometries import JobGeometry
 from evenstep_policy.world.model import WorldModel
-from evenstep_policy.world.pictures import latent_count, whole_latents
 from evenstep_policy.world.run import Part, Run, to_frames
 from evenstep_policy.world.sizes import sized
 from evenstep_policy.world.task import Clip, Output, Settings, Task

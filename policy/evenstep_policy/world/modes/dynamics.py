@@ -14,11 +14,11 @@ from evenstep_policy.layout import media_time, row_segment
 from evenstep_policy.robots.domains import DOMAIN_IDS, domain_id
 from evenstep_policy.settings import PolicySettings
 from evenstep_policy.world.captions import Captions, on_one_line, system_text, with_fields
+from evenstep_policy.world.frames import Frames, start_in, whole_latents
 from evenstep_policy.world.geometries import JobGeometry
 from evenstep_policy.world.model import WorldModel
 from evenstep_policy.world.modes.actions import action_width, robot_defaults, to_caller
 from evenstep_policy.world.modes.base import SAMPLING_OPTIONS, SYSTEM_OPTIONS, at_rate_of
-from evenstep_policy.world.pictures import Frames, start_in, whole_latents
 from evenstep_policy.world.run import Part, Run
 from evenstep_policy.world.task import Clip, Output, Settings, Task, check_choice
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from evenstep_policy.errors import InvalidInput
+from evenstep_policy.world.frames import chunk_count, whole_latents
 from evenstep_policy.world.model import WorldModel
 from evenstep_policy.world.modes import dynamics
 from evenstep_policy.world.modes.actions import to_model
 from evenstep_policy.world.modes.base import Mode, decoded
-from evenstep_policy.world.pictures import chunk_count, whole_latents
 from evenstep_policy.world.run import Run, to_frames
 from evenstep_policy.world.task import Output, Settings, Task
 

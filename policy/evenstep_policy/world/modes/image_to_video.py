@@ -1,8 +1,8 @@
 """The first latent frame is the picture, scaled and cut to its centre."""
 
+from evenstep_policy.world.frames import read_frames
 from evenstep_policy.world.modes.base import CLIP_OPTIONS, Mode, render
 from evenstep_policy.world.modes.text_to_video import settle
-from evenstep_policy.world.pictures import read_frames
 from evenstep_policy.world.run import Part, Run
 from evenstep_policy.world.task import Task
 

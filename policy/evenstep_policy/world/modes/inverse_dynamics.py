@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import islice
 
 from evenstep_policy.errors import InvalidInput
+from evenstep_policy.world.frames import chunk_count, held, in_chunks, latent_count, stretch_length
 from evenstep_policy.world.model import WorldModel
 from evenstep_policy.world.modes import dynamics
 from evenstep_policy.world.modes.base import Mode
-from evenstep_policy.world.pictures import chunk_count, held, in_chunks, latent_count, stretch_length
 from evenstep_policy.world.run import Run
 from evenstep_policy.world.task import Output, Settings, Task
 

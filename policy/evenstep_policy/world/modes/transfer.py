@@ -16,6 +16,16 @@ from evenstep_policy.errors import InvalidInput
 from evenstep_policy.values import check_number
 from evenstep_policy.world.captions import Captions, media_captions
 from evenstep_policy.world.controls import BLUR_STRENGTHS, COMPUTED, EDGE_THRESHOLDS
+from evenstep_policy.world.frames import (
+    Frames,
+    bounced,
+    chunk_count,
+    in_chunks,
+    latent_count,
+    read_bouncing,
+    stretch_length,
+    whole_latents,
+)
 from evenstep_policy.world.geometries import JobGeometry
 from evenstep_policy.world.model import WorldModel
 from evenstep_policy.world.modes.base import (
@@ -25,16 +35,6 @@ from evenstep_policy.world.modes.base import (
     at_rate_of,
     decoded,
     with_options,
-)
-from evenstep_policy.world.pictures import (
-    Frames,
-    bounced,
-    chunk_count,
-    in_chunks,
-    latent_count,
-    read_bouncing,
-    stretch_length,
-    whole_latents,
 )
 from evenstep_policy.world.run import Part, Run, to_frames
 from evenstep_policy.world.sizes import on_tier

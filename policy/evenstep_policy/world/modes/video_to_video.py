@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from evenstep_policy.checkpoint.config import FRAMES_PER_LATENT
 from evenstep_policy.errors import InvalidInput
+from evenstep_policy.world.frames import held, latent_count, read_frames
 from evenstep_policy.world.model import WorldModel
 from evenstep_policy.world.modes.base import CLIP_OPTIONS, Mode, at_rate_of, render, with_options
 from evenstep_policy.world.modes.text_to_video import defaults
-from evenstep_policy.world.pictures import held, latent_count, read_frames
 from evenstep_policy.world.run import Part, Run
 from evenstep_policy.world.task import Settings, Task
 

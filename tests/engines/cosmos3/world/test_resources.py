@@ -12,7 +12,7 @@ import torch
 
 from evenstep_engines.backends.base import Engine
 from evenstep_engines.errors import NoRoom
-from evenstep_engines.loading import room
+from evenstep_engines.loading import memory_budget
 from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.memory import working_bytes
 from evenstep_engines.options import EngineOptions
@@ -57,16 +57,20 @@ def test_the_policy_planned_geometries_and_the_eager_tower_hold_one_copy_of_the_
 def test_a_job_that_would_take_the_robots_share_is_refused_before_it_denoises(policy, monkeypatch):
     loaded, reports = world(policy=policy), []
     needed_by_robots = max(map(working_bytes, policy.graphs.specs.values()))
-    monkeypatch.setattr(room, "available_host_bytes", lambda: room._REQUEST_HEADROOM * needed_by_robots)
+    monkeypatch.setattr(
+        memory_budget, "available_host_bytes", lambda: memory_budget._REQUEST_HEADROOM * needed_by_robots
+    )
     with pytest.raises(NoRoom, match="is free, but .* is kept for robots' requests") as refused:
         generate(loaded, **QUICK, progress=lambda *report: reports.append(report))
     assert (describe(refused.value).reason, reports) == ("DOES_NOT_FIT", [])
-    monkeypatch.setattr(room, "available_host_bytes", lambda: 10 * needed_by_robots)
+    monkeypatch.setattr(memory_budget, "available_host_bytes", lambda: 10 * needed_by_robots)
     assert generate(loaded, **QUICK).video.shape == (9, 48, 80, 3)
 
 
 def test_a_rollout_that_does_not_fit_is_refused_before_any_turn(policy, monkeypatch):
-    monkeypatch.setattr(room, "available_host_bytes", lambda: max(map(working_bytes, policy.graphs.specs.values())))
+    monkeypatch.setattr(
+        memory_budget, "available_host_bytes", lambda: max(map(working_bytes, policy.graphs.specs.values()))
+    )
     with pytest.raises(NoRoom, match="decoding 128x96 video needs about .* kept for robots' requests"):
         next(policy.codecs.decode_pieces(torch.zeros(48, 9, 6, 8), None))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from evenstep_engines.errors import NoRoom
-from evenstep_engines.loading import room
+from evenstep_engines.loading import memory_budget
 from evenstep_engines.loading.video_codecs import DiffusersCodecs
 from evenstep_policy.checkpoint import open_checkpoint
 from tests.support.cases import TINY_NANO, relative_error
@@ -27,7 +27,7 @@ def codecs():
 
 
 def leave_free(monkeypatch, size):
-    monkeypatch.setattr(room, "available_host_bytes", lambda: size)
+    monkeypatch.setattr(memory_budget, "available_host_bytes", lambda: size)
 
 
 def statistics(vae):

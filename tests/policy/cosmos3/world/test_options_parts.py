@@ -11,8 +11,8 @@ from evenstep_policy.errors import InvalidInput
 from evenstep_policy.robots.registry import robot_for
 from evenstep_policy.settings import resolve_settings
 from evenstep_policy.tokenizer import load_tokenizer
+from evenstep_policy.world.frames import bounced, chunk_count, in_chunks, read_bouncing
 from evenstep_policy.world.modes import actions
-from evenstep_policy.world.pictures import bounced, chunk_count, in_chunks, read_bouncing
 from evenstep_policy.world.task import Settings, Task
 from tests.support.cases import TINY_NANO
 

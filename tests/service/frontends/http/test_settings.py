@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from evenstep_engines.loading.policy import load_policy
-from evenstep_engines.loading.variants import Variants
+from evenstep_engines.loading.policy_geometries import Variants
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.checkpoint import open_checkpoint

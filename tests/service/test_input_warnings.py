@@ -18,8 +18,8 @@ from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import Observation
-from evenstep_policy.robots.doubts import DOUBT_KINDS, doubts_about
 from evenstep_policy.robots.registry import robot_for
+from evenstep_policy.robots.warnings import DOUBT_KINDS, doubts_about
 from evenstep_policy.settings import PolicySettings
 from evenstep_service.commands import app
 from evenstep_service.config.options import ServingOptions

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from evenstep_engines.backends.tensorrt.forms import tensorrt_form
-from evenstep_engines.backends.torch.forms import torch_form
+from evenstep_engines.backends.tensorrt.layouts import tensorrt_form
+from evenstep_engines.backends.torch.layouts import torch_form
 from evenstep_policy.model.fp8 import layer_paths
 from evenstep_policy.model.token_major import masked_attention, reform
 from tests.support.cases import TINY_EDGE, TINY_NANO
