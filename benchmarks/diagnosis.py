@@ -18,7 +18,7 @@ from evenstep_service.evaluation.episodes.candidates import LocalCandidate, Refu
 from evenstep_service.evaluation.episodes.diagnosis import diagnose
 from evenstep_service.evaluation.episodes.scoring import Score, predictions
 from evenstep_service.storage.datasets.lerobot import Dataset
-from evenstep_service.storage.datasets.moments import Moments, Places
+from evenstep_service.storage.datasets.moments import FrameIndices, Moments
 from evenstep_sim import DEMO_CHECKPOINT
 from tests.support.datasets import DROID_CAMERAS, scripted_episode, write_dataset
 
@@ -26,8 +26,8 @@ EPISODES = 2
 WRIST, FIRST, SECOND = DROID_CAMERAS
 
 
-def pictures(change, keys=DROID_CAMERAS):
-    return lambda each: replace(each, pictures=each.pictures | {key: change(each.pictures[key]) for key in keys})
+def images(change, keys=DROID_CAMERAS):
+    return lambda each: replace(each, images=each.images | {key: change(each.images[key]) for key in keys})
 
 
 def values(change, keys=("observation.state", "action")):
@@ -35,7 +35,7 @@ def values(change, keys=("observation.state", "action")):
 
 
 def swapped(one, other):
-    return lambda each: replace(each, pictures=each.pictures | {one: each.pictures[other], other: each.pictures[one]})
+    return lambda each: replace(each, images=each.images | {one: each.images[other], other: each.images[one]})
 
 
 def late(frames):
@@ -44,17 +44,17 @@ def late(frames):
 
 # name: the kind that should be named, the change to each episode, and the change to the policy's settings
 PLANTED = {
-    "BGR": ("colour_order", pictures(lambda frames: frames[..., ::-1]), {}),
+    "BGR": ("colour_order", images(lambda frames: frames[..., ::-1]), {}),
     "Wrist and an outside camera swapped": ("camera_order", swapped(WRIST, FIRST), {}),
     "Outside cameras swapped": ("camera_order", swapped(FIRST, SECOND), {}),
-    "Upside down": ("orientation", pictures(lambda frames: frames[:, ::-1]), {}),
-    "One outside camera mirrored": ("orientation", pictures(lambda frames: frames[:, :, ::-1], [FIRST]), {}),
-    "Turned by 90 degrees": ("orientation", pictures(lambda frames: np.rot90(frames, -1, (1, 2))), {}),
+    "Upside down": ("orientation", images(lambda frames: frames[:, ::-1]), {}),
+    "One outside camera mirrored": ("orientation", images(lambda frames: frames[:, :, ::-1], [FIRST]), {}),
+    "Turned by 90 degrees": ("orientation", images(lambda frames: np.rot90(frames, -1, (1, 2))), {}),
     "Gripper flipped": ("gripper_sense", values(lambda rows: np.c_[rows[:, :7], 1 - rows[:, 7]]), {}),
     "Degrees": ("angle_unit", values(lambda rows: np.c_[np.degrees(rows[:, :7]), rows[:, 7]]), {}),
     "Plain caption for JSON": ("caption_format", lambda each: each, {"prompt_format": "plain"}),
     "Actions 1 frame late": ("frame_offset", values(late(1), ["action"]), {}),
-    "Pictures 2 frames late": ("frame_offset", pictures(late(2)), {}),
+    "Pictures 2 frames late": ("frame_offset", images(late(2)), {}),
 }
 
 
@@ -68,7 +68,7 @@ def examine(episodes, settings):
     ):
         moments, places, score = (
             Moments(dataset, candidate.robot, None),
-            Places(dataset.episodes, 8),
+            FrameIndices(dataset.episodes, 8),
             Score(candidate.robot),
         )
         findings = [each.mistake for each in diagnose(running, moments, places, 0, Observer()).findings]

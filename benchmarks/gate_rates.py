@@ -1,6 +1,6 @@
 """How often the parity gate is right about trained weights: `python -m benchmarks.gate_rates`.
 
-A seed draws the gate's probes, pictures and noise anew. The weights stay the same.
+A seed draws the gate's probes, images and noise anew. The weights stay the same.
 """
 
 import argparse

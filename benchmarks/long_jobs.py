@@ -63,7 +63,7 @@ def measure(name, job, videos):
 def main():
     jobs = {
         "labelling": partial(command, words=LABEL),
-        "transfer in stretches": partial(command, words=TRANSFER),
+        "transfer in segments": partial(command, words=TRANSFER),
         "transfer under one header": under_one_header,
     }
     with tempfile.TemporaryDirectory() as folder:

@@ -30,7 +30,7 @@ class Misled:
         self._policy, self._change = policy, change
 
     def infer(self, observation: Observation) -> Mapping[str, Any]:
-        # Without its warnings, or the runner would hold on blank pictures and the policy would not be judged.
+        # Without its warnings, or the runner would hold on blank images and the policy would not be judged.
         return {**self._policy.infer(self._change(observation)), "warnings": ""}
 
 
@@ -41,7 +41,7 @@ def another_block(observation: Observation) -> Observation:
     }
 
 
-def blank_picture(observation: Observation) -> Observation:
+def blank_image(observation: Observation) -> Observation:
     return observation | {key: np.zeros_like(observation[key]) for key in VIEW_KEYS}
 
 
@@ -61,7 +61,7 @@ def print_success(policy: Policy, openpi_url: str, scenes: int) -> None:
         "gRPC": lambda: policy,
         "openpi-client": lambda: WebsocketClientPolicy(openpi_url),
         "gRPC, another block's sentence": lambda: Misled(policy, another_block),
-        "gRPC, blank picture": lambda: Misled(policy, blank_picture),
+        "gRPC, blank picture": lambda: Misled(policy, blank_image),
     }.items():
         print(f"| {name} | {measure(make(), scenes, Conditions())['successes']} of {scenes} |", flush=True)
 

@@ -15,8 +15,8 @@ SETTINGS = {"resolution": "128x96", "image_height": 96, "image_width": 128}
 RUNS = ("torch:bf16", "torch:fp16", "torch:fp8", "onnxruntime:fp8")
 
 
-def observations(picture: str, prompts: list[str], seed: int) -> list[Observation]:
-    image, random = np.array(Image.open(DATA / "images" / picture).convert("RGB")), np.random.default_rng(seed)
+def observations(file_name: str, prompts: list[str], seed: int) -> list[Observation]:
+    image, random = np.array(Image.open(DATA / "images" / file_name).convert("RGB")), np.random.default_rng(seed)
     return [
         Observation(prompt, image, joint_position=random.uniform(-1, 1, (1, 7)), gripper_position=random.random(1))
         for prompt in prompts
@@ -24,7 +24,7 @@ def observations(picture: str, prompts: list[str], seed: int) -> list[Observatio
 
 
 def actions(checkpoint: str, run: str, cache: Path | None) -> np.ndarray:
-    """[observation, tick, 8]. No picture, prompt, state or seed here is one that calibration saw."""
+    """[observation, tick, 8]. No image, prompt, state or seed here is one that calibration saw."""
     calibration = observations("wide.png", ["Wipe the table.", "Open the drawer.", "stack the cups", ""], seed=0)
     held_out = observations("scene.png", ["pick up the banana", "place the red block in the bowl"] * 4, seed=1)
     backend, precision = run.split(":")

@@ -19,7 +19,7 @@ _PASSING_CODES = (
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.INTERNAL,
 )
-# Other noise, another server or the next picture may do.
+# Other noise, another server or the next image may do.
 _PASSING_REASONS = ("QUEUE_FULL", "LIMIT_EXCEEDED", "POLICY_MISMATCH", "CAMERAS_BLANK")
 _MAX_LEFT_CALLS = 3  # unanswered and no longer wanted
 _OPENPI_REFUSAL = "Error in inference server"  # how openpi-client begins a server's words, which are all that it has

@@ -106,7 +106,7 @@ class InferBatch(Call):
     path = f"/{SERVICE}/InferBatch"
 
     def __init__(self, encoder: Encoder, observations: Sequence[Mapping[str, Any]], options: InferOptions) -> None:
-        if not isinstance(observations, Sequence):  # a generator could reuse one buffer for every picture
+        if not isinstance(observations, Sequence):  # a generator could reuse one buffer for every image
             raise refusal(InputError("observations", f"got {type(observations).__name__}, need a list of dicts"))
         overrides = encoder.overrides(options)
         super().__init__(None, overrides.get("time_budget_s"))

@@ -38,7 +38,7 @@ class _Client:
     ) -> None:
         """`address` is "host:port", or a list of servers that share the calls and stand in for each other.
 
-        `timeout` is the default for each call, in seconds. `jpeg_quality` (1 to 100) compresses raw pictures.
+        `timeout` is the default for each call, in seconds. `jpeg_quality` (1 to 100) compresses raw images.
         `tls` trusts the public authorities, and `tls_ca` the one in a PEM file; `tls_cert` and `tls_key` identify this
         client. Servers' certificates must name `tls_server_name`, by default the first address's host. Any `tls_`
         option turns TLS on. With `pinned_policy_id`, only a server that reports that `policy_id` gives actions.

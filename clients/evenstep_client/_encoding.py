@@ -1,7 +1,7 @@
-"""Turns an observation and its options into the bytes of a request, copying each picture once.
+"""Turns an observation and its options into the bytes of a request, copying each image once.
 
 A protobuf object would copy the pixels three times: to bytes, into the message, and out again. Protobuf merges the
-occurrences of a message field, so the pictures can follow the rest of the request as a second `observation`.
+occurrences of a message field, so the images can follow the rest of the request as a second `observation`.
 """
 
 import io
@@ -13,7 +13,7 @@ import grpc
 from PIL import Image
 
 from evenstep_client._errors import PolicyError
-from evenstep_client.protocol.messages import PINNED, InputError, Picture, Request, read_pin
+from evenstep_client.protocol.messages import PINNED, ImageData, InputError, Request, read_pin
 from evenstep_client.protocol.openpi import read_option, read_options, real_number, request_from_dict
 from evenstep_client.protocol.proto import request_to_proto
 from evenstep_client.v1 import policy_pb2 as pb
@@ -82,41 +82,41 @@ class Encoder:
         return overrides.get(PINNED) or read_options(observation).get(PINNED) or self.default_pin
 
     def request(self, observation: Mapping[str, Any], overrides: dict[str, Any]) -> Pieces:
-        """An InferRequest. It points into the caller's pictures until it is joined."""
+        """An InferRequest. It points into the caller's images until it is joined."""
         try:
             request = request_from_dict(observation)
         except InputError as error:
             raise refusal(error) from None
         changes: dict[str, Any] = overrides | {PINNED: self.pin(observation, overrides)}
         rest = replace(request.without_images(), **changes)
-        pictures = nest(pb.InferRequest, "observation", self._cameras(request))
-        return [request_to_proto(rest).SerializeToString(), *pictures]
+        images = nest(pb.InferRequest, "observation", self._cameras(request))
+        return [request_to_proto(rest).SerializeToString(), *images]
 
     def _cameras(self, request: Request) -> Pieces:
         if request.image is not None:
             return nest(pb.Observation, "composite_image", self._image(request.image))
         if request.images:  # a dict that has these has no views
-            return [piece for name, picture in request.images.items() for piece in self._named(name, picture)]
+            return [piece for name, image in request.images.items() for piece in self._named(name, image)]
         views: Pieces = []
         for attribute, field in _VIEWS.items():
-            if (picture := getattr(request, attribute)) is not None:
-                views += nest(pb.CameraViews, field, self._image(picture))
+            if (image := getattr(request, attribute)) is not None:
+                views += nest(pb.CameraViews, field, self._image(image))
         return nest(pb.Observation, "views", views) if views else []
 
-    def _named(self, name: str, picture: Picture) -> Pieces:
-        entry = [pb.NamedImage(name=name).SerializeToString(), *nest(pb.NamedImage, "image", self._image(picture))]
+    def _named(self, name: str, image: ImageData) -> Pieces:
+        entry = [pb.NamedImage(name=name).SerializeToString(), *nest(pb.NamedImage, "image", self._image(image))]
         return nest(pb.Observation, "images", entry)
 
-    def _image(self, picture: Picture) -> Pieces:
-        if isinstance(picture, bytes):
-            return nest(pb.Image, "encoded", [picture])
-        height, width, _ = picture.shape
+    def _image(self, image: ImageData) -> Pieces:
+        if isinstance(image, bytes):
+            return nest(pb.Image, "encoded", [image])
+        height, width, _ = image.shape
         if self.jpeg_quality is not None and max(height, width) <= _MAX_JPEG_SIDE:
             file = io.BytesIO()
-            Image.fromarray(picture).save(file, "JPEG", quality=self.jpeg_quality)
+            Image.fromarray(image).save(file, "JPEG", quality=self.jpeg_quality)
             return nest(pb.Image, "encoded", [file.getvalue()])
         size = pb.RawImage(width_px=width, height_px=height).SerializeToString()
-        return nest(pb.Image, "raw", [size, *nest(pb.RawImage, "rgb", [picture.reshape(-1).data])])
+        return nest(pb.Image, "raw", [size, *nest(pb.RawImage, "rgb", [image.reshape(-1).data])])
 
 
 def nest(message_type: Any, field: str, content: Pieces) -> Pieces:

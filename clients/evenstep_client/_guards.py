@@ -34,12 +34,12 @@ class Pace:
 
 
 def check_cameras(reply: Mapping[str, Any], observation: Mapping[str, Any]) -> None:
-    """Raises if every camera is blank. An evenstep server says so; for another policy, the picture arrays do."""
+    """Raises if every camera is blank. An evenstep server says so; for another policy, the image arrays do."""
     if "warnings" in reply:
         is_blank = ALL_BLANK in str(reply["warnings"])
     else:
-        pictures = [each for each in observation.values() if _is_picture(each)]
-        is_blank = bool(pictures) and all(map(_is_blank, pictures))
+        images = [each for each in observation.values() if _is_image(each)]
+        is_blank = bool(images) and all(map(_is_blank, images))
     if is_blank:
         raise _refusal("CAMERAS_BLANK", f"{ALL_BLANK}, so the policy's answer is not used")
 
@@ -61,14 +61,14 @@ def _refusal(reason: str, details: str) -> PolicyError:
     return PolicyError(grpc.StatusCode.FAILED_PRECONDITION, details, reason)
 
 
-def _is_picture(value: Any) -> bool:
+def _is_image(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.ndim >= 3 and value.size > 0 and value.dtype.kind in "uif"
 
 
-def _is_blank(picture: NDArray[Any]) -> bool:
-    frame = picture[(-1,) * (picture.ndim - 3)]
+def _is_blank(image: NDArray[Any]) -> bool:
+    frame = image[(-1,) * (image.ndim - 3)]
     frame = np.moveaxis(frame, int(np.argmin(frame.shape)), 0)  # channels first
     down, across = (max(1, side // _SAMPLES_PER_SIDE) for side in frame.shape[1:])
     sample = frame[:, ::down, ::across].astype(np.float64)
-    level = 1 / 255 if picture.dtype.kind == "f" and sample.max() <= 1.01 else 1
+    level = 1 / 255 if image.dtype.kind == "f" and sample.max() <= 1.01 else 1
     return bool(np.ptp(sample, axis=(1, 2)).max() <= _BLANK_LEVELS * level)

@@ -45,7 +45,7 @@ class _Stream:
     def __init__(self, encoder: Encoder, make_queue: Callable[[], Any]) -> None:
         self._encoder = encoder
         self._lock = threading.Lock()
-        # Only the newest, so that a stalled network neither fills memory nor delivers old pictures later.
+        # Only the newest, so that a stalled network neither fills memory nor delivers old images later.
         self._unsent: tuple[_Push, bytes] | None = None
         self._unanswered: list[_Push] = []  # sent or not, oldest first
         self._orders = itertools.count()

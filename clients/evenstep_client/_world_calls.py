@@ -53,7 +53,7 @@ class _WorldCalls:
             task = task_to_proto(with_start(rpc, inputs) | dict(options) | implied_by_output(rpc, options))
         except InputError as error:
             raise refusal(error) from None
-        # Otherwise the result is kept whole, and putting stretches together would take twice its memory.
+        # Otherwise the result is kept whole, and putting segments together would take twice its memory.
         task.in_stretches = bool(options.get("output") or options.get("on_stretch"))
         message = pb.GenerateRequest(task=task)  # laid out as the other calls' requests
         timeout = Encoder(None, None).timeout(options.get("timeout"))
@@ -78,7 +78,7 @@ class WorldCalls(_WorldCalls):
     def generate(
         self, prompt: Prompt, *, image: Any = None, video: Any = None, **options: Unpack[GenerationOptions]
     ) -> Generation:
-        """A picture (`frames=1`) or a video: from text alone, after an `image` or a `video`, or under `controls`."""
+        """An image (`frames=1`) or a video: from text alone, after an `image` or a `video`, or under `controls`."""
         return self._generate("Generate", {"prompt": prompt, "image": image, "video": video}, options)
 
     def forward_dynamics(
@@ -101,10 +101,10 @@ class WorldCalls(_WorldCalls):
     def _generate(self, rpc: str, inputs: dict[str, Any], options: GenerationOptions) -> Generation:
         with self._job(rpc, inputs, options) as (call, receiver, delivery):
             for response in call:
-                if stretch := receiver.take(response):
-                    delivery.take(stretch)
+                if segment := receiver.take(response):
+                    delivery.take(segment)
                     if on_stretch := options.get("on_stretch"):
-                        on_stretch(stretch)
+                        on_stretch(segment)
             receiver.check_end()
             return delivery.finish()
 
@@ -133,26 +133,26 @@ class AsyncWorldCalls(_WorldCalls):
     async def _generate(self, rpc: str, inputs: dict[str, Any], options: GenerationOptions) -> Generation:
         with self._job(rpc, inputs, options) as (call, receiver, delivery):
             async for response in call:
-                if stretch := receiver.take(response):
-                    await asyncio.to_thread(delivery.take, stretch)  # encoding would hold up a robot on this loop
-                    if (on_stretch := options.get("on_stretch")) and inspect.isawaitable(done := on_stretch(stretch)):
+                if segment := receiver.take(response):
+                    await asyncio.to_thread(delivery.take, segment)  # encoding would hold up a robot on this loop
+                    if (on_stretch := options.get("on_stretch")) and inspect.isawaitable(done := on_stretch(segment)):
                         await done
             receiver.check_end()
             return await asyncio.to_thread(delivery.finish)
 
 
 class Receiver:
-    """Puts stretches together from the responses of any of the calls, which are laid out alike."""
+    """Puts segments together from the responses of any of the calls, which are laid out alike."""
 
     def __init__(self, task: pb.GenerationTask, progress: Progress | bool | None) -> None:
         self._progress = _draw_bar if progress is True else progress
         self._newer = [each.name for each, _ in task.options.ListFields() if each.number > _LAST_OPTION_OF_OLD_SERVERS]
         self._header: pb.ResultHeader | None = None
         self._data: dict[int, bytearray] = {}
-        self._missing = 0  # bytes of the stretch that the header announced
+        self._missing = 0  # bytes of the segment that the header announced
 
     def take(self, response: bytes) -> Generation | None:
-        """The stretch that this response completes, if any."""
+        """The segment that this response completes, if any."""
         event = pb.GenerateResponse.FromString(response).event
         if event.HasField("header"):
             self._begin(event.header)
@@ -163,7 +163,7 @@ class Receiver:
                 self._missing -= len(data)
         elif event.HasField("progress") and self._progress:
             self._progress(event.progress.stage, event.progress.done, event.progress.total)
-        return self._stretch() if self._data and not self._missing else None
+        return self._segment() if self._data and not self._missing else None
 
     def check_end(self) -> None:
         if self._header is None or self._missing or self._header.output_index + 1 < self._header.output_count:
@@ -179,7 +179,7 @@ class Receiver:
         self._data = {each.part: bytearray() for each in shapes}
         self._missing = sum(math.prod(each.dimensions) * np.dtype(dtypes[each.part]).itemsize for each in shapes)
 
-    def _stretch(self) -> Generation:
+    def _segment(self) -> Generation:
         header, data, self._data = self._header, self._data, {}
         assert header is not None
         shapes = {each.part: tuple(each.dimensions) for each in header.shapes}

@@ -95,7 +95,7 @@ class EvenstepConfig(PreTrainedConfig):
 
 
 def _input_features(robot: dict[str, Any], settings: dict[str, Any]) -> dict[str, PolicyFeature]:
-    """The server takes pictures of any size, and LeRobot compares only their channels."""
+    """The server takes images of any size, and LeRobot compares only their channels."""
     shape = (3, *(robot[f"view_{side}_px"] or settings[f"image_{side}_px"] for side in ("height", "width")))
     features = {f"{OBS_IMAGES}.{each['name']}": PolicyFeature(FeatureType.VISUAL, shape) for each in robot["cameras"]}
     if robot["state_rows"]:

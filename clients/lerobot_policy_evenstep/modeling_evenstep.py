@@ -23,7 +23,7 @@ from lerobot_policy_evenstep.limits import rows_to_execute
 _log = logging.getLogger(__name__)
 
 _ROLLOUT_FPS = 30.0  # lerobot-rollout's default
-_SPARE_BYTES = 2**16  # of each request, for all but its pictures
+_SPARE_BYTES = 2**16  # of each request, for all but its images
 
 Batch = dict[str, Any]
 

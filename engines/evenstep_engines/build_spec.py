@@ -17,7 +17,7 @@ from evenstep_policy.model.fp8 import exported_scales, layer_paths
 from evenstep_policy.model.weight_pool import WeightPool
 from evenstep_policy.policy import policy_geometry
 from evenstep_policy.robots.registry import robot_for
-from evenstep_policy.settings import PolicySettings, doubts_about, resolve_settings
+from evenstep_policy.settings import PolicySettings, resolve_settings, settings_warnings
 from evenstep_policy.variants.pruning import pruned_geometry
 
 _SHORT_ROW_TOKENS, _SHORT_ROWS = 512, 8  # LIBERO's rows have 266 tokens, and DROID's 3,093
@@ -76,7 +76,7 @@ def warnings_about(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> list
     settings, stored = chosen_settings(checkpoint, overrides), checkpoint.stored_settings
     return [
         *robot_for(settings).warnings,
-        *doubts_about(settings, stored),
+        *settings_warnings(settings, stored),
         *checkpoint.training.warnings(settings, stored, overrides),
     ]
 

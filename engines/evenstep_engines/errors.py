@@ -15,7 +15,7 @@ class OutOfMemory(EngineError):
     """One backend ran out of memory, though the estimate said that the model would fit."""
 
 
-class NoRoom(EvenstepError):
+class OverBudget(EvenstepError):
     """A job or a rollout would take more memory than the robots leave. The message is fit to send to a client."""
 
 

@@ -1,4 +1,4 @@
-"""Fits a picture to one of the canvases that the model was trained on, pixel for pixel as NVIDIA's server does."""
+"""Fits an image to one of the canvases that the model was trained on, pixel for pixel as NVIDIA's server does."""
 
 import re
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _MAX_SIDE = 2048
 
 @dataclass(frozen=True)
 class Canvas:
-    """The picture fills the top left `content_height` x `content_width` pixels, and padding the rest."""
+    """The image fills the top left `content_height` x `content_width` pixels, and padding the rest."""
 
     height: int
     width: int
@@ -40,11 +40,11 @@ class Canvas:
         """Of the content alone: the padding is encoded, and then cut off."""
         return self.content_height // LATENT_SCALE, self.content_width // LATENT_SCALE
 
-    def paint(self, picture: NDArray[Any]) -> NDArray[Any]:
+    def paint(self, image: NDArray[Any]) -> NDArray[Any]:
         """uint8 [H, W, 3] -> a new uint8 [height, width, 3]"""
         content = (self.content_height, self.content_width)
-        if picture.shape[:2] != content:
-            picture = resize_smoothly(picture, content, "bicubic")
+        if image.shape[:2] != content:
+            image = resize_smoothly(image, content, "bicubic")
         below, right = self.height - content[0], self.width - content[1]
         mode: Any = "edge" if below >= content[0] or right >= content[1] else "reflect"
         # np.pad on the pixels gives the same, but copies them three bytes at a time.
@@ -53,14 +53,14 @@ class Canvas:
             for size, extra in zip(content, (below, right), strict=True)
         )
         canvas = np.empty((self.height, self.width, 3), np.uint8)
-        canvas[: content[0], : content[1]] = picture
-        canvas[: content[0], content[1] :] = picture.take(columns, axis=1)
+        canvas[: content[0], : content[1]] = image
+        canvas[: content[0], content[1] :] = image.take(columns, axis=1)
         canvas[content[0] :] = canvas[rows]
         return canvas
 
 
 def choose_canvas(resolution: str, height: int, width: int) -> Canvas:
-    """For pictures of `height` x `width`, which shrink to fit and never grow."""
+    """For images of `height` x `width`, which shrink to fit and never grow."""
     if resolution in _TIERS:
         name = _nearest(_TIERS[resolution], height / width)
         full_width, full_height = _TIERS[resolution][name]
@@ -70,7 +70,7 @@ def choose_canvas(resolution: str, height: int, width: int) -> Canvas:
     scale = min(full_height / height, full_width / width, 1.0)
     canvas = Canvas(full_height, full_width, name, int(height * scale + 0.5), int(width * scale + 0.5))
     if not all(canvas.latent_size):
-        raise SettingsError(f"resolution: a {width}x{height} picture would be under {LATENT_SCALE} pixels across on it")
+        raise SettingsError(f"resolution: a {width}x{height} image would be under {LATENT_SCALE} pixels across on it")
     return canvas
 
 
@@ -79,28 +79,28 @@ def aspect_ratio(height: int, width: int) -> str:
     return _nearest(_TIERS["480"], height / width)
 
 
-def resize(picture: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+def resize(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
     """Bilinear and truncated, as in training. Rounding instead, as OpenCV does, measurably changes the actions."""
-    if picture.shape[:2] == (height, width):
-        return picture
-    if picture.shape[:2] == (2 * height, 2 * width):
-        return _halved(picture)
-    return as_picture(F.interpolate(as_batch(picture), (height, width), mode="bilinear"))
+    if image.shape[:2] == (height, width):
+        return image
+    if image.shape[:2] == (2 * height, 2 * width):
+        return _halved(image)
+    return as_image(F.interpolate(as_batch(image), (height, width), mode="bilinear"))
 
 
-def resize_smoothly(picture: NDArray[Any], size: tuple[int, int], mode: str) -> NDArray[Any]:
+def resize_smoothly(image: NDArray[Any], size: tuple[int, int], mode: str) -> NDArray[Any]:
     """Antialiased and rounded. These filters have one kernel whatever the layout, and it is faster on planes."""
-    planes = torch.from_numpy(picture.transpose(2, 0, 1).astype(np.float32, order="C"))[None]
-    return as_picture(F.interpolate(planes, size, mode=mode, antialias=True).round_().clamp_(0, 255))
+    planes = torch.from_numpy(image.transpose(2, 0, 1).astype(np.float32, order="C"))[None]
+    return as_image(F.interpolate(planes, size, mode=mode, antialias=True).round_().clamp_(0, 255))
 
 
-def _halved(picture: NDArray[Any]) -> NDArray[Any]:
+def _halved(image: NDArray[Any]) -> NDArray[Any]:
     """Exactly what the bilinear filter gives at this ratio: the mean of each four pixels, truncated."""
-    rows = picture.reshape(len(picture), -1)
+    rows = image.reshape(len(image), -1)
     tall = np.add(rows[0::2], rows[1::2], dtype=np.uint16).ravel()
     tall[:-3] += tall[3:]  # every pixel and its right neighbour, since one long run is faster than every other pixel
     tall >>= 2
-    sums = tall.reshape(len(picture) // 2, -1, 3)[:, ::2]
+    sums = tall.reshape(len(image) // 2, -1, 3)[:, ::2]
     return _copy_colours(np.empty(sums.shape, np.uint8), sums)
 
 
@@ -125,12 +125,12 @@ def _named_size(resolution: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def as_batch(picture: NDArray[Any]) -> torch.Tensor:
+def as_batch(image: NDArray[Any]) -> torch.Tensor:
     """Adds an empty fourth channel. With three, torch picks its bilinear kernel by the number of threads, and the
     kernels round differently; truncation turns that into whole grey levels, and those into 0.2% of the actions."""
-    pixels = np.zeros((1, *picture.shape[:2], 4), np.float32)
-    return torch.from_numpy(_copy_colours(pixels, picture)).permute(0, 3, 1, 2)
+    pixels = np.zeros((1, *image.shape[:2], 4), np.float32)
+    return torch.from_numpy(_copy_colours(pixels, image)).permute(0, 3, 1, 2)
 
 
-def as_picture(batch: torch.Tensor) -> NDArray[Any]:
+def as_image(batch: torch.Tensor) -> NDArray[Any]:
     return _copy_colours(np.empty((*batch.shape[2:], 3), np.uint8), batch[0].permute(1, 2, 0).numpy())

@@ -84,7 +84,7 @@ def video_segment(config: ModelConfig, clean: list[bool], height: int, width: in
 
 
 def row_segment(modality: str, time: Tensor, noisy: Tensor, real_width: int, width: int) -> Segment:
-    """Tokens that have a time but no place in the picture."""
+    """Tokens that have a time but no place in the image."""
     real = (torch.arange(width) < real_width).expand(len(time), width)
     return Segment(modality, F.pad(time[None], (0, 0, 0, 2)), noisy, real)
 

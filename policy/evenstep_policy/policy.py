@@ -30,7 +30,7 @@ _AS_SET = Sampling()
 
 
 class _Start(NamedTuple):
-    """What the first state is made from, besides the picture. Rows have the model's full width."""
+    """What the first state is made from, besides the image. Rows have the model's full width."""
 
     noise: Future[torch.Tensor]
     clean_rows: torch.Tensor
@@ -80,7 +80,7 @@ def policy_canvas(settings: PolicySettings) -> Canvas:
 
 
 def policy_layout(config: ModelConfig, settings: PolicySettings) -> Layout:
-    """The present picture and state are clean; the video that follows and the actions are generated together."""
+    """The present image and state are clean; the video that follows and the actions are generated together."""
     if not config.action_gen:
         raise CheckpointError("this checkpoint has no action weights, so it is not a policy")
     width, domains = robot_for(settings).row_width, config.num_embodiment_domains
@@ -90,7 +90,7 @@ def policy_layout(config: ModelConfig, settings: PolicySettings) -> Layout:
     fps, chunk = settings.conditioning_fps, settings.action_chunk_size
     clean_frames = [True] + [False] * (chunk // FRAMES_PER_LATENT)
     video = video_segment(config, clean_frames, *policy_canvas(settings).latent_size, fps)
-    ticks = torch.arange(1 - settings.history_length, chunk + 1)  # 0 is the moment of the picture
+    ticks = torch.arange(1 - settings.history_length, chunk + 1)  # 0 is the moment of the image
     return Layout((video, row_segment("action", media_time(config, ticks, fps), ticks > 0, width, config.action_dim)))
 
 
@@ -130,13 +130,13 @@ class Policy:
         """Checks the request, and does all the work that needs no device. `actions_only` forgoes the video."""
         robot = self.robot
         check_number("seed", seed, 0, MAX_SEED, whole=True)
-        picture = robot.picture(observation)
+        image = robot.image(observation)
         rows, origin = robot.clean_rows(observation), robot.origin(observation)
         caption = self._caption(observation.prompt)
         tokens = self.tokenizer.encode(caption)
         committed = robot.committed_rows(observation, origin)
         trajectory = self._trajectory(tokens, sampling, actions_only)
-        canvas = self.canvas.paint(picture)
+        canvas = self.canvas.paint(image)
         start = _Start(self._noise.draw(int(seed)), self._widened(rows), self._widened(committed))
         return Job(int(seed), caption, tokens, canvas, trajectory, origin, start)
 
@@ -205,7 +205,7 @@ class Policy:
         return robot_caption(checked_prompt(prompt), self.robot.spec.caption, self.settings, self.canvas)
 
     def _trajectory(self, tokens: Tokens, sampling: Sampling, actions_only: bool) -> Trajectory:
-        """Its state comes with the encoded picture."""
+        """Its state comes with the encoded image."""
         settings = self.settings
         solver = UniPC(int(sampling.num_steps or settings.num_steps), sampling.shift or settings.shift)
         guidance = settings.guidance if sampling.guidance is None else sampling.guidance

@@ -19,7 +19,7 @@ MAX_PROMPT_BYTES = 256 * 1024
 MAX_SEED = 2**32 - 1
 
 _ACTION_SPACES = {"joint_pos": "joint_pos", "jointpos": "joint_pos", "midtrain": "midtrain", "abs_ik": "midtrain"}
-_TIER_SIDES = (256, 640, 960)  # the longest short side of a picture on the tiers 256, 480 and 720
+_TIER_SIDES = (256, 640, 960)  # the longest short side of an image on the tiers 256, 480 and 720
 # Edge's are the flags of NVIDIA's documented launch command.
 _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "edge": {"prompt_format": "json", "guidance_interval": (960, 1001)},
@@ -40,8 +40,8 @@ class PolicySettings:
     prompt_format: str = setting("plain", "The caption format that the model was trained on: json or plain.")
     action_chunk_size: int = setting(32, "Actions in one reply; a multiple of 4.")
     conditioning_fps: float = setting(15.0, "Actions a second; for DROID, a whole number.")
-    image_height: int = setting(540, "Height in pixels to which the picture is resized.")
-    image_width: int = setting(640, "Width in pixels to which the picture is resized.")
+    image_height: int = setting(540, "Height in pixels to which the image is resized.")
+    image_width: int = setting(640, "Width in pixels to which the image is resized.")
     resolution: str = setting("480", "Canvas tier (256, 480, 704 or 720), or a canvas as WIDTHxHEIGHT.")
     domain_name: str = setting("droid_lerobot", "The domain whose action weights are used: a name or a number.")
     action_space: str = setting("joint_pos", "joint_pos (joint angles) or midtrain (end-effector poses).")
@@ -117,11 +117,11 @@ _RANGES: dict[str, tuple[float, float, bool]] = {
 
 
 def resolution_for(height: int, width: int) -> str:
-    """The tier on which training puts a picture of this size."""
+    """The tier on which training puts an image of this size."""
     for tier, side in zip(("256", "480", "720"), _TIER_SIDES, strict=True):
         if min(height, width) <= side:
             return tier
-    raise InvalidInput("resolution", f"a {width}x{height} picture is on no tier; need a side of at most {side} pixels")
+    raise InvalidInput("resolution", f"a {width}x{height} image is on no tier; need a side of at most {side} pixels")
 
 
 def resolve_settings(family: str, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> PolicySettings:
@@ -143,7 +143,7 @@ def resolve_settings(family: str, stored: Mapping[str, Any], overrides: Mapping[
         raise SettingsError(f"{error.field}{origin}: {error.problem}") from None
 
 
-def doubts_about(settings: PolicySettings, stored: Mapping[str, Any]) -> list[str]:
+def settings_warnings(settings: PolicySettings, stored: Mapping[str, Any]) -> list[str]:
     """What a user should hear at start-up about a robot and a checkpoint that may not belong together."""
     if settings.robot is None or not is_for_another_domain(stored, settings.domain_name):
         return []

@@ -150,7 +150,7 @@ class Part:
         return str(folder)
 
     def _calibration(self) -> Path:
-        """Another picture, task and pose than those that are timed."""
+        """Another image, task and pose than those that are timed."""
         (folder := self.output.with_name("calibration")).mkdir(exist_ok=True)
         shutil.copy(CONFORMANCE / "images/scene.png", folder)
         parts = {"image": "scene.png", "joint_position": [0.5] * 7, "gripper_position": 1.0}

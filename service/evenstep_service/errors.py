@@ -1,7 +1,7 @@
 """The one place where an exception becomes what a client is told, whichever frontend it came through."""
 
 from evenstep_client.protocol.messages import InputError
-from evenstep_engines.errors import NoRoom
+from evenstep_engines.errors import OverBudget
 from evenstep_policy.errors import EvenstepError, InvalidInput, NonFiniteOutput
 
 # reason: the name of its gRPC status code. Reasons are permanent: programs and dashboards match on them.
@@ -53,7 +53,7 @@ def describe(error: Exception, request_id: str = "") -> ServingError:
             return ServingError(error.reason, error.problem, error.field)  # several requests may share one error
         case InvalidInput() | InputError():
             return ServingError("INVALID_INPUT", error.problem, error.field)
-        case NoRoom():
+        case OverBudget():
             return ServingError("DOES_NOT_FIT", str(error))
         case NonFiniteOutput():
             return ServingError("NON_FINITE_OUTPUT", f"the model produced NaN or infinity for request {request_id}")

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 # A folder's own name, and the folders below it that trainers name alike in every run.
 _OWN_NAME = re.compile(r"[^/]+(/(checkpoints|(iter_)?\d+|pretrained_model(_ema)?|export|model))*$")
-_MAX_DECODED_PIXELS = 3 * MAX_IMAGE_PIXELS  # of one request's named pictures; a small file can hold a huge one
+_MAX_DECODED_PIXELS = 3 * MAX_IMAGE_PIXELS  # of one request's named images; a small file can hold a huge one
 
 
 def policy_info(
@@ -153,7 +153,7 @@ except PackageNotFoundError:  # run from a checkout that was never installed
 
 
 def observation_of(request: Request, cameras: Collection[str] | None = None) -> Observation:
-    """With `cameras`, the files of other named pictures are not decoded: they keep their names and have no pixels."""
+    """With `cameras`, the files of other named images are not decoded: they keep their names and have no pixels."""
     values = {part.name: getattr(request, part.name) for part in fields(Observation)}
     for name, key in IMAGE_KEYS.items():
         if isinstance(values[name], bytes):
@@ -164,10 +164,10 @@ def observation_of(request: Request, cameras: Collection[str] | None = None) -> 
 
 def _named_pixels(request: Request, cameras: Collection[str] | None) -> dict[str, Array]:
     images, pixels = {}, 0
-    for name, picture in request.images.items():
+    for name, image in request.images.items():
         if cameras is not None and name not in cameras:
-            picture = np.empty((0, 0, 3), np.uint8)
-        images[name] = decode_image(image_key(name), picture) if isinstance(picture, bytes) else picture
+            image = np.empty((0, 0, 3), np.uint8)
+        images[name] = decode_image(image_key(name), image) if isinstance(image, bytes) else image
         if (pixels := pixels + images[name].size // 3) > _MAX_DECODED_PIXELS:
             raise InputError(IMAGES, f"got more than {_MAX_DECODED_PIXELS // 10**6} megapixels in all, need fewer")
     return images

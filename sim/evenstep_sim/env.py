@@ -29,14 +29,14 @@ class ReachEnv(gymnasium.Env[dict[str, Any], Array]):
 
     def __init__(self, render_mode: str | None = None) -> None:
         self.render_mode = render_mode
-        picture = spaces.Box(0, 255, (cameras.VIEW_HEIGHT, cameras.VIEW_WIDTH, 3), np.uint8)
+        image = spaces.Box(0, 255, (cameras.VIEW_HEIGHT, cameras.VIEW_WIDTH, 3), np.uint8)
         self.action_space = spaces.Box(np.append(panda.LOWEST, 0), np.append(panda.HIGHEST, 1), dtype=np.float64)
         self.observation_space = spaces.Dict(
             {
                 "prompt": spaces.Text(1000, charset=string.printable),
                 "observation/joint_position": spaces.Box(panda.LOWEST, panda.HIGHEST, dtype=np.float64),
                 "observation/gripper_position": spaces.Box(0, 1, (1,), np.float64),
-                **dict.fromkeys(cameras.VIEW_KEYS, picture),
+                **dict.fromkeys(cameras.VIEW_KEYS, image),
             }
         )
 

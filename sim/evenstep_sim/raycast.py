@@ -79,7 +79,7 @@ def render(camera: Camera, solids: Iterable[Cube | Capsule], height: int, width:
     """uint8 RGB [height, width, 3]"""
     focal = width / 2 / math.tan(math.radians(camera.field_degrees) / 2)
     rays = _pixel_rays(height, width, focal) @ camera.axes.astype(np.float32)
-    depth, picture = _table(camera.eye.astype(np.float32), rays)
+    depth, image = _table(camera.eye.astype(np.float32), rays)
     for solid in solids:
         window = _window((solid.corners() - camera.eye) @ camera.axes.T, height, width, focal)
         if window is None:
@@ -87,8 +87,8 @@ def render(camera: Camera, solids: Iterable[Cube | Capsule], height: int, width:
         distance, light = solid.hit(camera.eye, rays[window])
         nearer = (distance > _NEAREST) & (distance < depth[window])
         depth[window][nearer] = distance[nearer]
-        picture[window][nearer] = (0.6 + 0.4 * light[nearer, None].clip(-0.3, 1)) * solid.colour
-    return picture
+        image[window][nearer] = (0.6 + 0.4 * light[nearer, None].clip(-0.3, 1)) * solid.colour
+    return image
 
 
 @lru_cache(maxsize=8)

@@ -63,7 +63,7 @@ def test_arguments_reach_the_server_and_override_the_dict(client, servicer):
     assert servicer.deadlines[0] < 102  # gRPC rounds a deadline up
 
 
-def test_a_picture_above_grpcs_default_limit_gets_through(client, servicer):
+def test_an_image_above_grpcs_default_limit_gets_through(client, servicer):
     client.infer(OBSERVATION | {IMAGE: np.zeros((1080, 1920, 3), np.uint8)})
     assert len(servicer.requests[0].observation.composite_image.raw.rgb) == 1080 * 1920 * 3
 

@@ -74,7 +74,7 @@ def site(client, tmp_path_factory):
         yield SimpleNamespace(droid=droid, python=python, one=one, both=both, policy_id=python.info()["policy_id"])
 
 
-def picture(camera):
+def image(camera):
     return (len(camera) + 2 * np.arange(90)).astype(np.uint8).reshape(5, 6, 3)
 
 
@@ -86,7 +86,7 @@ def test_the_public_headers_need_neither_grpc_nor_protobuf(tmp_path_factory):
 
 
 def test_any_robot_gets_the_actions_that_python_gets(ask, site):
-    observation = {f"observation.images.{name}": picture(name) for name in CAMERAS}
+    observation = {f"observation.images.{name}": image(name) for name in CAMERAS}
     expected = site.python.infer(observation | {"task": ARMS["prompt"], "observation.state": STATE}, seed=3)
     parts = {"left_arm": STATE[:6], "left_gripper": STATE[6], "right_arm": STATE[7:13], "right_gripper": STATE[13]}
     for form in ({}, {"bgr": True}, {"state": None, "columns": list(parts), **parts}):

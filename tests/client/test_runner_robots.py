@@ -10,7 +10,7 @@ from evenstep_client.protocol.messages import ALL_BLANK, IMAGE, STATE
 from evenstep_sim.controllers import TickExecutor
 
 ROWS = 24
-PICTURE = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 UNITS = {"radian": 1.0, "degree": 57.3, "": 2048.0}
 GRIP_NAMES = ["gripper", "Gripper.pos", "claw", "joint_6", "手"]
 
@@ -42,13 +42,13 @@ class Cell:
         return place | {key: values[start : start + width].tolist() for key, values in limits.items()}
 
     def observe(self):
-        return {STATE: self.pose, IMAGE: PICTURE * (not self.is_blank)}
+        return {STATE: self.pose, IMAGE: PIXELS * (not self.is_blank)}
 
     def infer(self, observation):
         spread = self.size * self.random.choice([0.01, 0.1, 3])
         rows = observation[STATE] + self.random.normal(0, spread, (ROWS, len(self.pose))).cumsum(0)
         is_blank = not observation[IMAGE].any()
-        rows[:, -1] = self.size if is_blank else 0  # so an answer to blank pictures shows as an opening grip
+        rows[:, -1] = self.size if is_blank else 0  # so an answer to blank images shows as an opening grip
         reply = {"actions": rows, "action_space": self.space, "rate_hz": self.rate_hz}
         stated = {"policy_id": "p", "columns": json.dumps(self.columns), "warnings": ALL_BLANK * is_blank}
         return reply | stated if self.states_all else reply
@@ -92,17 +92,17 @@ class Steady:
 
 
 @pytest.mark.parametrize(
-    ("pictures", "holds"),
+    ("images", "holds"),
     [
-        ([PICTURE // 64], True),
-        ([np.full_like(PICTURE, (0, 135, 0)), np.ones((1, 3, 6, 8))], True),
-        ([PICTURE * 0, PICTURE], False),
-        ([PICTURE.transpose(2, 0, 1) / 255], False),
+        ([PIXELS // 64], True),
+        ([np.full_like(PIXELS, (0, 135, 0)), np.ones((1, 3, 6, 8))], True),
+        ([PIXELS * 0, PIXELS], False),
+        ([PIXELS.transpose(2, 0, 1) / 255], False),
         ([], False),
     ],
 )
-def test_for_another_policy_the_runner_looks_at_the_pictures_itself(pictures, holds):
-    tick = ChunkRunner(Steady(), executor=TickExecutor(0)).step({str(at): each for at, each in enumerate(pictures)})
+def test_for_another_policy_the_runner_looks_at_the_images_itself(images, holds):
+    tick = ChunkRunner(Steady(), executor=TickExecutor(0)).step({str(at): each for at, each in enumerate(images)})
     assert (tick.holding, tick.error is not None) == (holds, holds)
 
 

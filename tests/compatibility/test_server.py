@@ -165,8 +165,8 @@ def test_the_observation_opens_whole(session):
     assert session.request.request.HasField("seed")
     assert list(observation.state.joint_positions_rad) == pytest.approx([0, -0.5, 0, -2.2, 0, 1.8, 0])
     assert observation.state.gripper_closed_fraction == 0
-    picture = np.array(Image.open(FIRST / "observations/scene.png").convert("RGB"))
-    assert observation.composite_image.raw.rgb == picture.tobytes()
+    image = np.array(Image.open(FIRST / "observations/scene.png").convert("RGB"))
+    assert observation.composite_image.raw.rgb == image.tobytes()
 
 
 @each_release

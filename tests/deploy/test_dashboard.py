@@ -22,7 +22,7 @@ from tests.support.server import QUICK_TORCH, Server
 PROMETHEUS = ROOT / "deploy/prometheus"
 DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboards/evenstep.json").read_text())
 PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
-SMALL_PICTURES = ["--resolution", "128x96", "--image-height", 96, "--image-width", 128]
+SMALL_IMAGES = ["--resolution", "128x96", "--image-height", 96, "--image-width", 128]
 STATE = {
     "observation/image": np.zeros((96, 128, 3), np.uint8),
     "observation/joint_position": np.zeros(7),
@@ -103,7 +103,7 @@ def prometheus(program, folder, target):
 @pytest.fixture(scope="module")
 def server(find_tool):
     find_tool("prometheus")
-    with Server("--checkpoint", TINY_EDGE, *QUICK_TORCH, *SMALL_PICTURES) as server:
+    with Server("--checkpoint", TINY_EDGE, *QUICK_TORCH, *SMALL_IMAGES) as server:
         yield server
 
 

@@ -91,7 +91,7 @@ def test_capacity_adds_up_the_calls_of_a_request(table, tmp_path, engine_cache):
     flags = ["--checkpoint", TINY_EDGE, *QUICK_TORCH, *EXAMPLE.flags, "--cache-dir", engine_cache, "--costs", path]
     question = ["--replan-hz", 1, "--deadline-ms", 250, "--robots", 13, "--preset", "two-step", "--json"]
     answer = json.loads(run_evenstep("capacity", *flags, *question, "--headroom", 0).stdout)
-    assert answer["request_s"] == pytest.approx(0.04)  # the picture, a guided step and a plain one
+    assert answer["request_s"] == pytest.approx(0.04)  # the image, a guided step and a plain one
     assert (answer["robots"], answer["replicas"]) == (6, 3)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from evenstep_policy.settings import resolve_settings
 from evenstep_service.storage.datasets.features import Robot
 from evenstep_service.storage.datasets.lerobot import Dataset
-from evenstep_service.storage.datasets.moments import Moments, Places
+from evenstep_service.storage.datasets.moments import FrameIndices, Moments
 from tests.support.cases import ROOT
 from tests.support.datasets import REACH
 from tests.support.server import environment
@@ -31,9 +31,9 @@ def test_every_frame_and_row_is_lerobots(tmp_path):
     theirs = dict(np.load(tmp_path / "frames.npz"))
     with closing(Dataset(str(REACH))) as dataset:
         moments = Moments(dataset, Robot.of(resolve_settings("edge", {}, {})), None)
-        assert len(Places(dataset.episodes)) == len(theirs["task"]) == 80
+        assert len(FrameIndices(dataset.episodes)) == len(theirs["task"]) == 80
         for stride in (1, 7):  # decoding in order, and seeking
-            for ours in moments.read(Places(dataset.episodes, stride)):
+            for ours in moments.read(FrameIndices(dataset.episodes, stride)):
                 index, seen = 40 * ours.place.episode.number + ours.place.frame, ours.observation
                 assert seen.prompt == theirs["task"][index]
                 assert np.array_equal(seen.state["state"][0], theirs["observation.state"][index])

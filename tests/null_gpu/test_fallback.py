@@ -126,7 +126,7 @@ def test_weights_are_uploaded_on_a_stream_that_no_request_waits_for(monkeypatch,
     assert uploaded == [0, 0, 0]
 
 
-def test_doctor_names_the_card_the_backend_and_what_would_mend_the_others():
+def test_doctor_names_the_card_the_backend_and_what_would_fix_the_others():
     command = [sys.executable, "-m", "evenstep_service", "doctor", "--json", "--checkpoint", TINY_EDGE]
     variables = environment({"NULL_GPU_MIB": "4", "NULL_GPU_SM": "89", "CC": "/no/such/compiler"})
     result = subprocess.run(command, env=variables, capture_output=True, text=True)

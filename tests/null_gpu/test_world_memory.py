@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.errors import NoRoom
-from evenstep_engines.loading.memory_budget import Room
+from evenstep_engines.errors import OverBudget
+from evenstep_engines.loading.memory_budget import MemoryBudget
 from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.loading.video_codecs import _GAPS, DiffusersCodecs
 from evenstep_engines.memory import graph_weight_bytes
@@ -68,7 +68,7 @@ def test_the_vae_stays_under_4_gb_with_its_weights_and_within_its_estimate(stage
 
     with peak_of("weights") as weights:
         codecs.load_vae()
-    with peak_of(f"{stage} {width}x{height}") as peak, mock.patch.object(Room, "require") as require:
+    with peak_of(f"{stage} {width}x{height}") as peak, mock.patch.object(MemoryBudget, "require") as require:
         if stage == "decode":
             pieces = codecs.decode_pieces(torch.zeros(48, 4, height // 16, width // 16), turn)
             assert [piece.shape for piece in pieces] == [(count, height, width, 3) for count in (1, 4, 4, 4)]
@@ -121,7 +121,7 @@ def test_on_the_smallest_card_that_takes_a_job_robots_are_served_between_its_tur
                 with card.memory_limit(used + free), pytest.raises(Accepted):
                     generate(loaded, progress=stop_at_the_start, **asked)
                 break
-            except NoRoom as refusal:
+            except OverBudget as refusal:
                 assert "on GPU 0" in str(refusal) and "kept for robots' requests" in str(refusal)
         print(f"accepted with {free / GB:.2f} GB free")
         vae_bytes = sum(each.nbytes for each in loaded.model.codecs.load_vae().parameters())
@@ -165,7 +165,7 @@ def on_two_cards(folder):
         assert all(each[0][1] == each[1][1] for each in turns if each)  # the host did not wait in between
     assert generate(loaded, turn, **SIZE, num_steps=4, step_cache_threshold=1).forward_passes == 4  # every change is 0
     torch.cuda.empty_cache()
-    with card.memory_limit(card.memory(1).used_bytes, 1), pytest.raises(NoRoom, match="memory on GPU 1"):
+    with card.memory_limit(card.memory(1).used_bytes, 1), pytest.raises(OverBudget, match="memory on GPU 1"):
         generate(loaded, **SIZE)
     assert torch.cuda.current_device() == 0
 

@@ -48,7 +48,7 @@ def test_mixed_jobs_equal_their_solo_answers(small_policy, observe, checkpoint):
 def test_a_job_that_overflows_is_refused_and_spoils_no_other(small_policy, observe):
     policy, sampling = small_policy(tokenizer=TildeTokenizer()), Sampling(num_steps=2)
     good, bad = (policy.prepare(observe("~~~~"), seed, sampling) for seed in (1, 2))
-    policy.step([bad])  # the state comes with the encoded picture
+    policy.step([bad])  # the state comes with the encoded image
     bad.trajectory.state[-64] = float("inf")
     while waiting := [job for job in (good, bad) if not job.done]:
         policy.step(sorted(waiting, key=lambda job: job.canvas is None))

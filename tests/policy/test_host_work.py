@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from evenstep_policy.canvas import as_batch, as_picture, resize, resize_smoothly
+from evenstep_policy.canvas import as_batch, as_image, resize, resize_smoothly
 from evenstep_policy.layout import patchify
 from evenstep_policy.noise import Noise, draw_uniform_pairs, polar_normals
 from evenstep_policy.settings import MAX_SEED
@@ -42,9 +42,9 @@ def test_only_a_client_that_counts_up_has_its_next_seed_drawn():
 
 @pytest.mark.parametrize("size", [(180, 320), (1, 1), (7, 3)])
 def test_halving_is_the_bilinear_filter_truncated(size):
-    picture = np.random.default_rng(0).integers(0, 256, (2 * size[0], 2 * size[1], 3), np.uint8)
-    picture[:2, :2] = 255
-    for view in (picture, picture[::-1, ::-1], np.asfortranarray(picture)):
+    image = np.random.default_rng(0).integers(0, 256, (2 * size[0], 2 * size[1], 3), np.uint8)
+    image[:2, :2] = 255
+    for view in (image, image[::-1, ::-1], np.asfortranarray(image)):
         batch = torch.from_numpy(view.astype(np.float64)).permute(2, 0, 1)[None]
         plain = F.interpolate(batch, size, mode="bilinear")[0].permute(1, 2, 0).to(torch.uint8).numpy()
         assert np.array_equal(resize(view, *size), plain)
@@ -53,6 +53,6 @@ def test_halving_is_the_bilinear_filter_truncated(size):
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 @pytest.mark.parametrize("size", [(160, 320), (300, 601)])
 def test_antialiased_filters_give_the_same_on_planes_as_on_pixels(mode, size):
-    picture = np.random.default_rng(0).integers(0, 256, (256, 512, 3), np.uint8)[::-1]
-    on_pixels = F.interpolate(as_batch(picture), size, mode=mode, antialias=True).round().clamp(0, 255)
-    assert np.array_equal(resize_smoothly(picture, size, mode), as_picture(on_pixels))
+    image = np.random.default_rng(0).integers(0, 256, (256, 512, 3), np.uint8)[::-1]
+    on_pixels = F.interpolate(as_batch(image), size, mode=mode, antialias=True).round().clamp(0, 255)
+    assert np.array_equal(resize_smoothly(image, size, mode), as_image(on_pixels))

@@ -74,7 +74,7 @@ def test_bad_sampling_in_a_request_is_named(name, value):
 
 
 @pytest.mark.parametrize(
-    ("resolution", "picture", "canvas", "content"),
+    ("resolution", "image", "canvas", "content"),
     [
         ("480", (540, 640), (544, 736), (540, 640)),
         ("480", (720, 1280), (480, 832), (468, 832)),
@@ -83,8 +83,8 @@ def test_bad_sampling_in_a_request_is_named(name, value):
         ("128x96", (540, 640), (96, 128), (96, 114)),
     ],
 )
-def test_the_canvas(resolution, picture, canvas, content):
-    chosen = choose_canvas(resolution, *picture)
+def test_the_canvas(resolution, image, canvas, content):
+    chosen = choose_canvas(resolution, *image)
     assert ((chosen.height, chosen.width), (chosen.content_height, chosen.content_width)) == (canvas, content)
 
 

@@ -14,7 +14,7 @@ from evenstep_engines.backends.torch.runners import EagerEngine
 from evenstep_engines.build_spec import chosen_settings, largest_specs
 from evenstep_engines.costs import measure_costs, read_costs
 from evenstep_engines.loading.policy import load_policy
-from evenstep_engines.loading.policy_geometries import Variants
+from evenstep_engines.loading.policy_geometries import PolicyGeometries
 from evenstep_engines.memory import graph_weight_bytes, memory_needs
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
@@ -22,7 +22,7 @@ from evenstep_engines.parity.probes import probe
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.checkpoint.synthetic import synthetic_checkpoint
 from evenstep_policy.errors import InvalidInput, SettingsError
-from evenstep_policy.model.token_major import Form, TokenMajorLayer, reform
+from evenstep_policy.model.token_major import KernelLayout, TokenMajorLayer, apply_layout
 from evenstep_policy.settings import Sampling
 from evenstep_policy.variants.pruning import choose_positions
 from evenstep_service.config.flags import PRESETS
@@ -211,9 +211,9 @@ def test_only_what_changes_the_answer_is_in_the_fingerprint(load):
     assert len({each.fingerprint for each in others}) == len(others)
 
 
-def test_another_picture_size_runs_dense_and_says_so(load, observe, engine_cache):
+def test_another_image_size_runs_dense_and_says_so(load, observe, engine_cache):
     def resized(main):
-        variants = Variants(
+        variants = PolicyGeometries(
             main, EngineOptions("torch", cache_dir=engine_cache, **FEW_SHAPES), [], Observer(), run_here
         )
         return variants.make(replace(main.policy.settings, resolution="96x64")).loaded
@@ -259,11 +259,11 @@ def test_built_variants_pass_the_gate_and_give_torchs_actions(load, observe):
 
 
 @pytest.mark.parametrize("name", ["denoise", "denoise-trimmed"])
-def test_variants_take_another_form_of_the_layers(load, name):
+def test_variants_take_another_layout_of_the_layers(load, name):
     spec = load(keep_tokens=0.5, trim_last_layer=True).graphs.specs[name]
     feed = {key: x.float() if x.is_floating_point() else x for key, x in probe(spec, 5, loud=False).items()}
     stock, reformed = spec.module(), spec.module()
-    reform(reformed, Form())
+    apply_layout(reformed, KernelLayout())
     assert sum(isinstance(part, TokenMajorLayer) for part in reformed.layers.modules()) == len(stock.layers)
     results = reformed(feed)
     assert all(relative_error(results[key], expected) < TOLERANCE for key, expected in stock(feed).items())

@@ -19,7 +19,7 @@ from evenstep_engines.options import EngineOptions
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.registry import robot_for
-from evenstep_policy.robots.warnings import DOUBT_KINDS, doubts_about
+from evenstep_policy.robots.warnings import WARNING_KINDS, observation_warnings
 from evenstep_policy.settings import PolicySettings
 from evenstep_service.commands import app
 from evenstep_service.config.options import ServingOptions
@@ -45,8 +45,8 @@ CASES = {
     "clean": ({}, None, ""),
     "clean and tiled": ({IMAGE: tiled(A, B, C)}, None, ""),
     "a history of states": (STATES, None, ""),
-    "a history of pictures": ({WRIST: np.stack([A] * 3)}, None, ""),
-    "an unused camera's file": ({"observation.images.thermal": b"no picture"}, None, ""),
+    "a history of images": ({WRIST: np.stack([A] * 3)}, None, ""),
+    "an unused camera's file": ({"observation.images.thermal": b"no image"}, None, ""),
     "dark": ({EXTERIOR_2: DARK}, "blank_camera", "exterior_image_2_left is blank"),
     "green": ({WRIST: np.full_like(A, (0, 135, 0))}, "blank_camera", "wrist_image_left is blank"),
     "a dark tile": ({IMAGE: tiled(A, DARK, C)}, "blank_camera", "of exterior_image_1_left is blank"),
@@ -64,13 +64,13 @@ CASES = {
 
 
 def serve(checkpoint, cache, observations, **options):
-    """Each observation's reply or error, and how often it was counted as each kind of doubt."""
+    """Each observation's reply or error, and how often it was counted as each kind of warning."""
     metrics, results = Metrics(), []
     service = InferenceService(metrics, ServingOptions(**options))
 
     def counts():
         value = metrics.registry.get_sample_value
-        return np.array([value("evenstep_observation_warnings_total", {"kind": kind}) for kind in DOUBT_KINDS])
+        return np.array([value("evenstep_observation_warnings_total", {"kind": kind}) for kind in WARNING_KINDS])
 
     async def ask_all():
         for observation in observations:
@@ -79,7 +79,7 @@ def serve(checkpoint, cache, observations, **options):
                 outcome = await service.infer(lambda message=message: request_from_proto(message))
             except ServingError as error:
                 outcome = error
-            results.append((outcome, dict(zip(DOUBT_KINDS, counts() - before, strict=True))))
+            results.append((outcome, dict(zip(WARNING_KINDS, counts() - before, strict=True))))
 
     try:
         service.install(load_policy(checkpoint, SETTINGS, EngineOptions(backend="torch", cache_dir=cache), warm=False))
@@ -100,14 +100,14 @@ def test_a_suspicious_observation_is_answered_with_a_warning_and_counted(answers
     (reply, counted), (_, kind, words) = answers[name], CASES[name]
     assert len(reply.warnings) == bool(kind) and words in "".join(reply.warnings)
     assert (ALL_BLANK in "".join(reply.warnings)) == (words == ALL_BLANK)
-    assert counted == {each: each == kind for each in DOUBT_KINDS}
+    assert counted == {each: each == kind for each in WARNING_KINDS}
 
 
 def test_a_policy_with_a_history_takes_a_stack_for_one():
     settings, observation = PolicySettings(), Observation("", tiled(A, B, C))
     cameras = robot_for(settings).spec.cameras
-    assert list(doubts_about(observation, cameras, settings, 3)) == ["stacked_observations"]
-    assert doubts_about(observation, cameras, replace(settings, history_length=3), 3) == {}
+    assert list(observation_warnings(observation, cameras, settings, 3)) == ["stacked_observations"]
+    assert observation_warnings(observation, cameras, replace(settings, history_length=3), 3) == {}
 
 
 def test_a_request_that_ended_in_nan_is_recorded_and_replayed_beside_a_blank_file(tmp_path):
@@ -124,11 +124,11 @@ def test_a_request_that_ended_in_nan_is_recorded_and_replayed_beside_a_blank_fil
         words = ["replay", folder, "--checkpoint", checkpoint, "--backend", "torch", "--cache-dir", tmp_path, *flags]
         return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
 
-    again, mended = replay(broken), replay(TINY_EDGE, "--json")
+    again, fixed = replay(broken), replay(TINY_EDGE, "--json")
     assert again.exit_code == 0 and "ended in NaN, and does so again" in again.stdout
     assert "1a2b3c4d.mcap: read 0 requests" in again.stderr
-    [request] = json.loads(mended.stdout)["requests"]
-    assert (request["recorded_outcome"], request["replayed_outcome"], mended.exit_code) == ("NaN", "sent", 1)
+    [request] = json.loads(fixed.stdout)["requests"]
+    assert (request["recorded_outcome"], request["replayed_outcome"], fixed.exit_code) == ("NaN", "sent", 1)
     assert request["request_id"] in str(error)
     with pytest.raises(SettingsError, match="no readable request"):
         read_calibration(folder)

@@ -37,8 +37,8 @@ PLAN = ("--max-rows", "2", "--prompt-buckets", "256")
 
 def observation(task="fold the towel"):
     random = np.random.default_rng(0)
-    pictures = {f"observation.images.{name}": random.integers(0, 256, (64, 96, 3), np.uint8) for name in CAMERAS}
-    return {"task": task, "observation.state": STATE, **pictures}
+    images = {f"observation.images.{name}": random.integers(0, 256, (64, 96, 3), np.uint8) for name in CAMERAS}
+    return {"task": task, "observation.state": STATE, **images}
 
 
 def evenstep(*words):
@@ -58,15 +58,15 @@ def cache(engine_cache):
 
 
 @pytest.fixture(scope="module")
-def picture_flags(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pictures")
+def image_flags(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
     for name in CAMERAS:
         Image.fromarray(observation()[f"observation.images.{name}"]).save(folder / f"{name}.png")
     return [word for name in CAMERAS for word in ("--camera", f"{name}={folder / name}.png")]
 
 
 @pytest.fixture(scope="module")
-def life(tmp_path_factory, engine_cache, picture_flags):
+def life(tmp_path_factory, engine_cache, image_flags):
     """One server's, on built engines. The robot's file is gone by the end."""
     root, seen = tmp_path_factory.mktemp("two-arms"), SimpleNamespace()
     file, seen.folder = root / "robot.json", root / "recordings"
@@ -88,7 +88,7 @@ def life(tmp_path_factory, engine_cache, picture_flags):
             seen.openpi = msgpack_numpy.unpackb(socket.recv())
         seen.video = client.infer(observation(), return_video=True)["video"]
         words = "--prompt", "fold the towel", "--seed", 1, "--state", *STATE
-        seen.table = evenstep("infer", "--server", server.grpc_address, *picture_flags, *words).stdout
+        seen.table = evenstep("infer", "--server", server.grpc_address, *image_flags, *words).stdout
 
         in_radians = two_arms()
         in_radians["columns"][0]["unit"] = "radian"
@@ -164,13 +164,13 @@ def test_its_recording_is_calibration_data_and_bench_input(life):
         assert np.array_equal(np.squeeze(request["prompt" if key == "task" else key]), value)
 
 
-def test_infer_heads_its_table_with_the_columns(life, picture_flags, tmp_path):
+def test_infer_heads_its_table_with_the_columns(life, image_flags, tmp_path):
     assert "left_arm 1" in life.table and "right_gripper" in life.table and "left_arm: degree" in life.table
     assert f"{life.reported['actions'][0, 0]:.4f}" in life.table
 
     (robot := tmp_path / "robot.json").write_text(json.dumps(two_arms()))
     content = {"task": "fold the towel", "observation.state": STATE.tolist(), "seed": 1}
-    for name, path in (flag.split("=") for flag in picture_flags[1::2]):
+    for name, path in (flag.split("=") for flag in image_flags[1::2]):
         content[f"observation.images.{name}"] = shutil.copy(path, tmp_path).rpartition("/")[2]
     (file := tmp_path / "observation.json").write_text(json.dumps(content))
     flags = "--checkpoint", TINY_EDGE, "--robot", robot, "--backend", "torch", "--observation", file, "--json"

@@ -151,9 +151,9 @@ def test_the_seed_that_the_server_picked_repeats_the_answer(client):
 
 def message(prompt="Pick up the cup", joints=(0,) * 7, cameras=("wrist", "exterior_1", "exterior_2"), rgb=192, **more):
     """Made by hand, as a C++ controller would, so that the Python client's own checks are out of the way."""
-    picture = {"raw": {"width_px": 8, "height_px": 8, "rgb": bytes(rgb)}} if isinstance(rgb, int) else {"encoded": rgb}
+    image = {"raw": {"width_px": 8, "height_px": 8, "rgb": bytes(rgb)}} if isinstance(rgb, int) else {"encoded": rgb}
     state = {"joint_positions_rad": joints, "gripper_closed_fraction": 0}
-    observation = {"prompt": prompt, "views": dict.fromkeys(cameras, picture), "state": state}
+    observation = {"prompt": prompt, "views": dict.fromkeys(cameras, image), "state": state}
     return pb.InferRequest(observation=observation, **more).SerializeToString()
 
 
@@ -170,7 +170,7 @@ BAD_REQUESTS = {
     "no wrist camera": (message(cameras=("exterior_1", "exterior_2")), ["views.wrist", "missing"]),
     "one exterior camera": (message(cameras=("wrist", "exterior_1")), ["views.exterior_2", "missing"]),
     "too few pixels": (message(rgb=191), ["views.wrist", "191", "192"]),
-    "not a picture": (message(rgb=b"hello"), ["views.wrist", "JPEG"]),
+    "not an image": (message(rgb=b"hello"), ["views.wrist", "JPEG"]),
     "six joints": (message(joints=[0] * 6), ["joint_positions_rad", "6", "7 joint angles"]),
     "NaN": (message(joints=[0] * 6 + [np.nan]), ["joint_positions_rad", "nan"]),
     "degrees": (message(joints=[90] * 7), ["joint_positions_rad", "90", "radians"]),
@@ -213,8 +213,8 @@ def state_flags():
 
 
 def test_infer_prints_a_table_from_flags(server):
-    picture = ["--image", SMALL.images / "scene.png", "--prompt", SMALL.observation["prompt"]]
-    done = run_evenstep("infer", "--server", server.grpc_address, *picture, *state_flags(), "--seed", SMALL.seed)
+    image = ["--image", SMALL.images / "scene.png", "--prompt", SMALL.observation["prompt"]]
+    done = run_evenstep("infer", "--server", server.grpc_address, *image, *state_flags(), "--seed", SMALL.seed)
     assert done.returncode == 0, done.stderr
     rows = np.array([line.split() for line in done.stdout.splitlines() if line.strip()[:1].isdigit()], float)
     assert rows[:, 0].tolist() == list(range(32))

@@ -22,7 +22,7 @@ from evenstep_sim import panda
 from evenstep_sim.connection import read_recompiles
 from evenstep_sim.episodes import Conditions
 from evenstep_sim.servo import run_trial
-from scripts.evaluate_demo import FIRST_SEED, Misled, another_block, blank_picture, measure
+from scripts.evaluate_demo import FIRST_SEED, Misled, another_block, blank_image, measure
 from tests.support.server import EVENSTEP, QUICK_TORCH, Server, environment
 
 TOKEN = "for the demo"
@@ -79,7 +79,7 @@ def test_it_listens(client):
 
 
 def test_it_sees(client):
-    assert measure(Misled(client, blank_picture), 14, Conditions())["successes"] <= 2
+    assert measure(Misled(client, blank_image), 14, Conditions())["successes"] <= 2
 
 
 def test_the_same_scenes_succeed_through_openpi_client(server):

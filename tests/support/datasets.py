@@ -20,7 +20,7 @@ DROID_CAMERAS = [f"observation.images.{name}_left" for name in ("wrist_image", "
 class Episode:
     task: str
     values: dict  # {feature: [frames, width]}
-    pictures: dict  # {feature: uint8 [frames, H, W, 3]}
+    images: dict  # {feature: uint8 [frames, H, W, 3]}
 
     def __len__(self):
         return len(next(iter(self.values.values())))
@@ -39,19 +39,19 @@ def scripted_episode(seed, frames=40):
         actions.append(action)
         views.append(cameras.views(env.scene, env.joints, env.gripper))
         env.advance(action)
-    pictures = {key: np.stack([each[index] for each in views]) for index, key in enumerate(DROID_CAMERAS)}
-    return Episode(env.prompt, {"observation.state": np.array(states), "action": np.array(actions)}, pictures)
+    images = {key: np.stack([each[index] for each in views]) for index, key in enumerate(DROID_CAMERAS)}
+    return Episode(env.prompt, {"observation.state": np.array(states), "action": np.array(actions)}, images)
 
 
 def write_dataset(folder, episodes, version="v3.0", fps=15, videos=True):
-    """Without `videos`, the pictures are PNG files inside the tables."""
+    """Without `videos`, the images are PNG files inside the tables."""
     tasks, first = list(dict.fromkeys(each.task for each in episodes)), episodes[0]
     features = {key: {"dtype": "float32", "shape": rows.shape[1:]} for key, rows in first.values.items()}
     kind = "video" if videos else "image"
-    features |= {key: {"dtype": kind, "shape": frames.shape[1:]} for key, frames in first.pictures.items()}
+    features |= {key: {"dtype": kind, "shape": frames.shape[1:]} for key, frames in first.images.items()}
     tables = [_table(each, number, tasks.index(each.task), fps, videos) for number, each in enumerate(episodes)]
     write = _write_v3 if version == "v3.0" else _write_v2
-    paths = write(folder, episodes, tables, tasks, list(first.pictures) * videos, fps)
+    paths = write(folder, episodes, tables, tasks, list(first.images) * videos, fps)
     info = {"codebase_version": version, "fps": fps, "chunks_size": 1000, "features": features} | paths
     _made(folder / "meta/info.json").write_text(json.dumps(info))
     return folder
@@ -60,8 +60,8 @@ def write_dataset(folder, episodes, version="v3.0", fps=15, videos=True):
 def _table(episode, number, task, fps, videos):
     frames = np.arange(len(episode))
     columns = {key: rows.astype(np.float32).tolist() for key, rows in episode.values.items()}
-    for key, pictures in ({} if videos else episode.pictures).items():
-        columns[key] = [{"bytes": _png(picture), "path": "frame.png"} for picture in pictures]
+    for key, images in ({} if videos else episode.images).items():
+        columns[key] = [{"bytes": _png(image), "path": "frame.png"} for image in images]
     columns |= {"timestamp": (frames / fps).astype(np.float32), "frame_index": frames}
     return pa.table(columns | {"episode_index": [number] * len(frames), "task_index": [task] * len(frames)})
 
@@ -73,7 +73,7 @@ def _write_v3(folder, episodes, tables, tasks, video_keys, fps):
     starts = np.cumsum([0, *map(len, episodes)])[:-1]
     listing = {"episode_index": range(len(episodes)), "length": list(map(len, episodes)), "dataset_from_index": starts}
     for key in video_keys:
-        frames = (frame for each in episodes for frame in each.pictures[key])
+        frames = (frame for each in episodes for frame in each.images[key])
         _write_video(folder / f"videos/{key}/chunk-000/file-000.mp4", frames, fps)
         listing[f"videos/{key}/from_timestamp"] = starts / fps
     pq.write_table(pa.table(listing), _made(folder / "meta/episodes/chunk-000/file-000.parquet"))
@@ -88,7 +88,7 @@ def _write_v2(folder, episodes, tables, tasks, video_keys, fps):
     for number, (episode, table) in enumerate(zip(episodes, tables, strict=True)):
         pq.write_table(table, _made(folder / f"data/chunk-000/episode_{number:06d}.parquet"))
         for key in video_keys:
-            _write_video(folder / f"videos/chunk-000/{key}/episode_{number:06d}.mp4", episode.pictures[key], fps)
+            _write_video(folder / f"videos/chunk-000/{key}/episode_{number:06d}.mp4", episode.images[key], fps)
     listings = {
         "episodes": [
             {"episode_index": n, "tasks": [each.task], "length": len(each)} for n, each in enumerate(episodes)

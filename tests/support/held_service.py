@@ -27,8 +27,8 @@ def in_loop(test):
 
 
 def plain(name, budget=None, side=8, **fields):
-    picture = np.zeros((side, side, 3), np.uint8)
-    return replace(Request(name, picture, joint_position=np.array([POSE]), time_budget_s=budget), **fields)
+    image = np.zeros((side, side, 3), np.uint8)
+    return replace(Request(name, image, joint_position=np.array([POSE]), time_budget_s=budget), **fields)
 
 
 def request(*arguments, **options):

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from tests.support.cases import CONFORMANCE
-from tests.support.robot_cases import picture
+from tests.support.robot_cases import image
 from tests.support.server import QUICK_TORCH, Server
 
 # The other ports serve DROID meanwhile, at a size that takes no time to warm.
@@ -106,11 +106,11 @@ def check_case(server, case, headers=None):
     return reply
 
 
-def _tiled(image):
-    if isinstance(image, str):
-        return picture(image)
+def _tiled(tiles):
+    if isinstance(tiles, str):
+        return image(tiles)
 
     def tile(file, width, height):
-        return Image.fromarray(picture(file)).resize((width, height), Image.Resampling.BILINEAR)
+        return Image.fromarray(image(file)).resize((width, height), Image.Resampling.BILINEAR)
 
-    return np.concatenate([np.concatenate([tile(**each) for each in row], 1) for row in image])
+    return np.concatenate([np.concatenate([tile(**each) for each in row], 1) for row in tiles])

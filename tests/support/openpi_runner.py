@@ -12,12 +12,12 @@ from websockets.sync.server import serve
 from evenstep_client.protocol.messages import IMAGE
 from tests.support.recorder import OBSERVATION
 
-PICTURE = np.arange(90, dtype=np.uint8).reshape(5, 6, 3)
+PIXELS = np.arange(90, dtype=np.uint8).reshape(5, 6, 3)
 
 
 def step_until(runner, condition):
     deadline = time.monotonic() + 60
-    while not condition(tick := runner.step(OBSERVATION | {IMAGE: PICTURE})):
+    while not condition(tick := runner.step(OBSERVATION | {IMAGE: PIXELS})):
         assert time.monotonic() < deadline
         time.sleep(0.002)
     return tick

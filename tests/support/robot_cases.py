@@ -15,13 +15,13 @@ HTTP_CASES, LEROBOT_CASES = (
 _METHODS = {"IDENTITY": "none", "MEAN_STD": "meanstd", "MIN_MAX": "minmax", "QUANTILES": "quantile"}
 
 
-def picture(name):
+def image(name):
     return np.array(Image.open(CONFORMANCE / "images" / name).convert("RGB"))
 
 
 def lerobot_observation(case):
     """With LeRobot's keys."""
-    return {key: picture(value) if ".images." in key else value for key, value in case["observation"].items()}
+    return {key: image(value) if ".images." in key else value for key, value in case["observation"].items()}
 
 
 def lerobot_description(case):

@@ -17,9 +17,9 @@ T_LIST = [1.0, 0.9375, 0.8333, 0.625]
 
 
 def clip(frames=FRAMES, start=0, width=WIDTH, height=HEIGHT):
-    """A pan across a drawn picture."""
-    picture = np.array(Image.open(CONFORMANCE / "images/scene.png").convert("RGB").resize((width + 200, height + 30)))
-    return np.stack([picture[20 : 20 + height, start + 3 * index :][:, :width] for index in range(frames)])
+    """A pan across a drawn image."""
+    image = np.array(Image.open(CONFORMANCE / "images/scene.png").convert("RGB").resize((width + 200, height + 30)))
+    return np.stack([image[20 : 20 + height, start + 3 * index :][:, :width] for index in range(frames)])
 
 
 def encoded(frames, container="mov", codec="png", pixels="rgb24", rotation=0):
@@ -144,7 +144,7 @@ def _unipc(shift):
 
 
 class Guardrail:
-    """Refuses two words, and every single picture; blacks out the top row of a video."""
+    """Refuses two words, and every single image; blacks out the top row of a video."""
 
     def allows_prompt(self, prompt):
         if prompt == "crash":

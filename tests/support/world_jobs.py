@@ -30,4 +30,4 @@ def world(geometries=None, backend="torch", policy=None, observer=None, **option
 
 def generate(loaded, turn=lambda work: work(), progress=lambda *_: None, rpc="Generate", options=OPTIONS, **values):
     task = task_to_proto({"prompt": "A robot stacks the blocks.", "seed": 4, "return_latents": True} | values)
-    return joined(WorldJob(rpc, task, loaded, options, None).stretches("", turn, progress))
+    return joined(WorldJob(rpc, task, loaded, options, None).segments("", turn, progress))

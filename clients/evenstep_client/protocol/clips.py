@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from evenstep_client.protocol.images import MAX_IMAGE_PIXELS, decode_image, is_picture_file
+from evenstep_client.protocol.images import MAX_IMAGE_PIXELS, decode_image, is_image_file
 from evenstep_client.protocol.messages import InputError
 
 # Other formats, such as playlists, make FFmpeg open the files and addresses that they name.
@@ -21,7 +21,7 @@ _MAX_FILE_FRAMES = 500_000  # over four hours at 30 fps
 _NEED = "need a complete MP4, MOV, Matroska, WebM, AVI or GIF file"
 # MP4 and MOV; Matroska and WebM; AVI; GIF
 _VIDEO_SIGNATURE = re.compile(rb"....(ftyp|moov|mdat|wide|free)|\x1aE\xdf\xa3|RIFF....AVI |GIF8", re.DOTALL)
-# HEIC and AVIF pictures begin as an MP4 does. FFmpeg opens them too, but its first stream may be one tile of the photo.
+# HEIC and AVIF images begin as an MP4 does. FFmpeg opens them too, but its first stream may be one tile of the photo.
 _HEIF_SIGNATURE = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1|avi[fs])", re.DOTALL)
 
 
@@ -38,21 +38,21 @@ def is_video_file(data: bytes | bytearray | memoryview) -> bool:
 
 
 def open_clip(key: str, data: bytes, max_frames: int, check: Callable[[], None]) -> "ArrayClip | FileClip":
-    """A picture's file is a video of one frame."""
+    """An image's file is a video of one frame."""
     if _HEIF_SIGNATURE.match(data):
-        raise InputError(key, "got a HEIC or AVIF file, need a picture as JPEG or PNG, or a video as MP4")
-    if not is_picture_file(data):
+        raise InputError(key, "got a HEIC or AVIF file, need an image as JPEG or PNG, or a video as MP4")
+    if not is_image_file(data):
         return FileClip(key, data, max_frames, check)
     pixels = decode_image(key, data)
-    with Image.open(io.BytesIO(data)) as picture:
-        require_still(key, picture)
+    with Image.open(io.BytesIO(data)) as image:
+        require_still(key, image)
     return ArrayClip(pixels[None], key, max_frames, check)
 
 
-def require_still(key: str, picture: Image.Image) -> None:
+def require_still(key: str, image: Image.Image) -> None:
     # A phone's JPEG may hold a preview or a gain map, which Pillow counts as frames.
-    if picture.format != "MPO" and getattr(picture, "is_animated", False):
-        got = f"an animated {picture.format} picture, of which only one frame would be read"
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        got = f"an animated {image.format} image, of which only one frame would be read"
         raise InputError(key, f"got {got}; need its frames, or an MP4 or GIF file")
 
 
@@ -75,7 +75,7 @@ class _Clip:
         for count, frame in enumerate(self._from(start) if start < self.frame_count else (), 1):
             self._check()
             if count > self._max_frames:
-                need = "need at most that many; choose a stretch with start_frame and frames"
+                need = "need at most that many; choose a segment with start_frame and frames"
                 raise InputError(self._key, f"got more than {self._max_frames} frames, {need}")
             if frame.shape[:2] != self.size:
                 raise InputError(self._key, f"got another size at frame {start + count - 1}, need one size throughout")
@@ -140,25 +140,25 @@ class FileClip(_Clip):
             wanted = self._times[start]
             first = max((number for time, number in self._keyframes if time is not None and time <= wanted), default=0)
             frames = dropwhile(lambda each: (each[0].pts or 0) < wanted, self._decoded(first))
-            # With intra refresh, a "keyframe" gives no picture until some frames later.
+            # With intra refresh, a "keyframe" gives no image until some frames later.
             if (head := next(frames, None)) and head[0].pts == wanted:
                 return self._pixels(chain([head], frames))
         return self._pixels(islice(self._decoded(0), start, None))
 
     def _pixels(self, frames: Iterator[tuple[Any, float]]) -> Iterator[NDArray[Any]]:
         with self._refusing_damage():
-            for frame, stretch in frames:
-                pixels = frame.to_ndarray(format="rgb24", width=max(round(frame.width * stretch), 1))
+            for frame, aspect in frames:
+                pixels = frame.to_ndarray(format="rgb24", width=max(round(frame.width * aspect), 1))
                 yield np.rot90(pixels, round(frame.rotation / 90))
 
     def _decoded(self, first_packet: int) -> Iterator[tuple[Any, float]]:
         """Each frame, with the aspect ratio of its pixels."""
         frame = None
         with self._stream() as stream:
-            stretch = min(max(stream.sample_aspect_ratio or 1, 0.5), 2)
+            aspect = min(max(stream.sample_aspect_ratio or 1, 0.5), 2)
             for packet in islice(self._packets(stream), first_packet, None):
                 for frame in packet.decode():
-                    yield frame, stretch
+                    yield frame, aspect
         if frame is None and not first_packet:
             raise InputError(self._key, f"got a video without frames, {_NEED}")
 

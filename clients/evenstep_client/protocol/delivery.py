@@ -1,4 +1,4 @@
-"""Where the stretches of a world-model result go: into files, to the caller's function, or together in memory."""
+"""Where the segments of a world-model result go: into files, to the caller's function, or together in memory."""
 
 import os
 import threading
@@ -9,7 +9,7 @@ from typing import Any
 
 from evenstep_client.protocol.generation import Generation, joined
 from evenstep_client.protocol.messages import InputError
-from evenstep_client.protocol.result_files import PICTURES, SAVED_AS, ResultFiles
+from evenstep_client.protocol.result_files import IMAGE_FORMATS, SAVED_AS, ResultFiles
 
 _SUFFIXES = {
     "Generate": [suffix for suffix in SAVED_AS if suffix != ".json"],
@@ -30,9 +30,9 @@ def implied_by_output(rpc: str, options: Mapping[str, Any]) -> dict[str, Any]:
     for path in paths:
         if (suffix := path.suffix.lower()) not in possible:
             raise InputError("output", f"got {path}, need a name that ends in {' or '.join(possible)} in this mode")
-        if suffix in PICTURES and options.get("frames") not in (None, 1):
-            raise InputError("output", f"a {PICTURES[suffix]} holds one frame; use .mp4, or set frames to 1")
-    needs = {".wav": ("sound", True), ".npy": ("return_latents", True), **dict.fromkeys(PICTURES, ("frames", 1))}
+        if suffix in IMAGE_FORMATS and options.get("frames") not in (None, 1):
+            raise InputError("output", f"a {IMAGE_FORMATS[suffix]} holds one frame; use .mp4, or set frames to 1")
+    needs = {".wav": ("sound", True), ".npy": ("return_latents", True), **dict.fromkeys(IMAGE_FORMATS, ("frames", 1))}
     return dict(needs[suffix] for path in paths if (suffix := path.suffix.lower()) in needs)
 
 
@@ -53,10 +53,10 @@ class Delivery:
         with self._writing:
             self._files.__exit__()
 
-    def take(self, stretch: Generation) -> None:
+    def take(self, segment: Generation) -> None:
         with self._writing:
-            self._files.write(stretch)
-        self._kept.append(stretch if self._keeps_all else replace(stretch, video=None, latents=None))
+            self._files.write(segment)
+        self._kept.append(segment if self._keeps_all else replace(segment, video=None, latents=None))
 
     def finish(self) -> Generation:
         with self._writing:

@@ -1,4 +1,4 @@
-"""The result of a world-model job, whole or a stretch of it."""
+"""The result of a world-model job, whole or a segment of it."""
 
 import os
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from evenstep_client.protocol.result_files import ResultFiles
 
-TIME_AXES = {"video": 0, "sound": 1, "actions": 0, "latents": 1}  # along which one stretch follows another
+TIME_AXES = {"video": 0, "sound": 1, "actions": 0, "latents": 1}  # along which one segment follows another
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ class Generation:
             files.finish()
 
 
-def joined(stretches: Iterable[Generation]) -> Generation:
-    """The whole result, from its stretches in order."""
+def joined(segments: Iterable[Generation]) -> Generation:
+    """The whole result, from its segments in order."""
     outputs = []
-    for _, group in groupby(stretches, attrgetter("index")):
+    for _, group in groupby(segments, attrgetter("index")):
         parts = list(group)
         arrays: dict[str, Any] = {name: _along(parts, name, axis) for name, axis in TIME_AXES.items()}
         outputs.append(replace(parts[-1], **arrays))

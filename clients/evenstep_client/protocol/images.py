@@ -1,4 +1,4 @@
-"""Turns the forms in which pictures arrive into uint8 RGB [H, W, 3], or says why that would be a guess."""
+"""Turns the forms in which images arrive into uint8 RGB [H, W, 3], or says why that would be a guess."""
 
 import io
 import re
@@ -21,39 +21,39 @@ _CHANNEL_COUNTS = (3, 4)
 _MAX_LIST_DEPTH = 6
 _MAX_MIXED_VALUES = 10_000_000
 _OVERSHOOT = 0.01  # of the range; resizing leaves floats slightly outside it
-_DARKEST_PEAK = 4  # above a 0..1 picture's worst overshoot, and above the 2.64 of ImageNet's normalisation
+_DARKEST_PEAK = 4  # above a 0..1 image's worst overshoot, and above the 2.64 of ImageNet's normalisation
 _DARKEST_16_BIT_PEAK = 2**12 >> 8  # in the high byte
 
 
 def decode_image(key: str, value: Any, check_jpeg: bool = True) -> NDArray[Any]:
-    """The pixels of anything that `read_picture` accepts. The result may be read-only.
+    """The pixels of anything that `read_image` accepts. The result may be read-only.
 
     `check_jpeg` needs simplejpeg, which the client alone does not install.
     """
-    picture = read_picture(key, value)
-    if not isinstance(picture, bytes):
-        return picture
-    if not _SIGNATURE.match(picture):
-        raise InputError(key, f"got {len(picture)} bytes starting with {picture[:8]!r}, need {_A_FILE}")
+    data = read_image(key, value)
+    if not isinstance(data, bytes):
+        return data
+    if not _SIGNATURE.match(data):
+        raise InputError(key, f"got {len(data)} bytes starting with {data[:8]!r}, need {_A_FILE}")
     try:
-        with Image.open(io.BytesIO(picture), formats=_FORMATS) as image:
-            is_checked = check_jpeg and picture.startswith(b"\xff\xd8")
-            return _from_jpeg(key, image, picture) if is_checked else _from_pillow(key, image)
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            is_checked = check_jpeg and data.startswith(b"\xff\xd8")
+            return _from_jpeg(key, image, data) if is_checked else _from_pillow(key, image)
     except InputError:
         raise
     except TornJpeg:
-        raise InputError(key, "got a damaged or cut-off JPEG that lacks part of its picture, need all of it") from None
+        raise InputError(key, "got a damaged or cut-off JPEG that lacks part of its image, need all of it") from None
     except Image.DecompressionBombError:
-        raise InputError(key, f"got a far larger picture than the limit of {_limit()}") from None
+        raise InputError(key, f"got a far larger image than the limit of {_limit()}") from None
     except Exception:  # Pillow's parsers raise many unrelated types on damaged files.
         raise InputError(key, "got a damaged or cut-off file, need a complete one") from None
 
 
-def is_picture_file(data: bytes) -> bool:
+def is_image_file(data: bytes) -> bool:
     return _SIGNATURE.match(data) is not None
 
 
-def read_picture(key: str, value: Any) -> NDArray[Any] | bytes:
+def read_image(key: str, value: Any) -> NDArray[Any] | bytes:
     """Normalises pixels, but leaves a file encoded, so that it crosses the network small."""
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
@@ -69,7 +69,7 @@ def read_picture(key: str, value: Any) -> NDArray[Any] | bytes:
 
 
 def stacked_frames(value: Any) -> int:
-    """How many frames `read_picture` chooses from along a first axis, which could be time or a batch."""
+    """How many frames `read_image` chooses from along a first axis, which could be time or a batch."""
     shape: tuple[int, ...] = getattr(value, "shape", ())
     if isinstance(value, list | tuple) and value:
         shape = (len(value), *getattr(value[0], "shape", ()))
@@ -122,7 +122,7 @@ def _from_jpeg(key: str, image: Image.Image, file: bytes) -> NDArray[Any]:
     _check_size(key, *image.size)
     if (pixels := strict_pixels(file)) is None:
         return _from_pillow(key, Image.open(io.BytesIO(without_padding(file)), formats=("JPEG",)))
-    # Both libraries decode with libjpeg-turbo, but only Pillow turns a picture, and each converts CMYK its own way.
+    # Both libraries decode with libjpeg-turbo, but only Pillow turns an image, and each converts CMYK its own way.
     is_plain = image.mode in ("RGB", "L") and image.getexif().get(_ORIENTATION, 1) == 1
     return pixels if is_plain else _from_pillow(key, image)
 
@@ -134,8 +134,8 @@ def _from_pillow(key: str, image: Image.Image) -> NDArray[Any]:
     has_16_bits = image.mode.startswith("I") or any(";16" in str(tile[3]) for tile in tiles or ())
     pixels = _upright_rgb(key, image)
     if has_16_bits and pixels.max() < _DARKEST_16_BIT_PEAK:
-        got = "a 16-bit picture whose values all fit 12 bits, which would be read as black"
-        raise InputError(key, f"got {got}; need them scaled to 0..65535, or an 8-bit picture")
+        got = "a 16-bit image whose values all fit 12 bits, which would be read as black"
+        raise InputError(key, f"got {got}; need them scaled to 0..65535, or an 8-bit image")
     return pixels
 
 
@@ -172,7 +172,7 @@ def _to_uint8(key: str, pixels: NDArray[Any]) -> NDArray[Any]:
     low, high = float(pixels.min()), float(pixels.max())
     is_float = pixels.dtype.kind == "f"
     slack = _OVERSHOOT if is_float else 0
-    # Undershoot is measured against the brightest value, or a picture normalised to -1..1 would pass as a dark one.
+    # Undershoot is measured against the brightest value, or an image normalised to -1..1 would pass as a dark one.
     if not (low >= -slack * max(high, 1) and low <= 255 and high <= 255 * (1 + slack)):
         got = "NaN" if np.isnan(high) else f"values from {low:g} to {high:g}"
         raise InputError(key, f"got {got}, need pixels within 0..255, or floats within 0..1")

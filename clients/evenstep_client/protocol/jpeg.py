@@ -42,7 +42,7 @@ def strict_pixels(file: bytes) -> NDArray[Any] | None:
 
 
 def without_padding(file: bytes) -> bytes:
-    """Raises `TornJpeg` unless what is left holds the whole picture. Padding goes first, since zeros decode as data."""
+    """Raises `TornJpeg` unless what is left holds the whole image. Padding goes first, since zeros decode as data."""
     import simplejpeg
 
     tidy = _rewritten(file, b"")
@@ -52,7 +52,7 @@ def without_padding(file: bytes) -> bytes:
         stray = _STRAY.search(str(warning))
         if _LOSS.search(str(warning)) or (stray and int(stray[1]) > _MAX_STRAY_BYTES):
             raise TornJpeg from None
-        # A decoder never reads past the end of whole data, so nothing that is put there can change the picture.
+        # A decoder never reads past the end of whole data, so nothing that is put there can change the image.
         if _thumbnail(tidy) != _thumbnail(_rewritten(file, _FILLER)):
             raise TornJpeg from None
     _check_no_gap(tidy)
@@ -60,7 +60,7 @@ def without_padding(file: bytes) -> bytes:
 
 
 def _check_no_gap(file: bytes) -> None:
-    """Zeros in place of a lost packet often decode without a warning. Only optimised tables code real pictures so."""
+    """Zeros in place of a lost packet often decode without a warning. Only optimised tables code real images so."""
     at, is_baseline, tables = 2, False, []
     for _ in range(_MAX_MARKERS):
         if not (found := _MARKER.search(file, at)):
@@ -78,7 +78,7 @@ def _check_no_gap(file: bytes) -> None:
 
 
 def _rewritten(file: bytes, filler: bytes) -> bytes:
-    """With an end marker, and with `filler` in place of the padding after each stretch of coded data."""
+    """With an end marker, and with `filler` in place of the padding after each segment of coded data."""
     pieces, at, restarts = [file[:2]], 2, 0
     in_scan = is_progressive = False
     for _ in range(_MAX_MARKERS):

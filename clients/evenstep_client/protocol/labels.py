@@ -20,7 +20,7 @@ _LATEST_SECONDS = 2**32  # in 2106; a time in milliseconds is beyond it
 class Labels:
     robot_id: str = ""
     episode_id: str = ""
-    capture_time: float | None = None  # of the pictures: seconds since 1970 on the robot's clock
+    capture_time: float | None = None  # of the images: seconds since 1970 on the robot's clock
 
     @classmethod
     def from_dict(cls, observation: Mapping[str, Any]) -> "Labels":

@@ -42,7 +42,7 @@ TARGET_SPACES = (*DROID_SPACES, "absolute")  # only these rows may be held, blen
 IMAGE_KEYS = {"image": IMAGE, "wrist_image": WRIST, "exterior_image_1": EXTERIOR_1, "exterior_image_2": EXTERIOR_2}
 
 
-Picture = NDArray[Any] | bytes  # uint8 RGB [H, W, 3], possibly read-only; or a JPEG, PNG, WebP or BMP file
+ImageData = NDArray[Any] | bytes  # uint8 RGB [H, W, 3], possibly read-only; or a JPEG, PNG, WebP or BMP file
 REASON_METADATA_KEY = "evenstep-reason"
 
 
@@ -51,10 +51,10 @@ class Request:
     """State arrays have time on axis 0, oldest first. Their lengths may differ: all end at the present."""
 
     prompt: str
-    image: Picture | None = None  # already tiled; if set, the three views and `images` are ignored
-    wrist_image: Picture | None = None
-    exterior_image_1: Picture | None = None
-    exterior_image_2: Picture | None = None
+    image: ImageData | None = None  # already tiled; if set, the three views and `images` are ignored
+    wrist_image: ImageData | None = None
+    exterior_image_1: ImageData | None = None
+    exterior_image_2: ImageData | None = None
     joint_position: NDArray[Any] | None = None  # [T, 7], radians
     gripper_position: NDArray[Any] | None = None  # [T], 0 open to 1 closed
     eef_pos: NDArray[Any] | None = None  # [T, 3], metres
@@ -68,10 +68,10 @@ class Request:
     committed_action_space: str = "joint_pos"
     on_limit: str | None = None  # a key of ON_LIMIT
     return_video: bool = False
-    images: Mapping[str, Picture] = field(default_factory=dict)  # by camera
+    images: Mapping[str, ImageData] = field(default_factory=dict)  # by camera
     state: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # [T, width] by column, or all of them as "state"
     pinned_policy_id: str | None = None
-    stacked_frames: int = 0  # if pictures and states came in stacks of one length; only the last pictures are here
+    stacked_frames: int = 0  # if images and states came in stacks of one length; only the last images are here
     labels: Labels = Labels()
 
     def without_images(self) -> "Request":

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenstep_client.protocol.images import numeric_array, read_picture, stacked_frames
+from evenstep_client.protocol.images import numeric_array, read_image, stacked_frames
 from evenstep_client.protocol.labels import Labels
 from evenstep_client.protocol.messages import (
     COMMITTED,
@@ -33,8 +33,8 @@ from evenstep_client.protocol.messages import (
     STATE,
     WHOLE_STATE,
     WRIST,
+    ImageData,
     InputError,
-    Picture,
     Reply,
     Request,
     check_names,
@@ -75,12 +75,12 @@ def request_from_dict(observation: Mapping[str, Any]) -> Request:
     joints = _rows(JOINTS, observation.get(JOINTS))
     positions, orientations = _pose(observation, has_joints=joints is not None)
     time_steps = {len(rows) for rows in (joints, positions) if rows is not None}
-    prompt, pictures = _prompt(observation), _pictures(observation)
+    prompt, images = _prompt(observation), _images(observation)
     droid_state = any(observation.get(key) is not None for key in (JOINTS, GRIPPER, EEF_POS, EEF_QUAT))
     request = Request(
         prompt=prompt,
-        images={} if pictures else _named_images(observation),
-        state={} if pictures and droid_state else _named_state(observation),
+        images={} if images else _named_images(observation),
+        state={} if images and droid_state else _named_state(observation),
         joint_position=joints,
         gripper_position=_gripper(observation.get(GRIPPER), time_steps),
         eef_pos=positions,
@@ -88,9 +88,9 @@ def request_from_dict(observation: Mapping[str, Any]) -> Request:
         labels=Labels.from_dict(observation),
         **read_options(observation),
         **_committed(observation, droid_state),
-        **pictures,
+        **images,
     )
-    frames = stacked_frames(observation.get(IMAGE if "image" in pictures else WRIST))
+    frames = stacked_frames(observation.get(IMAGE if "image" in images else WRIST))
     is_alike = frames > 1 and frames in (*time_steps, *map(len, request.state.values()))
     return replace(request, stacked_frames=frames) if is_alike else request
 
@@ -116,7 +116,7 @@ def read_option(option: str, key: str, value: Any) -> Any:
 
 
 def is_depth(key: str) -> bool:
-    """Whether a named picture says that it is a depth map, which no camera of a Cosmos3 policy gives."""
+    """Whether a named image says that it is a depth map, which no camera of a Cosmos3 policy gives."""
     return key.startswith(_LONE_IMAGE) and "depth" in key.lower()
 
 
@@ -177,7 +177,7 @@ def _prompt(observation: Mapping[str, Any]) -> str:
         raise InputError(key, f"got text that is not valid Unicode ({error.args[-1]}), need UTF-8") from None
 
 
-def _pictures(observation: Mapping[str, Any]) -> dict[str, Any]:
+def _images(observation: Mapping[str, Any]) -> dict[str, Any]:
     present = {key for key in (IMAGE, WRIST, EXTERIOR_0, EXTERIOR_1, EXTERIOR_2) if observation.get(key) is not None}
     if IMAGE in present:
         keys = {"image": IMAGE}
@@ -186,27 +186,27 @@ def _pictures(observation: Mapping[str, Any]) -> dict[str, Any]:
     else:
         first, second = (EXTERIOR_0, EXTERIOR_1) if EXTERIOR_0 in present else (EXTERIOR_1, EXTERIOR_2)
         keys = {"wrist_image": WRIST, "exterior_image_1": first, "exterior_image_2": second}
-    return {name: read_picture(key, observation[key]) for name, key in keys.items() if key in present}
+    return {name: read_image(key, observation[key]) for name, key in keys.items() if key in present}
 
 
-def _named_images(observation: Mapping[str, Any]) -> dict[str, Picture]:
+def _named_images(observation: Mapping[str, Any]) -> dict[str, ImageData]:
     keys = [*_keys_under(observation, IMAGES), *_keys_under(observation, _LONE_IMAGE, "image")]
     check_names(IMAGES, [name for name, _ in keys], MAX_NAMED_IMAGES)
-    pictures, left_out = {}, []
+    images, left_out = {}, []
     for name, key in keys:
         shape: tuple[int, ...] = getattr(observation[key], "shape", ())
         try:
             if len(shape) == 4 and shape[0] > 1:  # to LeRobot a batch, of which only the last would be answered
-                raise InputError(key, f"got shape {tuple(shape)}, need one picture or a batch of one")
-            pictures[name] = read_picture(key, observation[key])
+                raise InputError(key, f"got shape {tuple(shape)}, need one image or a batch of one")
+            images[name] = read_image(key, observation[key])
         except InputError as error:
             # Only the server knows the policy's cameras, and it names any that is missing.
             if not is_depth(key) and sum(size != 1 for size in shape) != 2:  # 2 is a single channel
                 raise
             left_out.append(error)
-    if left_out and not pictures:
+    if left_out and not images:
         raise left_out[0]
-    return pictures
+    return images
 
 
 def _named_state(observation: Mapping[str, Any]) -> dict[str, NDArray[Any]]:

@@ -22,8 +22,8 @@ from evenstep_client.protocol.messages import (
     MAX_STATE_ROWS,
     MAX_STATE_WIDTH,
     WRIST,
+    ImageData,
     InputError,
-    Picture,
     Reply,
     Request,
     Violation,
@@ -69,8 +69,8 @@ def request_to_proto(request: Request) -> pb.InferRequest:
         write_image(observation.views.wrist, request.wrist_image)
         write_image(observation.views.exterior_1, request.exterior_image_1)
         write_image(observation.views.exterior_2, request.exterior_image_2)
-    for name, picture in request.images.items():
-        write_image(observation.images.add(name=name).image, picture)
+    for name, image in request.images.items():
+        write_image(observation.images.add(name=name).image, image)
     write_states(observation, request)
     if request.time_budget_s is not None:
         message.time_budget.FromNanoseconds(max(1, round(request.time_budget_s * 1e9)))
@@ -89,7 +89,7 @@ def request_to_proto(request: Request) -> pb.InferRequest:
 def request_from_proto(message: pb.InferRequest) -> Request:
     observation = message.observation
     if not message.HasField("observation"):
-        raise InputError("observation", "missing; need a prompt, pictures and the robot's state")
+        raise InputError("observation", "missing; need a prompt, images and the robot's state")
     if not observation.HasField("prompt"):
         raise InputError("prompt", "missing; need the task in words, such as 'Pick up the cup'")
     budget = _seconds(message.time_budget) if message.HasField("time_budget") else None
@@ -238,25 +238,25 @@ def _read_values(actions: Sequence[pb.Action]) -> NDArray[Any]:
     return np.array([action.values[:] for action in actions])
 
 
-def _read_named_images(images: Sequence[pb.NamedImage]) -> dict[str, Picture]:
+def _read_named_images(images: Sequence[pb.NamedImage]) -> dict[str, ImageData]:
     check_names(IMAGES, [each.name for each in images], MAX_NAMED_IMAGES)
-    pictures = {each.name: read_image(image_key(each.name), each.image) for each in images}
-    return {name: picture for name, picture in pictures.items() if picture is not None}
+    by_name = {each.name: read_image(image_key(each.name), each.image) for each in images}
+    return {name: image for name, image in by_name.items() if image is not None}
 
 
 def _seconds(duration: Any) -> float:
     return duration.seconds + duration.nanos / 1e9
 
 
-def write_image(message: pb.Image, picture: Picture | None) -> None:
-    if isinstance(picture, bytes):
-        message.encoded = picture
-    elif picture is not None:
-        message.raw.height_px, message.raw.width_px = picture.shape[:2]
-        message.raw.rgb = picture.tobytes()
+def write_image(message: pb.Image, image: ImageData | None) -> None:
+    if isinstance(image, bytes):
+        message.encoded = image
+    elif image is not None:
+        message.raw.height_px, message.raw.width_px = image.shape[:2]
+        message.raw.rgb = image.tobytes()
 
 
-def read_image(key: str, message: pb.Image) -> Picture | None:
+def read_image(key: str, message: pb.Image) -> ImageData | None:
     if message.HasField("encoded"):
         return message.encoded
     if not message.HasField("raw"):

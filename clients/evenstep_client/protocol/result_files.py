@@ -1,4 +1,4 @@
-"""Writes a world-model result to files, a stretch at a time. A file gets its name only once all of them are whole."""
+"""Writes a world-model result to files, a segment at a time. A file gets its name only once all of them are whole."""
 
 import errno
 import json
@@ -20,7 +20,7 @@ from evenstep_client.protocol.clips import import_av
 if TYPE_CHECKING:
     from evenstep_client.protocol.generation import Generation
 
-PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+IMAGE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 # suffix: the attribute that such a file holds
 SAVED_AS = {
     **dict.fromkeys((".png", ".mp4", ".jpg", ".jpeg"), "video"),
@@ -57,14 +57,14 @@ class ResultFiles:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def write(self, stretch: "Generation") -> None:
-        if stretch.index != self._index:
+    def write(self, segment: "Generation") -> None:
+        if segment.index != self._index:
             self._end()
-            self._index = stretch.index
+            self._index = segment.index
             self._begin()
-        self._mode = stretch.mode
+        self._mode = segment.mode
         for writer in self._writers:
-            writer.write(stretch)
+            writer.write(segment)
 
     def finish(self) -> None:
         self._end()
@@ -100,18 +100,20 @@ class ResultFiles:
 
 
 class _Writer:
-    """For a picture, actions or latents, which are small enough to be kept until the end."""
+    """For an image, actions or latents, which are small enough to be kept until the end."""
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self.path, self.suffix, self.file, self.is_empty = path, path.suffix.lower(), file, True
         self._arrays: list[Any] = []
 
-    def write(self, stretch: "Generation") -> None:
-        if (array := getattr(stretch, SAVED_AS[self.suffix])) is not None:
+    def write(self, segment: "Generation") -> None:
+        if (array := getattr(segment, SAVED_AS[self.suffix])) is not None:
             self._arrays.append(array)
             self.is_empty = False
-        if self.suffix in PICTURES and sum(map(len, self._arrays)) > 1:
-            raise ValueError(f"{self.path}: a {PICTURES[self.suffix]} holds one frame, and this has more; use .mp4")
+        if self.suffix in IMAGE_FORMATS and sum(map(len, self._arrays)) > 1:
+            raise ValueError(
+                f"{self.path}: a {IMAGE_FORMATS[self.suffix]} holds one frame, and this has more; use .mp4"
+            )
 
     def close(self) -> None:
         arrays, self._arrays = self._arrays, []
@@ -120,7 +122,7 @@ class _Writer:
         elif self.suffix == ".npy":
             np.save(self.file, np.concatenate(arrays, 1))
         else:
-            Image.fromarray(arrays[0][0]).save(self.file, PICTURES[self.suffix], quality=_JPEG_QUALITY)
+            Image.fromarray(arrays[0][0]).save(self.file, IMAGE_FORMATS[self.suffix], quality=_JPEG_QUALITY)
 
     def abandon(self) -> None:
         self._arrays = []
@@ -135,19 +137,19 @@ class _MediaWriter(_Writer):
         self._audio: Any = None
         self._waiting_sound: list[Any] = []
 
-    def write(self, stretch: "Generation") -> None:
-        if stretch.sound is not None:
-            self._waiting_sound.append(stretch.sound)
+    def write(self, segment: "Generation") -> None:
+        if segment.sound is not None:
+            self._waiting_sound.append(segment.sound)
         if self.is_empty:
-            if getattr(stretch, SAVED_AS[self.suffix]) is None:
+            if getattr(segment, SAVED_AS[self.suffix]) is None:
                 return
-            self._add_streams(stretch)
-        for frame in stretch.video if self._video and stretch.video is not None else ():
+            self._add_streams(segment)
+        for frame in segment.video if self._video and segment.video is not None else ():
             self._container.mux(self._video.encode(self._av.VideoFrame.from_ndarray(frame, "rgb24")))
         while self._waiting_sound:
             sound = np.ascontiguousarray(self._waiting_sound.pop(0))
             samples = self._av.AudioFrame.from_ndarray(sound, "fltp", _layout(sound))
-            samples.sample_rate, samples.pts = stretch.sample_rate, self._samples_written
+            samples.sample_rate, samples.pts = segment.sample_rate, self._samples_written
             self._samples_written += sound.shape[1]
             self._container.mux(self._audio.encode(samples))
 
@@ -162,19 +164,19 @@ class _MediaWriter(_Writer):
             with suppress(OSError, self._av.FFmpegError):  # it would hide the failure that led here
                 self._container.close()
 
-    def _add_streams(self, stretch: "Generation") -> None:
+    def _add_streams(self, segment: "Generation") -> None:
         """All at once, since a container takes no more of them after its first packet."""
         self.is_empty = False
-        if self.suffix == ".mp4" and stretch.video is not None:
-            rate = Fraction(stretch.fps).limit_denominator(1001)
+        if self.suffix == ".mp4" and segment.video is not None:
+            rate = Fraction(segment.fps).limit_denominator(1001)
             # x264's AVX-512 rate control encodes the same frames differently each time, so a seed would not repeat.
             options = {"crf": "17", "x264-params": "cpu-independent=1"}
             self._video = stream = self._container.add_stream("libx264", rate, options=options)
-            stream.height, stream.width, stream.pix_fmt = *stretch.video.shape[1:3], "yuv420p"
+            stream.height, stream.width, stream.pix_fmt = *segment.video.shape[1:3], "yuv420p"
             stream.codec_context.colorspace = 6  # BT.601, as converted; players would guess BT.709 for HD
         if self._waiting_sound:  # it never comes after the first frames
             codec = "aac" if self.suffix == ".mp4" else "pcm_s16le"
-            self._audio = self._container.add_stream(codec, stretch.sample_rate, layout=_layout(self._waiting_sound[0]))
+            self._audio = self._container.add_stream(codec, segment.sample_rate, layout=_layout(self._waiting_sound[0]))
 
 
 def _layout(sound: Any) -> str:

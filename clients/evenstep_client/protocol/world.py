@@ -11,7 +11,7 @@ from PIL import Image
 
 from evenstep_client.protocol.clips import is_video_file, require_still
 from evenstep_client.protocol.generation import Generation
-from evenstep_client.protocol.images import decode_image, numeric_array, read_picture, stacked_frames
+from evenstep_client.protocol.images import decode_image, numeric_array, read_image, stacked_frames
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, InputError
 from evenstep_client.protocol.openpi import real_number, whole_number
 from evenstep_client.protocol.plans import plan_arguments
@@ -55,7 +55,7 @@ class GenerationOptions(TypedDict, total=False):
     timeout: float | None  # seconds; the client's default, meant for robots, does not apply
     progress: Progress | bool | None  # True draws a bar on stderr
     output: "str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None"  # files, written as the result comes
-    on_stretch: Callable[[Generation], Any] | None  # gets each stretch of the result as it comes
+    on_stretch: Callable[[Generation], Any] | None  # gets each segment of the result as it comes
     negative_prompt: Prompt | None
     seed: int | None
     controls: Mapping[str, Any] | None  # kind: its video, or None to compute it from `video`
@@ -136,7 +136,7 @@ def _write(task: pb.GenerationTask, name: str, value: Any) -> None:
     if name in _PROMPTS:
         setattr(task, name, json.dumps(dict(value)) if isinstance(value, Mapping) else value)
     elif name == "image":
-        write_image(task.image, read_picture(name, _file_or(name, value)))
+        write_image(task.image, read_image(name, _file_or(name, value)))
     elif name == "video":
         _write_clip(task.video, name, value)
     elif name == "controls":
@@ -174,7 +174,7 @@ def _write_clip(message: pb.InputVideo, name: str, value: Any) -> None:
         return
     if isinstance(value, Image.Image):
         require_still(name, value)
-    if isinstance(value, Image.Image) or getattr(value, "ndim", None) == 3:  # a picture is a video of one frame
+    if isinstance(value, Image.Image) or getattr(value, "ndim", None) == 3:  # an image is a video of one frame
         value = [value]
     frames = [_frame(name, frame) for frame in value]
     if len({frame.shape for frame in frames}) != 1:

@@ -126,10 +126,10 @@ class Driver:
         values |= {"inputs": self._input_problem or "ok"} | self._policy.last_call
         if self._fault:
             return Status("ERROR", f"{self._state}: {self._fault}", values)
-        doubt = self._input_problem
+        warning = self._input_problem
         if self._state == "running":
-            doubt = self._request_problem or values["warnings"] or values["limit_violations"]
-        return Status("WARN", f"{self._state}: {doubt}", values) if doubt else Status("OK", self._state, values)
+            warning = self._request_problem or values["warnings"] or values["limit_violations"]
+        return Status("WARN", f"{self._state}: {warning}", values) if warning else Status("OK", self._state, values)
 
     def _catch_up(self, missed_ticks: int) -> NDArray[Any] | None:
         """The row that the controller has reached, and those that it would run next.
@@ -168,7 +168,7 @@ class Driver:
         return {
             "task": self._task,
             "observation.state": self.wiring.to_policy(moment.positions),
-            **{f"observation.images.{name}": picture() for name, picture in moment.pictures.items()},
+            **{f"observation.images.{name}": image() for name, image in moment.images.items()},
             "robot_id": self._parameters.robot_id,
             "episode_id": self._episode_id,
             "capture_time": moment.seconds,

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-Picture = Callable[[], NDArray[Any] | bytes]  # converts when called, because most frames are never sent
+LazyImage = Callable[[], NDArray[Any] | bytes]  # converts when called, because most frames are never sent
 
 # encoding: (bytes in a pixel, OpenCV's conversion)
 _ENCODINGS = {
@@ -36,7 +36,7 @@ _PLANAR = ("nv12", "nv21")  # the rows of brightness are followed by half as man
 _TRUE_COLOURS = re.compile(r"(jpe?g|png)?|\w+; *(jpe?g|png) compressed bgr8|mono8; *(jpe?g|png) compressed( mono8)?")
 
 
-def raw_picture(image: Any) -> Picture:
+def raw_image(image: Any) -> LazyImage:
     encoding, height, width, step = image.encoding, image.height, image.width, image.step
     if encoding not in _ENCODINGS:
         raise ValueError(f"got the encoding {encoding[:40]!r}, need one of {', '.join(_ENCODINGS)}")
@@ -49,7 +49,7 @@ def raw_picture(image: Any) -> Picture:
     return pixels.copy if conversion is None else lambda: cv2.cvtColor(np.ascontiguousarray(pixels), conversion)
 
 
-def compressed_picture(image: Any) -> Picture:
+def compressed_image(image: Any) -> LazyImage:
     """The file goes to the server as it is."""
     if not _TRUE_COLOURS.fullmatch(image.format.strip().lower()):
         need = "jpeg, png or '...; jpeg compressed bgr8', whose colour order is certain, or else the raw topic"

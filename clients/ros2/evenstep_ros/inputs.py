@@ -1,4 +1,4 @@
-"""Recent pictures and joint positions, and the choice of a set that shows one fresh moment."""
+"""Recent images and joint positions, and the choice of a set that shows one fresh moment."""
 
 import math
 from bisect import bisect_left
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenstep_ros.images import Picture, compressed_picture, raw_picture
+from evenstep_ros.images import LazyImage, compressed_image, raw_image
 
 # A measured joint may outrun the limit that its commands keep to, and drivers stamp their samples in bursts.
 _SPEED_MARGIN, _STAMP_JITTER_S = 2, 0.05
@@ -23,7 +23,7 @@ class BadInput(Exception):
 @dataclass(frozen=True)
 class Moment:
     seconds: float  # by ROS's clock, as are all times here
-    pictures: dict[str, Picture]
+    images: dict[str, LazyImage]
     positions: NDArray[Any]  # [rows, joints], oldest first
 
 
@@ -70,7 +70,7 @@ class _Series:
 
 
 class Inputs:
-    """Takes ROS's messages. `history_s` are the times before the pictures at which the policy wants the state too.
+    """Takes ROS's messages. `history_s` are the times before the images at which the policy wants the state too.
 
     `top_speeds` are in ROS's units a second. A joint that has none may jump.
     """
@@ -90,13 +90,13 @@ class Inputs:
         keep_s, speeds = keep_s + max(history_s, default=0), top_speeds or {}
         self._joints = {name: _Series(f"joint {name}", keep_s, speeds.get(name, math.inf)) for name in joints}
 
-    def add_image(self, camera: str, image: Any) -> None:
+    def add_image(self, camera: str, message: Any) -> None:
         try:
-            picture = compressed_picture(image) if hasattr(image, "format") else raw_picture(image)
+            image = compressed_image(message) if hasattr(message, "format") else raw_image(message)
         except ValueError as error:
             self._cameras[camera].spoil(str(error))
         else:
-            self._cameras[camera].add(_seconds(image), picture)
+            self._cameras[camera].add(_seconds(message), image)
 
     def add_joint_state(self, state: Any) -> None:
         """It may hold any of the joints, in any order: an arm and its gripper often publish apart."""

@@ -64,7 +64,7 @@ class GraphSpec:
         return {"action_velocity": outputs["action_velocity"]} if self.variant == TRIMMED else outputs
 
     def zeros(self, shape: Shape, device: torch.device | str = "cpu") -> dict[str, torch.Tensor]:
-        """A valid feed: a black picture, or an empty prompt."""
+        """A valid feed: a black image, or an empty prompt."""
         return {
             name: torch.zeros(spec.shape, dtype=spec.dtype, device=device) for name, spec in self.inputs(shape).items()
         }

@@ -18,7 +18,7 @@ from evenstep_engines.kernel_names import (
 _DEEPEST_TILE = 64  # of the up product
 
 
-def backend_obstacle(name: str, backend: Backend) -> str | None:
+def backend_unsupported_reason(name: str, backend: Backend) -> str | None:
     """Says why a backend cannot run this kernel here, for any model."""
     on_gpu = backend.uses_gpu
     if backend.label not in ATTENTIONS:
@@ -34,10 +34,10 @@ def backend_obstacle(name: str, backend: Backend) -> str | None:
     return None
 
 
-def obstacle(name: str, spec: GraphSpec, backend: Backend) -> str | None:
+def unsupported_reason(name: str, spec: GraphSpec, backend: Backend) -> str | None:
     """Says why this kernel cannot run the denoise graph that `spec` describes."""
     config, on_gpu = spec.checkpoint.config, backend.uses_gpu
-    if reason := backend_obstacle(name, backend):
+    if reason := backend_unsupported_reason(name, backend):
         return reason
     if name in TRADES and spec.scales is None:
         return "it needs --precision fp8"

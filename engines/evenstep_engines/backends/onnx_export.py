@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from evenstep_engines.backends.base import GraphSpec
 from evenstep_policy.graphs import Shape
 from evenstep_policy.model.layers import Attention, grouped_attention
-from evenstep_policy.model.token_major import Form, reform
+from evenstep_policy.model.token_major import KernelLayout, apply_layout
 
 MODEL_FILE = "model.onnx"
 OPSET = 25  # the first whose Attention takes a [batch, 1, 1, keys] mask in both TensorRT and ONNX Runtime
@@ -30,12 +30,12 @@ def export_onnx(
     folder: Path,
     attention: Attention = grouped_attention,
     opset: int = OPSET,
-    form: Form | None = None,
+    layout: KernelLayout | None = None,
 ) -> Path:
-    """Writes the model and, beside it, its weights. Without a `form`, the generation layers are the stock ones."""
+    """Writes the model and, beside it, its weights. Without a `layout`, the generation layers are the stock ones."""
     module = spec.module(attention=attention)
-    if form is not None:
-        reform(module, form)
+    if layout is not None:
+        apply_layout(module, layout)
     example = Shape(spec.graph, rows=2, capacity=7)  # the tracer would take a size of 1 for a constant
     feed, outputs = spec.zeros(example), list(spec.outputs(example))
     open_axes: list[dict[int, str]] = [{} for _ in feed]

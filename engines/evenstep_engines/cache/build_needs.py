@@ -28,7 +28,7 @@ def build_needs(backend_name: str, weight_bytes: int) -> BuildNeeds:
     return BuildNeeds(int(host * weight_bytes) + _LIBRARY_BYTES, int(disk * weight_bytes))
 
 
-def require_room(backend_name: str, spec: "GraphSpec", folder: Path) -> None:
+def require_resources(backend_name: str, spec: "GraphSpec", folder: Path) -> None:
     """Refuses at once a build that would end in a kill or a full disk minutes from now."""
     if backend_name not in _GROWTH:
         return

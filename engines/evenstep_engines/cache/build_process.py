@@ -110,9 +110,9 @@ def _build(order: _Order) -> _Reply:
         if not has_steps:
             backend.build(order.spec, order.folder)
         elif order.step == _FIRST:
-            backend.variant(order.version).export(order.spec, order.folder)
+            backend.for_version(order.version).export(order.spec, order.folder)
         else:
-            backend.variant(order.version).compile(order.spec, order.folder, order.cache_folder)
+            backend.for_version(order.version).compile(order.spec, order.folder, order.cache_folder)
     except Exception as error:
         with suppress(OSError):  # the log may be on the disk that is full
             traceback.print_exc()

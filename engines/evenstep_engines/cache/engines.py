@@ -14,7 +14,7 @@ from filelock import Timeout
 
 from evenstep_engines import store
 from evenstep_engines.cache import failed_builds
-from evenstep_engines.cache.build_needs import require_room
+from evenstep_engines.cache.build_needs import require_resources
 from evenstep_engines.cache.build_process import Builder, BuildError
 from evenstep_engines.cache.identity import Identity, differing_field
 from evenstep_engines.cache.manifest import (
@@ -134,7 +134,7 @@ class EngineCache:
             raise CacheError(f"{path} is in the way of an engine, and the cache did not make it; remove it")
         if path.exists():
             store.discard(path)  # first, because the disk may not hold both
-        require_room(identity["backend"], spec, self._folder)
+        require_resources(identity["backend"], spec, self._folder)
         draft = store.new_draft(path)
         draft.mkdir()
         try:

@@ -29,7 +29,7 @@ class FailedBuild:
     source: str  # the checkpoint's name
     cause: str
     failed_at: float  # seconds since the epoch
-    tools: dict[str, str]  # versions that the identity leaves out, but that can mend a build
+    tools: dict[str, str]  # versions that the identity leaves out, but that can fix a build
     free_bytes: list[float] | None  # on the host and on the GPU, if memory ran out
 
     def still_holds(self) -> bool:

@@ -92,11 +92,11 @@ def weights_digest(weights: "Weights", cache_folder: Path) -> str:
         return digest(weights)
     from evenstep_policy.checkpoint.lora import LoraWeights  # imports torch, which `evenstep cache` does without
 
-    files = [_remembered(path, opened, cache_folder / "digests") for path, opened in weights.files.items()]
+    files = [_cached_digest(path, opened, cache_folder / "digests") for path, opened in weights.files.items()]
     return digest(*files, weights.scale) if isinstance(weights, LoraWeights) else digest(*files)
 
 
-def _remembered(path: Path, opened: "Stamp", folder: Path) -> str:
+def _cached_digest(path: Path, opened: "Stamp", folder: Path) -> str:
     from evenstep_policy.checkpoint.weights import stamp  # imports torch, which `evenstep cache` does without
 
     note = folder / digest(_NOTE_VERSION, str(path), opened)

@@ -33,8 +33,8 @@ from evenstep_policy.observation import Observation
 from evenstep_policy.tokenizer import load_tokenizer
 
 _LIBRARIES = ("torch", "triton", "tensorrt", "tensorrt_rtx_cu13", "onnxruntime", "onnx", "onnxscript", "transformers")
-# A phrase of a backend's obstacle, and the command that removes it. The first that matches counts.
-_MENDS = {
+# A phrase of a backend's reason, and the command that removes it. The first that matches counts.
+_FIXES = {
     "Jetson": "install the SBSA package of TensorRT 11.4.1, on JetPack 7.2.2 or later",
     "has no bfloat16": "CUDA_VISIBLE_DEVICES='' evenstep serve ...",
     "tensorrt": "{tensorrt}",
@@ -126,17 +126,17 @@ def _find_gpu(found: Diagnosis) -> None:
 
 def _find_backends(found: Diagnosis, options: EngineOptions) -> list[Backend]:
     surveyed = survey_backends(options)
-    usable = [backend for backend, obstacle in surveyed if obstacle is None]
-    found.backends = {backend.label: obstacle for backend, obstacle in surveyed}
+    usable = [backend for backend, reason in surveyed if reason is None]
+    found.backends = {backend.label: reason for backend, reason in surveyed}
     found.backend = usable[0].label if usable else None
     blocked: dict[str, list[str]] = {}
-    for backend, obstacle in surveyed:
-        if obstacle is not None:
-            blocked.setdefault(obstacle, []).append(backend.label)
-    for obstacle, labels in blocked.items():
-        fix = next((fix for phrase, fix in _MENDS.items() if phrase in obstacle), "choose another --backend")
+    for backend, reason in surveyed:
+        if reason is not None:
+            blocked.setdefault(reason, []).append(backend.label)
+    for reason, labels in blocked.items():
+        fix = next((fix for phrase, fix in _FIXES.items() if phrase in reason), "choose another --backend")
         fix = fix.format(tensorrt=install_advice())
-        found.problems.append(Problem("warning" if usable else "error", f"{', '.join(labels)}: {obstacle}", fix))
+        found.problems.append(Problem("warning" if usable else "error", f"{', '.join(labels)}: {reason}", fix))
     return usable
 
 

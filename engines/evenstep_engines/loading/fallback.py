@@ -12,7 +12,7 @@ import torch
 
 from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.backends.base import Backend
-from evenstep_engines.backends.kernels import backend_obstacle
+from evenstep_engines.backends.kernels import backend_unsupported_reason
 from evenstep_engines.build_spec import chosen_precision
 from evenstep_engines.errors import EngineError, OutOfMemory, ParityError
 from evenstep_engines.kernel_names import STOCK
@@ -120,7 +120,7 @@ def _unsupported_reason(backend: Backend, options: EngineOptions) -> str | None:
     if options.precision not in (None, *backend.precisions):
         return f"it has no {options.precision}"
     for name in options.asked_kernels:
-        if reason := backend_obstacle(name, backend):
+        if reason := backend_unsupported_reason(name, backend):
             return f"it cannot use {name}: {reason}"
     return backend.unavailable()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import GraphSpec
-from evenstep_engines.backends.kernels import obstacle
+from evenstep_engines.backends.kernels import unsupported_reason
 from evenstep_engines.build_spec import PolicyBuildSpec, identities_of
 from evenstep_engines.kernel_names import (
     AUTO,
@@ -46,7 +46,7 @@ def with_asked_kernels(build: PolicyBuildSpec) -> PolicyBuildSpec:
         kernels = ordered([*asked, *FP8_ATTENTIONS.get(build.backend.name, ())[:1]])
     build = _with_kernels(build, kernels) if kernels else build
     for name in asked:
-        if reason := obstacle(name, _denoise_spec(build), build.backend):
+        if reason := unsupported_reason(name, _denoise_spec(build), build.backend):
             raise SettingsError(f"cannot use {name}: {reason}")
     return build
 
@@ -150,7 +150,7 @@ def _read_choice(build: PolicyBuildSpec, level: int = logging.INFO) -> Choice | 
         choice: Choice = json.loads(path.read_bytes())
         if choice["version"] != CHOICE_VERSION:
             reason = f"it has version {choice['version']}, and this release has version {CHOICE_VERSION}"
-        elif any(obstacle(name, spec, build.backend) for name in parse_kernels(choice["kernels"])):
+        elif any(unsupported_reason(name, spec, build.backend) for name in parse_kernels(choice["kernels"])):
             reason = f"{choice['kernels']} cannot run here"
         else:
             return choice | {"rejected": dict(choice["rejected"])}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, GraphSpec
-from evenstep_engines.backends.kernels import obstacle
+from evenstep_engines.backends.kernels import unsupported_reason
 from evenstep_engines.backends.torch import attention
 from evenstep_engines.costs import Clock
 from evenstep_engines.kernel_names import ATTENTIONS, FP8_ATTENTION, FUSED_UP, Kernels, ordered
@@ -72,8 +72,8 @@ def candidate_kernels(spec: GraphSpec, backend: Backend) -> dict[str, list[str]]
     """Lists the kernels of each operation that has a choice, the default first. `spec` is the denoise graph's."""
     candidates = {}
     if backend.label == "torch" and FP8_ATTENTION not in spec.kernels:  # only one kernel has that
-        candidates["attention"] = [name for name in ATTENTIONS["torch"] if not obstacle(name, spec, backend)]
-    if not obstacle(FUSED_UP, spec, backend):
+        candidates["attention"] = [name for name in ATTENTIONS["torch"] if not unsupported_reason(name, spec, backend)]
+    if not unsupported_reason(FUSED_UP, spec, backend):
         candidates["up"] = ["cublas", FUSED_UP]
     return candidates
 

@@ -7,7 +7,7 @@ import torch
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import GraphSpec
-from evenstep_engines.errors import NoRoom
+from evenstep_engines.errors import OverBudget
 from evenstep_engines.memory import available_host_bytes, size_text, working_bytes
 from evenstep_policy.kv_cache import PromptCache
 
@@ -16,7 +16,7 @@ _REQUEST_HEADROOM = 3
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     """Any thread may use it."""
 
     device: torch.device
@@ -31,7 +31,7 @@ class Room:
         if needed > max(free - kept, 0):
             kind = f"memory on GPU {self.device.index}" if self.device.type == "cuda" else "memory"
             problem = f"{what} needs about {size_text(needed)} of {kind}, and {size_text(free)} is free"
-            raise NoRoom(problem + f", but {size_text(kept)} is kept for robots' requests" * bool(self.policy))
+            raise OverBudget(problem + f", but {size_text(kept)} is kept for robots' requests" * bool(self.policy))
 
     def _free_bytes(self) -> float:
         if self.device.type != "cuda" or cuda.shares_host_memory():

@@ -24,7 +24,7 @@ from evenstep_engines.loading.devices import other_devices, with_checks_of
 from evenstep_engines.loading.fallback import blamed_on, candidate_backends, runnable, start_first
 from evenstep_engines.loading.kernel_choice import kernels_in
 from evenstep_engines.loading.launch import Launcher, fetch_engines, load_engine
-from evenstep_engines.loading.memory_budget import Room
+from evenstep_engines.loading.memory_budget import MemoryBudget
 from evenstep_engines.loading.video_codecs import DiffusersCodecs
 from evenstep_engines.memory import require_memory
 from evenstep_engines.observer import Observer, OnDevice, run_here
@@ -184,7 +184,9 @@ def _load(build: PolicyBuildSpec, tokenizer: Tokenizer, launcher: Launcher) -> L
         identities=build.answering,
         verdicts=verdicts,
         costs=costs.seconds if costs else None,
-        codecs=DiffusersCodecs(build.checkpoint, graphs.device, graphs.dtype, Room(graphs.device, build.specs, cache)),
+        codecs=DiffusersCodecs(
+            build.checkpoint, graphs.device, graphs.dtype, MemoryBudget(graphs.device, build.specs, cache)
+        ),
         fingerprint=policy_fingerprint(list(build.answering.values()), tokenizer.digest, build.settings),
         startup_seconds=launcher.seconds,
     )

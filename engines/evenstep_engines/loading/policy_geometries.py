@@ -22,15 +22,15 @@ from evenstep_policy.model.weight_pool import WeightPool
 from evenstep_policy.policy import Policy, policy_geometry
 from evenstep_policy.settings import PolicySettings
 
-_SIZED: tuple[GraphName, ...] = ("encode", "denoise")  # the text tower does not depend on the picture
+_SIZED: tuple[GraphName, ...] = ("encode", "denoise")  # the text tower does not depend on the image
 
 
-class Variant(NamedTuple):
+class GeometryPolicy(NamedTuple):
     loaded: LoadedPolicy  # shares the main policy's text tower, prompt cache and codecs, so it must not be closed
     runner: GraphRunner | None  # runs its encode and denoise graphs; None on eager torch
 
 
-class Variants:
+class PolicyGeometries:
     """Close it before `main`."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Variants:
         self._others = Geometries(main.graphs, backend, launcher, list(self._builds.values()), eager)
         self.failed_graphs = self._others.failed_graphs  # of its own engines, which serve under `--parity warn`
 
-    def make(self, settings: PolicySettings) -> Variant:
+    def make(self, settings: PolicySettings) -> GeometryPolicy:
         """Any thread but the device's may call it. The first size that was not planned waits for weights to load."""
         main, others = self._main, self._others
         geometry = policy_geometry(main.checkpoint.config, settings)
@@ -77,13 +77,13 @@ class Variants:
         tokenizer, cache = main.policy.tokenizer, main.policy.cache
         policy = self._on_device(partial(Policy, main.checkpoint.config, settings, tokenizer, graphs, cache))
         fingerprint = policy_fingerprint(list(main.identities.values()), tokenizer.digest, settings)
-        return Variant(replace(main, policy=policy, fingerprint=fingerprint), runner)
+        return GeometryPolicy(replace(main, policy=policy, fingerprint=fingerprint), runner)
 
     def close(self) -> None:
         self._others.close()
 
 
-def variant_builds(
+def planned_geometry_builds(
     checkpoint: Checkpoint, options: EngineOptions, main: PolicySettings, planned: Sequence[PolicySettings]
 ) -> list[BuildSpec]:
     """Lists the engines that the main policy does not bring."""

@@ -1,6 +1,6 @@
-"""Runs diffusers' Wan VAE one latent frame at a time, and a large picture in tiles.
+"""Runs diffusers' Wan VAE one latent frame at a time, and a large image in tiles.
 
-The VAE's coarse end has attention, which sees the whole picture, and takes little memory. Its fine end takes nearly all
+The VAE's coarse end has attention, which sees the whole image, and takes little memory. Its fine end takes nearly all
 of the memory, and has only convolutions, which reach a few cells. So only the fine end is tiled, each tile has a margin
 as wide as that reach, and the result is the untiled one. Sizes here are in latent cells.
 """
@@ -38,11 +38,11 @@ class Tile(NamedTuple):
     def cells(self) -> int:
         return math.prod(span.stop - span.start for span in self)
 
-    def with_margin(self, picture: Tensor, scale: int) -> Tensor:
-        return _cut(picture, scale, *((span.start, span.stop) for span in self))
+    def with_margin(self, image: Tensor, scale: int) -> Tensor:
+        return _cut(image, scale, *((span.start, span.stop) for span in self))
 
-    def place_in(self, picture: Tensor, scale: int) -> Tensor:
-        return _cut(picture, scale, *((span.first, span.end) for span in self))
+    def place_in(self, image: Tensor, scale: int) -> Tensor:
+        return _cut(image, scale, *((span.first, span.end) for span in self))
 
     def without_margin(self, tile: Tensor, scale: int) -> Tensor:
         return _cut(tile, scale, *((span.first - span.start, span.end - span.start) for span in self))
@@ -57,7 +57,7 @@ class Footprint(NamedTuple):
 
     margin: int  # how far the fine end reaches
     fine_bytes: int  # for each cell of a tile
-    coarse_bytes: int  # for each cell of the whole picture
+    coarse_bytes: int  # for each cell of the whole image
 
     def peak_bytes(self, tiles: list[Tile]) -> int:
         whole = tiles[-1].rows.end * tiles[-1].columns.end
@@ -138,7 +138,7 @@ class Stream:
         return tile.without_margin(x, 1)
 
     def encode_coarse(self, features: Tensor) -> Tensor:
-        """From the whole picture's features to the latents' means."""
+        """From the whole image's features to the latents' means."""
         encoder = self._vae.encoder
         x = self._block(encoder.mid_block, self._block(encoder.down_blocks[-1], features))
         return self._vae.quant_conv(self._head(encoder, x)).chunk(2, 1)[0]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.loading.memory_budget import Room
+from evenstep_engines.loading.memory_budget import MemoryBudget
 from evenstep_engines.loading.vae import (
     Footprint,
     Stream,
@@ -30,7 +30,7 @@ from evenstep_policy.world.model import SOUND_FOLDER, Turn
 
 logger = logging.getLogger(__name__)
 
-# On a GPU, however large. It leaves a DROID rollout whole, and keeps the turns of a larger picture about as short.
+# On a GPU, however large. It leaves a DROID rollout whole, and keeps the turns of a larger image about as short.
 _MOST_VAE_BYTES = 2.55e9
 _GAPS = 1.4  # what the allocator takes of the device, over what its tensors hold
 
@@ -39,9 +39,9 @@ class DiffusersCodecs:
     """Any thread but the device's may use it. The VAE takes a turn on the device for each latent frame of each tile."""
 
     def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, room: Room | None = None
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, budget: MemoryBudget | None = None
     ) -> None:
-        self._checkpoint, self._device, self._room = checkpoint, device, room or Room(device)
+        self._checkpoint, self._device, self._budget = checkpoint, device, budget or MemoryBudget(device)
         self._dtype = torch.bfloat16 if dtype == torch.float16 else dtype  # nothing bounds their activations
         self._modules: dict[str, Any] = {}
         self._loading = threading.Lock()
@@ -79,7 +79,7 @@ class DiffusersCodecs:
                 if tile is tiles[-1]:
                     yield waiting.pop(index).float().permute(1, 2, 3, 0)
 
-    def require_room_to_decode(self, height: int, width: int) -> None:
+    def require_memory_to_decode(self, height: int, width: int) -> None:
         self._tiles(decoder_footprint(self.load_vae()), "decoding", height, width)
 
     def decode_sound(self, latents: Tensor, turn: Turn) -> Tensor:
@@ -94,9 +94,9 @@ class DiffusersCodecs:
 
     def _tiles(self, footprint: Footprint, stage: str, height: int, width: int) -> list[Tile]:
         most = _MOST_VAE_BYTES if self._device.type == "cuda" else math.inf
-        tiles = footprint.tiles(height, width, min(most, self._room.spare_bytes() / _GAPS))
+        tiles = footprint.tiles(height, width, min(most, self._budget.spare_bytes() / _GAPS))
         size = f"{width * LATENT_SCALE}x{height * LATENT_SCALE}"
-        self._room.require(_GAPS * footprint.peak_bytes(tiles), f"{stage} {size} video")
+        self._budget.require(_GAPS * footprint.peak_bytes(tiles), f"{stage} {size} video")
         return tiles
 
     def _in_turn(self, turn: Turn, work: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ class DiffusersCodecs:
             if part not in self._modules:
                 module = self._load(class_name, part).eval().requires_grad_(False)
                 if on_gpu := self._device.type == "cuda":
-                    self._room.require(sum(each.nbytes for each in module.parameters()), f"loading {part}")
+                    self._budget.require(sum(each.nbytes for each in module.parameters()), f"loading {part}")
                 elif self._dtype == torch.float32 and torch.backends.mkldnn.is_available():
                     convolve_with_onednn(module)
                 with cuda.loading(on_gpu):

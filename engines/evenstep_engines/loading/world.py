@@ -13,7 +13,7 @@ from evenstep_engines.loading.devices import checked_device
 from evenstep_engines.loading.fallback import Candidate, candidate_backends, runnable, start_first
 from evenstep_engines.loading.geometries import Geometries, geometry_build
 from evenstep_engines.loading.launch import Launcher
-from evenstep_engines.loading.memory_budget import Room
+from evenstep_engines.loading.memory_budget import MemoryBudget
 from evenstep_engines.loading.policy import LoadedPolicy
 from evenstep_engines.loading.video_codecs import DiffusersCodecs
 from evenstep_engines.memory import unloaded_bytes, working_bytes
@@ -32,10 +32,10 @@ from evenstep_policy.settings import MAX_PROMPT_TOKENS
 from evenstep_policy.tokenizer import load_tokenizer
 from evenstep_policy.world.geometries import JobGeometry
 from evenstep_policy.world.model import SOUND_FOLDER, SoundFormat, WorldModel, read_sound_format
-from evenstep_policy.world.selection import obstacle_to, possible_modes
+from evenstep_policy.world.selection import possible_modes, unsupported_reason
 
 _MODE_OF_KIND = {"sound": "video_with_sound", "dynamics": "forward_dynamics", "transfer": "transfer"}
-_TEXT = Geometry(0, 0, ())  # the text tower does not depend on the picture
+_TEXT = Geometry(0, 0, ())  # the text tower does not depend on the image
 _BRANCHES_OF_ONE_LAYOUT = 2  # the prompt and the negative prompt; only those can share a call
 _PASS_HEADROOM = 3  # over `working_bytes`, which is a lower bound; it covers the allocator's gaps too
 _STATE_COPIES = 16  # in float32: the solver's memory, each branch's velocity, and the step cache with its filter
@@ -79,8 +79,8 @@ class LoadedWorld:
         cache = policy.policy.cache if policy else PromptCache(options.prompt_cache_bytes)
         served, device = list(policy.graphs.specs.values()) if policy else [], self.graphs.device
         shared = [spec for spec in served if spec.graph == "denoise"]
-        self._rooms = [Room(device, served, cache), *(Room(each, shared) for each in further)]
-        codecs = policy.codecs if policy else DiffusersCodecs(checkpoint, device, self.graphs.dtype, self._rooms[0])
+        self._budgets = [MemoryBudget(device, served, cache), *(MemoryBudget(each, shared) for each in further)]
+        codecs = policy.codecs if policy else DiffusersCodecs(checkpoint, device, self.graphs.dtype, self._budgets[0])
         self._engines.callback(codecs.close)
         robot = partial(_robot, checkpoint, policy)
         self.model = WorldModel(checkpoint, tokenizer, cache, codecs, sound, self._graphs_for, robot)
@@ -95,9 +95,9 @@ class LoadedWorld:
         planned, spec = geometry in self._media.runners, replace(self._eager_spec, geometry=geometry)
         needed = _PASS_HEADROOM * working_bytes(spec, activations=not (planned and self._has_own_scratch))
         needed += _STATE_COPIES * sum(4 * math.prod(each.shape) for each in spec.outputs(Shape("denoise")).values())
-        for room in self._rooms:
-            weights = 0 if planned else unloaded_bytes(spec, room.device)
-            room.require(needed + weights, "denoising a job of this size")
+        for budget in self._budgets:
+            weights = 0 if planned else unloaded_bytes(spec, budget.device)
+            budget.require(needed + weights, "denoising a job of this size")
         return self._media.graphs_for(geometry)
 
 
@@ -162,9 +162,9 @@ def _graph_geometries(
 ) -> list[Geometry]:
     for geometry in geometries:
         if geometry.kind in _MODE_OF_KIND and (
-            obstacle := obstacle_to(_MODE_OF_KIND[geometry.kind], checkpoint, sound)
+            reason := unsupported_reason(_MODE_OF_KIND[geometry.kind], checkpoint, sound)
         ):
-            raise SettingsError(f"--geometries: got {geometry}, but {obstacle}")
+            raise SettingsError(f"--geometries: got {geometry}, but {reason}")
     return list(dict.fromkeys(each for geometry in geometries for each in geometry.graph_geometries(sound)))
 
 

@@ -14,7 +14,7 @@ from evenstep_engines.parity.distances import Errors, errors
 from evenstep_engines.parity.limits import (
     DRAWS_PER_ROUND,
     Reading,
-    is_doubtful,
+    is_borderline,
     is_exact,
     needs_repeating,
     shape_checks,
@@ -49,7 +49,7 @@ def compare_graphs(
             readings[reading.shape.name].append(reading)
         if any(needs_repeating(spec, call.shape, readings[spec.name]) for spec, call in calls):
             continue  # with the same calls in the same order, since another shape may have spoiled that row
-        calls = [(spec, call) for spec, call in calls if is_doubtful(spec, call.shape, readings[spec.name])]
+        calls = [(spec, call) for spec, call in calls if is_borderline(spec, call.shape, readings[spec.name])]
         if not calls or done + 1 >= MOST_ROUNDS:
             break
     return {spec.name: _verdict(spec, readings[spec.name]) for spec in specs}

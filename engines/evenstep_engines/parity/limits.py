@@ -21,7 +21,7 @@ FLOAT32_REQUEST_LIMIT = 1e-3  # guidance multiplies the error of each pass
 LOWEST_LIMIT, HIGHEST_LIMIT = 0.01, 0.7  # a wrong mask or length gives about 1
 UNRELATED = 1.4  # the distance between two unrelated tensors of the same size
 TOKEN_FACTOR, WHOLE_FACTOR = 2.0, 3.0  # times eager bfloat16's error on the same probe
-DOUBTFUL_SHARE = 0.75  # of a typical limit; beyond it a shape gets more probes before it is judged
+BORDERLINE_SHARE = 0.75  # of a typical limit; beyond it a shape gets more probes before it is judged
 ROW_FACTOR = 8.0  # times eager bfloat16's worst row of the graph
 REQUEST_FACTOR = 4.0  # times eager bfloat16's worst request
 
@@ -72,12 +72,12 @@ def shape_checks(spec: GraphSpec, shape: Shape, readings: Sequence[Reading]) -> 
     return [worst("typical", _typical(own)), worst("row", rows)]
 
 
-def is_doubtful(spec: GraphSpec, shape: Shape, readings: Sequence[Reading]) -> bool:
+def is_borderline(spec: GraphSpec, shape: Shape, readings: Sequence[Reading]) -> bool:
     """Whether more probes could change the outcome of the typical check."""
     if is_exact(spec):
         return False
     typical, row = shape_checks(spec, shape, readings)
-    return row.passed and typical.error > DOUBTFUL_SHARE * typical.limit
+    return row.passed and typical.error > BORDERLINE_SHARE * typical.limit
 
 
 def needs_repeating(spec: GraphSpec, shape: Shape, readings: Sequence[Reading]) -> bool:

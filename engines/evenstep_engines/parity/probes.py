@@ -59,7 +59,7 @@ def probe(spec: GraphSpec, length: int, draw: int = 0, loud: bool = True) -> Fee
     random = generator(length, draw)
     config = spec.checkpoint.config
     if spec.graph == "encode":
-        return {"canvas": picture(spec.geometry.canvas_height, spec.geometry.canvas_width, random)}
+        return {"canvas": random_image(spec.geometry.canvas_height, spec.geometry.canvas_width, random)}
     chunk = spec.plan.prefill_chunk
     stored = length if spec.graph == "denoise" else (length - 1) // chunk * chunk  # prefill runs the last chunk
     inputs, (keys, values) = spec.inputs(Shape(spec.graph, 1, stored)), KV_INPUTS[spec.graph]
@@ -124,7 +124,7 @@ def _loudness(spec: GraphSpec, length: int) -> float:
     return min(length + (sum(count for _, count in spec.geometry.tokens) if spec.graph == "denoise" else 0), 8192)
 
 
-def picture(height: int, width: int, random: torch.Generator) -> Tensor:
+def random_image(height: int, width: int, random: torch.Generator) -> Tensor:
     """uint8 [1, height, width, 3]: blocks of colour with some grain."""
     blocks = torch.rand((1, 3, 6, 8), generator=random)
     pixels = torch.nn.functional.interpolate(blocks, (height, width)).permute(0, 2, 3, 1)

@@ -1,4 +1,4 @@
-"""Whole requests, from a picture and a sentence to actions, through the engine and through the reference.
+"""Whole requests, from an image and a sentence to actions, through the engine and through the reference.
 
 Unlike probes, they give the denoiser the keys that the engine's own prefill made, and feed each step's error into the
 next. The sampler runs on the host for both sides, so they differ in the graphs alone.
@@ -20,7 +20,7 @@ from evenstep_engines.observer import Observer, OnDevice
 from evenstep_engines.parity.compare import require_finite, run_from_host
 from evenstep_engines.parity.distances import distance
 from evenstep_engines.parity.limits import is_exact, request_limit
-from evenstep_engines.parity.probes import generator, picture
+from evenstep_engines.parity.probes import generator, random_image
 from evenstep_engines.parity.reference import run_reference
 from evenstep_policy.graphs import Shape, Tensors, TextPlan, VariantPlan
 from evenstep_policy.kv_cache import PromptCache, PromptKV
@@ -142,7 +142,7 @@ def _start(
     policy = Policy(build.checkpoint.config, settings, tokenizer, graphs, PromptCache(0))
     for prompt in prompts:
         random = generator(prompt)
-        image = picture(settings.image_height, settings.image_width, random)[0].numpy()
+        image = random_image(settings.image_height, settings.image_width, random)[0].numpy()
         seed = int(torch.randint(MAX_SEED, (), generator=random))
         observation = Observation(prompt, image, state=policy.robot.resting_state())
         jobs.append(
@@ -162,7 +162,7 @@ def _with_fixed_attention(run: Callable[[Shape, Tensors], Tensors], shape: Shape
 def _actions(policy: Policy, jobs: Sequence[Job]) -> list[Tensor]:
     """As the model gives them: in a reply, the same rotation can have either of two quaternions."""
     while waiting := [job for job in jobs if not job.done]:
-        # Pictures and prompts first, so that the jobs share their denoise calls.
+        # Images and prompts first, so that the jobs share their denoise calls.
         policy.step(
             sorted(waiting, key=lambda job: (policy.next_step([job]).shape.graph == "denoise", job.trajectory.step))
         )

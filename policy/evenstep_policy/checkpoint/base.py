@@ -40,7 +40,7 @@ class Checkpoint:
     def not_a_policy(self) -> str | None:
         """Why it cannot drive a robot."""
         if self.distilled_sigmas is not None:
-            return "this checkpoint is distilled for pictures and video, so it is not a policy"
+            return "this checkpoint is distilled for images and video, so it is not a policy"
         return None if self.config.action_gen else "this checkpoint has no action weights, so it is not a policy"
 
     def part(self, name: str) -> Path:

@@ -39,13 +39,13 @@ class Training:
         if not names_a_robot(stored, flags):
             is_trained_on_another = str(stored.get("domain_name", DROID_DOMAINS[0])) not in DROID_DOMAINS
             if domain not in DROID_DOMAINS and (self.is_fine_tune or is_trained_on_another):
-                mend = f"pass --robot {domain if domain in BUILT_IN else 'with a name or a file'}"
-                found.append(f"the domain {domain} is not DROID's, and nothing describes its robot; {mend}")
+                fix = f"pass --robot {domain if domain in BUILT_IN else 'with a name or a file'}"
+                found.append(f"the domain {domain} is not DROID's, and nothing describes its robot; {fix}")
             elif self.other_robot and "domain_name" not in flags:
                 found.append(_NOT_SAID)
         if (trained := stored.get("action_normalization")) not in (None, "none"):
-            mend = "pass --robot with a name or a file"
-            found.append(f"training normalised actions by {trained!s:.40}, and DROID has none; {mend}")
+            fix = "pass --robot with a name or a file"
+            found.append(f"training normalised actions by {trained!s:.40}, and DROID has none; {fix}")
         return found
 
     def warnings(self, settings: PolicySettings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
@@ -62,8 +62,8 @@ class Training:
         if robot is not None and "action_normalization" not in flags:
             trained, used = stored.get("action_normalization"), robot.action_normalization.method
             if trained not in (None, used):
-                mend = "pass --action-normalization to choose"
-                found.append(f"training normalised actions by {trained!s:.40}, and the robot has {used}; {mend}")
+                fix = "pass --action-normalization to choose"
+                found.append(f"training normalised actions by {trained!s:.40}, and the robot has {used}; {fix}")
         return found
 
 

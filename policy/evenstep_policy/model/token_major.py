@@ -1,4 +1,4 @@
-"""A generation layer in forms that move fewer bytes on a GPU. It computes what `GenerationLayer` does.
+"""A generation layer in layouts that move fewer bytes on a GPU. It computes what `GenerationLayer` does.
 
 Heads stay behind tokens, as the products write and read them, so nothing is transposed. Text keys come last, so the
 keys that count are a prefix of each row, and a kernel needs only its length instead of a mask.
@@ -57,19 +57,19 @@ def make_heads(
     layer: "TokenMajorLayer", qkv: Tensor, cos: Tensor, sin: Tensor, text_keys: Tensor, text_values: Tensor
 ) -> Heads:
     """qkv is [B, N, H + 2 KV, d], the tables are [B, N, 1, d / 2], and the text is [B, capacity, KV, d]."""
-    form, shared = layer.form, text_keys.shape[2]
+    layout, shared = layer.layout, text_keys.shape[2]
     (queries, keys), values = rotate_by_halves(layer, qkv[:, :, :-shared], cos, sin), qkv[:, :, -shared:]
-    if form.folded:
+    if layout.folded:
         queries = queries.unflatten(2, (shared, -1)).transpose(2, 3).flatten(2, 3)
     keys = torch.cat([keys, text_keys], 1)
     values = torch.cat([values, text_values], 1)
-    if form.key_alignment > 1 and (extra := -keys.shape[1] % form.key_alignment):
+    if layout.key_alignment > 1 and (extra := -keys.shape[1] % layout.key_alignment):
         keys, values = (F.pad(x, (0, 0, 0, 0, 0, extra)) for x in (keys, values))
     return queries, keys, values
 
 
 @dataclass(frozen=True)
-class Form:
+class KernelLayout:
     """The attention kernel, and the layout that it needs."""
 
     attend: LengthAttention = masked_attention
@@ -80,33 +80,33 @@ class Form:
 
 
 class TokenMajorLayer(GenerationLayer):
-    """`reform` turns a stock layer into one."""
+    """`apply_layout` turns a stock layer into one."""
 
     out: Any
 
-    def adopt(self, form: Form) -> None:
-        self.form, self._stock_attend = form, self.__dict__.pop("attend")
-        if form.folded:
+    def adopt(self, layout: KernelLayout) -> None:
+        self.layout, self._stock_attend = layout, self.__dict__.pop("attend")
+        if layout.folded:
             self.out.weight = with_columns_by_group(self.out.weight, self.config)
 
-    def forward(  # type: ignore[override]  # only the policy's tower takes a form, and it has no controls
+    def forward(  # type: ignore[override]  # only the policy's tower takes a layout, and it has no controls
         self, x: Tensor, cos: Tensor, sin: Tensor, text_keys: Tensor, text_values: Tensor, mask: Tensor
     ) -> Tensor:
-        form, (rows, tokens, _), size = self.form, x.shape, self.config.head_dim
+        layout, (rows, tokens, _), size = self.layout, x.shape, self.config.head_dim
         qkv = self.qkv(self.input_norm(x)).unflatten(-1, (-1, size))
         queries, keys, values = make_heads(
             self, qkv, *(each.transpose(1, 2) for each in (cos, sin, text_keys, text_values))
         )
-        if form.folded:
+        if layout.folded:
             queries = queries.reshape(rows, -1, keys.shape[2], size)
         lengths = (mask[:, 0, 0] == 0).sum(-1).to(torch.int32)
-        mixed = form.attend(queries, keys, values, lengths, tokens).reshape(rows, tokens, -1)
+        mixed = layout.attend(queries, keys, values, lengths, tokens).reshape(rows, tokens, -1)
         return self._add(x, mixed)
 
     def attend(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
         """For the inherited methods, which compute parts of a layer in the stock way."""
         mixed = self._stock_attend(*inputs)
-        return _by_group(mixed, self.config) if self.form.folded else mixed
+        return _by_group(mixed, self.config) if self.layout.folded else mixed
 
 
 def _by_group(x: Tensor, config: ModelConfig) -> Tensor:
@@ -120,9 +120,9 @@ def with_columns_by_group(weight: Tensor, config: ModelConfig) -> Tensor:
     return _by_group(weight.view(torch.uint8), config).view(weight.dtype)  # FP8 has few operators of its own
 
 
-def reform(tower: nn.Module, form: Form) -> None:
-    """Gives a loaded tower's stock layers this form. In place, since other towers may wrap the same layers."""
+def apply_layout(tower: nn.Module, layout: KernelLayout) -> None:
+    """Gives a loaded tower's stock layers this layout. In place, since other towers may wrap the same layers."""
     for layer in tower.modules():
         if type(layer) is GenerationLayer:
             layer.__class__ = TokenMajorLayer
-            cast(TokenMajorLayer, layer).adopt(form)
+            cast(TokenMajorLayer, layer).adopt(layout)

@@ -1,4 +1,4 @@
-"""Turns an observation into the model's picture and rows, and the model's rows into actions, for any robot."""
+"""Turns an observation into the model's image and rows, and the model's rows into actions, for any robot."""
 
 import math
 from collections.abc import Mapping
@@ -31,18 +31,18 @@ class RobotAdapter:
         self.warnings: tuple[str, ...] = ()  # true of every answer
         self._flipped = np.concatenate([[column.flip] * column.width for column in spec.columns])
 
-    def picture(self, observation: Observation) -> Array:
+    def image(self, observation: Observation) -> Array:
         """uint8 [image_height, image_width, 3]"""
         cameras, size = self.spec.cameras, (self.settings.image_height, self.settings.image_width)
         if observation.image is not None:
-            picture = checked_picture(TILED, observation.image)
-            self._check_tiled(picture)
+            image = checked_image(TILED, observation.image)
+            self._check_tiled(image)
         else:
             views = observation.named_images()
             if missing := [name for name in cameras.names if name not in views]:
                 raise self._missing_camera(missing, views)
-            picture = tile(cameras, {name: checked_picture(self._key(name), views[name]) for name in cameras.names})
-        return resized(picture, size, cameras.resize)
+            image = tile(cameras, {name: checked_image(self._key(name), views[name]) for name in cameras.names})
+        return resized(image, size, cameras.resize)
 
     def clean_rows(self, observation: Observation) -> Array:
         """[history_length, row_width]: the history, and then the present if `use_state`."""
@@ -139,9 +139,9 @@ class RobotAdapter:
             need = "observation.state instead" if self.settings.history_length else "no state"
             raise InvalidInput(f"observation/{next(iter(given))}", f"{problem}; need {need}")
 
-    def _check_tiled(self, picture: Array) -> None:
-        """Many clients send one camera's picture under this key, which would be stretched without a word."""
-        cameras, (height, width) = self.spec.cameras, picture.shape[:2]
+    def _check_tiled(self, image: Array) -> None:
+        """Many clients send one camera's image under this key, which would be stretched without a word."""
+        cameras, (height, width) = self.spec.cameras, image.shape[:2]
         if len(cameras.names) == 1 or (height, width) == (self.settings.image_height, self.settings.image_width):
             return
         wanted = cameras.size
@@ -167,10 +167,10 @@ class RobotAdapter:
         return f"{self.spec.width} values: {', '.join(parts)}"
 
 
-def checked_picture(key: str, picture: Array) -> Array:
-    if picture.dtype != np.uint8 or picture.ndim != 3 or picture.shape[2] != 3 or min(picture.shape[:2]) < 2:
-        raise InvalidInput(key, f"got {picture.dtype} {picture.shape}, need uint8 [height, width, 3] of at least 2x2")
-    return picture
+def checked_image(key: str, image: Array) -> Array:
+    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or min(image.shape[:2]) < 2:
+        raise InvalidInput(key, f"got {image.dtype} {image.shape}, need uint8 [height, width, 3] of at least 2x2")
+    return image
 
 
 def _state_key(name: str) -> str:

@@ -23,8 +23,8 @@ class Cameras:
     rows: tuple[tuple[str, ...], ...]  # top to bottom, each left to right
     view_size: Size | None  # None keeps the first view's own
     resize: str  # the filter that training used: droid, pillow or lerobot
-    picture_size: Size | None = None  # to which the tiled picture is resized
-    resolution: str | None = None  # None goes by the picture's shorter side
+    picture_size: Size | None = None  # to which the tiled image is resized
+    resolution: str | None = None  # None goes by the image's shorter side
     turn: Mapping[str, str] = field(default_factory=dict)  # by camera: rotate180, or flip for upside down
 
     @property
@@ -41,7 +41,7 @@ class Cameras:
 
     @property
     def size(self) -> Size:
-        """Of the picture that goes onto the canvas."""
+        """Of the image that goes onto the canvas."""
         if self.picture_size is not None:
             return self.picture_size
         assert self.view_size is not None
@@ -51,7 +51,7 @@ class Cameras:
 @dataclass(frozen=True)
 class Caption:
     format: str | None = None  # json or plain; None leaves it to the checkpoint and the flags
-    view: str = ""  # says where each camera is in the picture
+    view: str = ""  # says where each camera is in the image
     idle_frame: bool = False
     style: str = "training"  # or http: NVIDIA's HTTP servers word captions otherwise than training did
 

@@ -81,7 +81,7 @@ class DroidAdapter(RobotAdapter):
             )
         return InvalidInput(self._key(missing[0]), f"missing; need the wrist view and two exterior views, or {TILED}")
 
-    def _check_tiled(self, picture: Array) -> None:
+    def _check_tiled(self, image: Array) -> None:
         """Any shape, as on NVIDIA's server."""
 
 

@@ -92,8 +92,8 @@ def refuse_contradictions(facts: Flat, given: Flat, whose: str, flags: Collectio
                 path, str(facts.get(path.replace("statistics", "normalization"))), got, trained, whose
             )
         elif _meaning(path, got) != _meaning(path, trained):
-            mend = f"; only --{flag.replace('_', '-')} overrides that" if flag and path.startswith("settings.") else ""
-            raise InvalidInput(path, f"got {_shown(got)}, but {whose} has {_shown(trained)}{mend}")
+            fix = f"; only --{flag.replace('_', '-')} overrides that" if flag and path.startswith("settings.") else ""
+            raise InvalidInput(path, f"got {_shown(got)}, but {whose} has {_shown(trained)}{fix}")
 
 
 def _meaning(path: str, value: Any) -> Any:

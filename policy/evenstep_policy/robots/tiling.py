@@ -1,16 +1,16 @@
-"""Joins a robot's views into one picture, with the filter that its training used. Another can move actions by 8%."""
+"""Joins a robot's views into one image, with the filter that its training used. Another can move actions by 8%."""
 
 from collections.abc import Mapping
 
 import numpy as np
 import torch.nn.functional as F
 
-from evenstep_policy.canvas import as_batch, as_picture, resize, resize_smoothly
+from evenstep_policy.canvas import as_batch, as_image, resize, resize_smoothly
 from evenstep_policy.robots.base import Array, Cameras, Size
 
 
 def tile(cameras: Cameras, views: Mapping[str, Array]) -> Array:
-    """uint8 [H, W, 3] for each camera -> one such picture."""
+    """uint8 [H, W, 3] for each camera -> one such image."""
     view_size = cameras.view_size or views[cameras.names[0]].shape[:2]
     rows = []
     for names, sizes in zip(cameras.rows, cameras.tile_sizes(view_size), strict=True):
@@ -25,23 +25,23 @@ def tile(cameras: Cameras, views: Mapping[str, Array]) -> Array:
     return np.concatenate(rows)
 
 
-def resized(picture: Array, size: Size, method: str) -> Array:
-    if picture.shape[:2] == size:
-        return picture
+def resized(image: Array, size: Size, method: str) -> Array:
+    if image.shape[:2] == size:
+        return image
     if method == "pillow":
         from PIL import Image  # which the other methods do without
 
-        return np.asarray(Image.fromarray(picture).resize(size[::-1], Image.Resampling.BILINEAR))
+        return np.asarray(Image.fromarray(image).resize(size[::-1], Image.Resampling.BILINEAR))
     if method == "lerobot":
-        return resize_smoothly(picture, size, "bilinear")
-    return resize(picture, *size)
+        return resize_smoothly(image, size, "bilinear")
+    return resize(image, *size)
 
 
-def _shrink(picture: Array, size: Size) -> Array:
+def _shrink(image: Array, size: Size) -> Array:
     """LeRobot tiles pixels that run from 0 to 1, and then truncates."""
-    if picture.shape[:2] == size:
-        return picture
-    return as_picture(F.interpolate(as_batch(picture) / 255, size, mode="bilinear") * 255)
+    if image.shape[:2] == size:
+        return image
+    return as_image(F.interpolate(as_batch(image) / 255, size, mode="bilinear") * 255)
 
 
 def _turned(view: Array, turn: str | None) -> Array:

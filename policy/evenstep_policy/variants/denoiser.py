@@ -56,7 +56,7 @@ def _steps_left(trajectory: Trajectory, step: int | None) -> int:
 
 
 def _pruned(feed: Tensors, selections: Sequence[Selection]) -> Tensors:
-    """Kept tokens keep their RoPE rows, and so their places in the picture."""
+    """Kept tokens keep their RoPE rows, and so their places in the image."""
     video, tokens = [each.video for each in selections], [each.tokens for each in selections]
     kept = {"video": video, "noisy": tokens, "rope_cos": tokens, "rope_sin": tokens}
     return {

@@ -1,4 +1,4 @@
-"""The captions of generated pictures and video. Every character of the fixed text matters, its typo included."""
+"""The captions of generated images and video. Every character of the fixed text matters, its typo included."""
 
 import json
 import math

@@ -32,9 +32,9 @@ def edges(frame: NDArray[Any], preset: str = "medium") -> NDArray[Any]:
 
 
 def blur(frame: NDArray[Any], preset: str = "medium") -> NDArray[Any]:
-    def resized(picture: NDArray[Any], shrink: int, interpolation: int) -> NDArray[Any]:
+    def resized(image: NDArray[Any], shrink: int, interpolation: int) -> NDArray[Any]:
         size = max(frame.shape[1] // shrink, 1), max(frame.shape[0] // shrink, 1)
-        return cv2.resize(picture, size, interpolation=interpolation)
+        return cv2.resize(image, size, interpolation=interpolation)
 
     if (shrinks := BLUR_STRENGTHS[preset]) is None:
         return frame

@@ -27,16 +27,16 @@ def latent_count(frames: int) -> int:
     return (frames - 1) // FRAMES_PER_LATENT + 1
 
 
-def crop_to_fill(picture: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+def crop_to_fill(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
     """Scaled until it covers `height` x `width`, and cut to its centre."""
-    rows, columns = picture.shape[:2]
+    rows, columns = image.shape[:2]
     if (rows, columns) == (height, width):
-        return picture
+        return image
     scale = max(height / rows, width / columns)
     if rows * columns * scale**2 > 16 * height * width:  # a sliver would be scaled up to gigabytes
-        return crop_to_fill(_centre(picture, math.ceil(height / scale), math.ceil(width / scale)), height, width)
+        return crop_to_fill(_centre(image, math.ceil(height / scale), math.ceil(width / scale)), height, width)
     size = math.ceil(rows * scale), math.ceil(columns * scale)
-    pixels = torch.from_numpy(picture.astype(np.float32)).permute(2, 0, 1)[None]
+    pixels = torch.from_numpy(image.astype(np.float32)).permute(2, 0, 1)[None]
     scaled = F.interpolate(pixels, size, mode="bilinear", antialias=True)[0].permute(1, 2, 0)
     return _centre(scaled.round().clamp(0, 255).to(torch.uint8).numpy(), height, width)
 
@@ -57,11 +57,11 @@ def bounced(frames: Frames, count: int) -> Frames:
 
 
 def start_in(clip: Clip, settings: Settings) -> int:
-    """A picture has no time, so any stretch of it is the picture."""
+    """An image has no time, so any segment of it is the image."""
     return settings.start_frame if clip.frame_count > 1 else 0
 
 
-def stretch_length(clip: Clip, task: Task, settings: Settings) -> int:
+def segment_length(clip: Clip, task: Task, settings: Settings) -> int:
     """How many frames `start_frame` and `frames` choose."""
     if (rest := clip.frame_count - start_in(clip, settings)) < 1:
         raise InvalidInput("start_frame", f"got {settings.start_frame}, but an input has {clip.frame_count} frames")
@@ -108,6 +108,6 @@ def _bouncing_order(length: int, count: int) -> list[int]:
     return order[:count]
 
 
-def _centre(picture: NDArray[Any], height: int, width: int) -> NDArray[Any]:
-    top, left = (max(round((have - want) / 2), 0) for have, want in zip(picture.shape, (height, width), strict=False))
-    return picture[top : top + height, left : left + width]
+def _centre(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    top, left = (max(round((have - want) / 2), 0) for have, want in zip(image.shape, (height, width), strict=False))
+    return image[top : top + height, left : left + width]

@@ -30,7 +30,7 @@ class Codecs(Protocol):
     def decode_pieces(self, latents: Tensor, turn: Turn) -> Iterator[Tensor]:
         """The pixels of each latent frame in turn: one frame, and then four at a time."""
 
-    def require_room_to_decode(self, height: int, width: int) -> None:
+    def require_memory_to_decode(self, height: int, width: int) -> None:
         """Raises if the device cannot spare the memory for latents of that many cells."""
 
     def decode_sound(self, latents: Tensor, turn: Turn) -> Tensor:

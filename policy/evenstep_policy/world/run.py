@@ -68,7 +68,7 @@ class Run:
         """The finished values of `parts`, by modality. `controls` are clean parts that guide them."""
         layout = Layout(tuple(part.segment for part in parts))
         if makes_video := any(each.modality == "video" and each.noisy.any() for each in layout.segments):
-            self.model.codecs.require_room_to_decode(*self._latent_shape[2:])  # rather than after minutes of denoising
+            self.model.codecs.require_memory_to_decode(*self._latent_shape[2:])  # not after minutes of denoising
         solver = self._solver(layout)
         denoisers = self._branches(layout, solver, captions, controls)
         cache = self._step_cache(layout, solver, list(denoisers)) if makes_video else None

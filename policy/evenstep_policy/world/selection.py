@@ -7,7 +7,7 @@ from evenstep_policy.errors import InvalidInput
 from evenstep_policy.policy import checked_prompt
 from evenstep_policy.robots.domains import domain_id
 from evenstep_policy.world.captions import on_one_line
-from evenstep_policy.world.frames import start_in, stretch_length
+from evenstep_policy.world.frames import segment_length, start_in
 from evenstep_policy.world.geometries import JobGeometry
 from evenstep_policy.world.model import SoundFormat, WorldModel
 from evenstep_policy.world.modes import (
@@ -49,8 +49,8 @@ def accept(task: Task, model: WorldModel, limits: Limits) -> Order:
         except InvalidInput as error:
             raise InvalidInput(name, error.problem) from None
     mode = _mode_of(task)
-    if obstacle := obstacle_to(mode.name, model.checkpoint, model.sound):
-        raise InvalidInput("mode", f"got {mode.name}, but {obstacle}")
+    if reason := unsupported_reason(mode.name, model.checkpoint, model.sound):
+        raise InvalidInput("mode", f"got {mode.name}, but {reason}")
     if unread := sorted(set(task.options) - mode.options):
         raise InvalidInput(unread[0], f"{mode.name} does not use it; its options are {', '.join(sorted(mode.options))}")
     settings = mode.settle(task, model)
@@ -66,10 +66,10 @@ def accept(task: Task, model: WorldModel, limits: Limits) -> Order:
 
 def possible_modes(checkpoint: Checkpoint, sound: SoundFormat | None) -> list[str]:
     """Without `policy`, which a server lists for any checkpoint with action weights, as it can drive a robot."""
-    return [name for name in _MODES if name != "policy" and obstacle_to(name, checkpoint, sound) is None]
+    return [name for name in _MODES if name != "policy" and unsupported_reason(name, checkpoint, sound) is None]
 
 
-def obstacle_to(mode: str, checkpoint: Checkpoint, sound: SoundFormat | None) -> str | None:
+def unsupported_reason(mode: str, checkpoint: Checkpoint, sound: SoundFormat | None) -> str | None:
     if checkpoint.distilled_sigmas is not None and mode not in _DISTILLED:
         return f"a distilled checkpoint does only {' and '.join(_DISTILLED)}"
     if checkpoint.config.family == "edge" and mode not in _ON_EDGE:
@@ -143,18 +143,18 @@ def _check_lengths(task: Task, settings: Settings, limits: Limits) -> None:
     """A file may have any length. The limit is on the frames that the job goes through."""
     clips = {"video": task.video, **{f"controls.{kind}": each for kind, each in task.controls.items()}}
     if settings.start_frame and (task.image or not any(clip and clip.frame_count > 1 for clip in clips.values())):
-        raise InvalidInput("start_frame", f"got {settings.start_frame}, but the input is a picture; need a video")
+        raise InvalidInput("start_frame", f"got {settings.start_frame}, but the input is an image; need a video")
     reads_video = task.infers_actions or None in task.controls.values()
     for name, clip in clips.items():
         if clip is None:
             continue
-        length, is_read_through = stretch_length(clip, task, settings), reads_video or name != "video"
+        length, is_read_through = segment_length(clip, task, settings), reads_video or name != "video"
         if is_read_through and clip.is_cut_off and start_in(clip, settings) + length == clip.frame_count:
             # Reading would find it too, but only after the work on every chunk before the damage.
             got = f"a damaged or cut-off file that ends after {clip.frame_count - 1} frames"
-            raise InvalidInput(name, f"got {got}, need a complete one, or an earlier stretch")
+            raise InvalidInput(name, f"got {got}, need a complete one, or an earlier segment")
         if is_read_through and length > limits.max_frames:
-            need = f"need at most {limits.max_frames}; choose a stretch with start_frame and frames"
+            need = f"need at most {limits.max_frames}; choose a segment with start_frame and frames"
             raise InvalidInput(name, f"got {length} frames, {need}")
     if (seconds := settings.sound_duration) and seconds > (longest := limits.max_frames / settings.fps):
         raise InvalidInput("sound_duration", f"got {seconds:g}, need at most the {longest:g} s of the longest video")

@@ -1,4 +1,4 @@
-"""The size of a generated picture or video: as stated, from a tier and a shape, or from the input's shape."""
+"""The size of a generated image or video: as stated, from a tier and a shape, or from the input's shape."""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Skips the steps of a long schedule at which the picture hardly changes. The test for that is SeaCache's.
+"""Skips the steps of a long schedule at which the image hardly changes. The test for that is SeaCache's.
 
 See "Spectral-Evolution-Aware Cache for Accelerating Diffusion Models", https://arxiv.org/abs/2602.18993.
 """

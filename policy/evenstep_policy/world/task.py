@@ -153,7 +153,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Output:
-    """The next stretch of a result. Video and actions go on along their first axis, and the others their second."""
+    """The next segment of a result. Video and actions go on along their first axis, and the others their second."""
 
     video: NDArray[Any] | None = None  # uint8 [frames, height, width, 3]
     sound: NDArray[Any] | None = None  # float32 [channels, samples]

@@ -29,7 +29,7 @@ from evenstep_policy.sampler import UniPC
 from evenstep_service.bench.timing import SEED, Result, alternate, first_calls, ratio
 from evenstep_service.bench.workload import Workload
 
-_UNUSED_PICTURE = Image.new("RGB", (16, 16))
+_UNUSED_IMAGE = Image.new("RGB", (16, 16))
 _VAE_LAYOUT = {"in_channels": 12, "out_channels": 12, "is_residual": True, "patch_size": 2, "scale_factor_spatial": 16}
 
 
@@ -60,8 +60,8 @@ class DiffusersBaseline(Cosmos3OmniPipeline):
     def request(self) -> NDArray[Any]:
         """The actions, in the robot's units."""
         settings = self._policy.settings
-        # The domain's number and the picture are replaced below.
-        action = CosmosActionCondition("policy", settings.action_chunk_size, "droid_lerobot", image=_UNUSED_PICTURE)
+        # The domain's number and the image are replaced below.
+        action = CosmosActionCondition("policy", settings.action_chunk_size, "droid_lerobot", image=_UNUSED_IMAGE)
         result = self(
             "",
             action=action,
@@ -197,14 +197,14 @@ def _requests(
         policy.cache.clear()
         known_prompt()
 
-    variants = {
+    contenders = {
         "known": known_prompt,
         "diffusers": baseline.request,
         "new": new_prompt,
         "encode": first_calls(loaded, observation)["encode"].again,
         "clip": lambda: baseline.encode(frames),
     }
-    times, error = alternate(Clock(loaded.graphs.device), variants, repeats), _difference(ours, theirs)
+    times, error = alternate(Clock(loaded.graphs.device), contenders, repeats), _difference(ours, theirs)
     rows = {
         "encode": _row(times["encode"], times["clip"], None),
         "request": _row(times["known"], times["diffusers"], error),

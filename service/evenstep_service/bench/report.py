@@ -1,4 +1,4 @@
-"""A report as text, and as a picture with a panel for each part."""
+"""A report as text, and as an image with a panel for each part."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

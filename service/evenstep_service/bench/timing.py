@@ -44,12 +44,12 @@ def first_calls(loaded: LoadedPolicy, observation: Observation) -> dict[str, Cal
     return calls
 
 
-def alternate(clock: Clock, variants: Mapping[str, Callable[[], Any]], repeats: int) -> Result:
-    """Warm variants take turns, in an order that reverses each round, so that drift touches all of them alike."""
-    samples: dict[str, list[float]] = {name: [] for name in variants}
+def alternate(clock: Clock, contenders: Mapping[str, Callable[[], Any]], repeats: int) -> Result:
+    """Warm contenders take turns, in an order that reverses each round, so that drift touches all of them alike."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(repeats):
-        for name in list(variants)[:: -1 if turn % 2 else 1]:
-            samples[name].append(clock.time(variants[name]))
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            samples[name].append(clock.time(contenders[name]))
     return {name: summary(seconds) for name, seconds in samples.items()}
 
 

@@ -112,6 +112,6 @@ def _read(path: Path, source: PolicySource) -> list[Observation]:
 
 
 def _made_up(settings: PolicySettings) -> Observation:
-    """A tiled picture of noise at the policy's own size, and a robot at rest."""
-    picture = np.random.default_rng(0).integers(0, 256, (settings.image_height, settings.image_width, 3), np.uint8)
-    return Observation(_TASK, picture, state=robot_for(settings).resting_state())
+    """A tiled image of noise at the policy's own size, and a robot at rest."""
+    image = np.random.default_rng(0).integers(0, 256, (settings.image_height, settings.image_width, 3), np.uint8)
+    return Observation(_TASK, image, state=robot_for(settings).resting_state())

@@ -21,7 +21,7 @@ def build(policy: PolicyFlags, world: WorldSizes, http: HttpOptions) -> None:
     calibration = calibration_of(source)
     from evenstep_engines.loading.launch import fetch_engines
     from evenstep_engines.loading.policy import build_engines
-    from evenstep_engines.loading.policy_geometries import variant_builds
+    from evenstep_engines.loading.policy_geometries import planned_geometry_builds
     from evenstep_engines.loading.world import world_builds
 
     geometries, checkpoint, entries = world.planned(), source.open(), []
@@ -30,7 +30,7 @@ def build(policy: PolicyFlags, world: WorldSizes, http: HttpOptions) -> None:
             settings = HttpSettings(checkpoint, source.settings)
             source, planned = replace(source, settings=settings.main_overrides), settings.planned(http)
             checkpoint = settings.checkpoint
-            for each in variant_builds(checkpoint, source.options, settings.main, planned):
+            for each in planned_geometry_builds(checkpoint, source.options, settings.main, planned):
                 entries += fetch_engines(each, progress, retry_failed=True)
         if not checkpoint.not_a_policy:
             entries += build_engines(checkpoint, source.settings, source.options, progress, calibration=calibration)

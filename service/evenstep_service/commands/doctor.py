@@ -23,7 +23,7 @@ def doctor(
     policy: PolicyFlags,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")] = False,
 ) -> None:
-    """Say whether this machine can serve, and how to mend it. Downloads no weights. Exits 1 if a start would fail."""
+    """Say whether this machine can serve, and how to fix it. Downloads no weights. Exits 1 if a start would fail."""
     source = policy.source() if policy.checkpoint else None
     configure_logging()
     from evenstep_engines.loading.diagnosis import diagnose
@@ -48,9 +48,9 @@ def _lines(found: "Diagnosis") -> Iterator[str]:
         yield "GPU: torch sees none, so the model would run on the CPU"
     yield "Libraries: " + ", ".join(f"{name} {version}" for name, version in found.libraries.items() if version)
     yield f"Backend: {found.backend or 'none can run'}"
-    for label, obstacle in found.backends.items():
+    for label, reason in found.backends.items():
         if label != found.backend:
-            yield f"  not {label}: {obstacle or 'it takes over if those before it fail'}"
+            yield f"  not {label}: {reason or 'it takes over if those before it fail'}"
     if checkpoint := found.checkpoint:
         offloaded = ", with the text tower on the host" * checkpoint["offload_text"]
         yield f"Checkpoint: {checkpoint['name']} ({checkpoint['family']}){offloaded}"

@@ -39,7 +39,7 @@ def evaluate(
     ] = None,
     diagnose: Annotated[bool, typer.Option("--diagnose", help="Look for the usual mistakes, such as BGR.")] = False,
     max_error: Annotated[float | None, typer.Option(help="Exit 1 if the mean absolute error is above this.")] = None,
-    report: Annotated[Path | None, typer.Option(help="Also write an HTML report, with plots and pictures.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Also write an HTML report, with plots and images.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Compare a policy's actions with those recorded in a LeRobot dataset."""
@@ -52,13 +52,15 @@ def evaluate(
     with closing(Dataset(dataset)) as opened:  # before torch is imported, so that a wrong path is told at once
         chosen = _episodes(opened.episodes, episodes)
         from evenstep_service.evaluation.episodes import run, summary
-        from evenstep_service.storage.datasets.moments import Moments, Places
+        from evenstep_service.storage.datasets.moments import FrameIndices, Moments
 
         first = _first(policy, server)
         second = None if compare is None else _second(policy, server, compare, dataset)
         moments = Moments(opened, first.robot, policy.options.dataset_features)
         with StartupProgress() as progress:
-            result = run.evaluate(first, second, moments, Places(chosen, stride, sample), seed, diagnose, progress)
+            result = run.evaluate(
+                first, second, moments, FrameIndices(chosen, stride, sample), seed, diagnose, progress
+            )
     facts = summary.as_json(result, max_error)
     if as_json:
         typer.echo(json.dumps(facts))

@@ -19,7 +19,7 @@ def export(
     robot_id: Annotated[str | None, typer.Option(help="Only the requests with this robot id.")] = None,
     episode_id: Annotated[str | None, typer.Option(help="Only the requests with this episode id.")] = None,
 ) -> None:
-    """Turn recordings into an MCAP file that Foxglove and Rerun show as pictures, plots and text."""
+    """Turn recordings into an MCAP file that Foxglove and Rerun show as images, plots and text."""
     from evenstep_service.storage.recording.export import Export
 
     _check_output(output := output.expanduser(), recordings)

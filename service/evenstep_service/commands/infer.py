@@ -41,14 +41,14 @@ def infer(
     server: Annotated[str | None, typer.Option(help="Ask the server at HOST:PORT instead of a checkpoint.")] = None,
     observation: Annotated[Path | None, typer.Option(help="A JSON file; the flags below override its keys.")] = None,
     prompt: Annotated[str | None, typer.Option(help="The task in words.")] = None,
-    image: Annotated[Path | None, typer.Option(help="A picture of the robot's views, already tiled.")] = None,
+    image: Annotated[Path | None, typer.Option(help="An image of the robot's views, already tiled.")] = None,
     camera: Annotated[
-        list[str] | None, typer.Option(help="One camera's picture; repeat it for each.", metavar="NAME=FILE")
+        list[str] | None, typer.Option(help="One camera's image; repeat it for each.", metavar="NAME=FILE")
     ] = None,
     state: Annotated[str | None, _numbers("The whole state, in the robot's columns and units.")] = None,
-    wrist_image: Annotated[Path | None, typer.Option(help="DROID's wrist camera's picture.")] = None,
-    exterior_image_1: Annotated[Path | None, typer.Option(help="DROID's first outside camera's picture.")] = None,
-    exterior_image_2: Annotated[Path | None, typer.Option(help="DROID's second outside camera's picture.")] = None,
+    wrist_image: Annotated[Path | None, typer.Option(help="DROID's wrist camera's image.")] = None,
+    exterior_image_1: Annotated[Path | None, typer.Option(help="DROID's first outside camera's image.")] = None,
+    exterior_image_2: Annotated[Path | None, typer.Option(help="DROID's second outside camera's image.")] = None,
     joint_position: Annotated[str | None, _numbers("DROID's seven joint angles in radians.")] = None,
     gripper_position: Annotated[float | None, typer.Option(help="From 0 (open) to 1 (closed).")] = None,
     eef_pos: Annotated[str | None, _numbers("The end effector's x y z in metres.")] = None,
@@ -70,8 +70,8 @@ def infer(
     views = {WRIST: wrist_image, EXTERIOR_1: exterior_image_1, EXTERIOR_2: exterior_image_2}
     if any(views.values()):
         if image is not None:
-            raise SettingsError("got --image and a single view too; pass either the tiled picture or the three views")
-        values.pop(IMAGE, None)  # the file's tiled picture would win over the views
+            raise SettingsError("got --image and a single view too; pass either the tiled image or the three views")
+        values.pop(IMAGE, None)  # the file's tiled image would win over the views
     values |= {key: read_image(key, path) for key, path in (views | {IMAGE: image}).items() if path is not None}
     parts = {"joint_position": joint_position, "eef_pos": eef_pos, "eef_quat": eef_quat}
     values |= {f"observation/{name}": parse_numbers(name, text) for name, text in parts.items() if text is not None}
@@ -108,14 +108,14 @@ def _with_cameras(values: dict[str, Any], cameras: list[str], tiled: Path | None
 
     values = {key: value for key, value in values.items() if key != IMAGE}  # the file's would win over the cameras
     if tiled is not None or any(values.get(key) is not None for key in IMAGE_KEYS.values()):
-        raise SettingsError("got --camera and --image or one of DROID's views too; name every picture with --camera")
-    pictures: dict[str, Any] = {}
+        raise SettingsError("got --camera and --image or one of DROID's views too; name every image with --camera")
+    images: dict[str, Any] = {}
     for text in cameras:
         name, _, file = text.partition("=")
-        if not name or not file or (key := image_key(name)) in pictures:
+        if not name or not file or (key := image_key(name)) in images:
             raise SettingsError(f"--camera: got {text!r:.80}, need NAME=FILE, with each name once")
-        pictures[key] = read_image(key, Path(file).expanduser())
-    return values | pictures
+        images[key] = read_image(key, Path(file).expanduser())
+    return values | images
 
 
 def _with_state(values: dict[str, Any], state: str | None, has_parts: bool) -> dict[str, Any]:

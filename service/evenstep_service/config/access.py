@@ -64,7 +64,7 @@ class Access:
         if ipaddress.ip_address(address).is_loopback or self.tls_client_ca or (self.token and self.tls_cert):
             return None
         if self.token:
-            return f"listening on {address} without TLS: the token and the pictures cross the network in the clear"
+            return f"listening on {address} without TLS: the token and the images cross the network in the clear"
         lacking = "a token or client certificates" if self.tls_cert else "a token or TLS"
         return f"listening on {address} without {lacking}: anyone who can reach it can use it"
 

@@ -33,10 +33,10 @@ _CAPTION = Caption(idle_frame=True, style="http")
 _SIZE = re.compile(r"([0-9]{1,4})x([0-9]{1,4})(\+state)?")
 
 
-class Form(NamedTuple):
+class RequestGeometry(NamedTuple):
     """All that a request decides about the policy that answers it."""
 
-    height: int  # of the picture, once it is resized to `image_size`
+    height: int  # of the image, once it is resized to `image_size`
     width: int
     domain: str | None = None  # None where only the geometry matters
     has_state: bool = False
@@ -46,7 +46,7 @@ class Form(NamedTuple):
 class HttpOptions:
     http_port: int | None = setting(None, "Also serve NVIDIA's HTTP protocol (LIBERO, RoboCasa); 0 picks a free port.")
     http_sizes: str | None = setting(
-        None, "Its picture sizes to build engines for, as WIDTHxHEIGHT, such as '512x256 512x256+state'."
+        None, "Its image sizes to build engines for, as WIDTHxHEIGHT, such as '512x256 512x256+state'."
     )
     http_400_on_error: bool = setting(False, "Answer its failed inferences with status 400 rather than 200.")
 
@@ -55,13 +55,13 @@ class HttpOptions:
             raise SettingsError(f"--http-port: got {self.http_port}, need 0 to 65535")
         self.planned()
 
-    def planned(self) -> list[Form]:
-        forms = []
+    def planned(self) -> list[RequestGeometry]:
+        geometries = []
         for word in (self.http_sizes or "").replace(",", " ").split():
             if not (match := _SIZE.fullmatch(word.lower())):
                 raise SettingsError(f"--http-sizes: got {word!r:.40}, need WIDTHxHEIGHT or WIDTHxHEIGHT+state")
-            forms.append(Form(int(match[2]), int(match[1]), has_state=bool(match[3])))
-        return forms
+            geometries.append(RequestGeometry(int(match[2]), int(match[1]), has_state=bool(match[3])))
+        return geometries
 
 
 NO_HTTP = HttpOptions()
@@ -98,41 +98,43 @@ class HttpSettings:
 
     def planned(self, options: HttpOptions) -> list[PolicySettings]:
         try:
-            return [self.of(self._settled(form)) for form in options.planned()]
+            return [self.of(self._settled(geometry)) for geometry in options.planned()]
         except (InvalidInput, SettingsError) as error:
             raise SettingsError(f"--http-sizes: {error}") from None
 
-    def checked(self, form: Form) -> Form:
+    def checked(self, geometry: RequestGeometry) -> RequestGeometry:
         """Raises `InvalidInput` for a request that contradicts the robot or the flags."""
-        number, own = domain_id(form.domain), self.main.domain_name
+        number, own = domain_id(geometry.domain), self.main.domain_name
         if self.has_robot and number != self.main.domain_id:
-            raise InvalidInput("domain_name", f"got {form.domain!r}, and this server's robot has the domain {own}")
-        if self.requires_state and not form.has_state:
+            raise InvalidInput("domain_name", f"got {geometry.domain!r}, and this server's robot has the domain {own}")
+        if self.requires_state and not geometry.has_state:
             raise InvalidInput("state", "missing; need it, as the policy was trained with the robot's state")
         if self.main.robot is not None:
-            _check_shape(form, self.main.robot)
-        return self._settled(form)
+            _check_shape(geometry, self.main.robot)
+        return self._settled(geometry)
 
-    def of(self, form: Form) -> PolicySettings:
-        common, size = self.common, (form.height, form.width)
-        if common.robot is None:  # `--robot droid`, which has one picture size and one wording
+    def of(self, geometry: RequestGeometry) -> PolicySettings:
+        common, size = self.common, (geometry.height, geometry.width)
+        if common.robot is None:  # `--robot droid`, which has one image size and one wording
             return common
         if self.has_robot and size == (common.image_height, common.image_width):
             resolution = common.resolution
         elif size in _TIER_768:
-            raise InvalidInput("image_size", f"a {form.width}x{form.height} picture is on the tier 768; need another")
+            raise InvalidInput(
+                "image_size", f"a {geometry.width}x{geometry.height} image is on the tier 768; need another"
+            )
         else:
             resolution = common.robot.cameras.resolution or resolution_for(*size)
         robot = replace(common.robot, caption=_CAPTION, cameras=replace(common.robot.cameras, picture_size=size))
-        changes = {"robot": robot, "image_height": form.height, "image_width": form.width, "resolution": resolution}
+        changes = {"robot": robot, "image_height": size[0], "image_width": size[1], "resolution": resolution}
         if not self.has_robot:
-            changes |= {"use_state": form.has_state, "history_length": int(form.has_state)}
-            changes |= {"domain_name": form.domain or common.domain_name}
+            changes |= {"use_state": geometry.has_state, "history_length": int(geometry.has_state)}
+            changes |= {"domain_name": geometry.domain or common.domain_name}
         return resolve_settings(self._family, {}, common.as_json() | changes)
 
-    def _settled(self, form: Form) -> Form:
-        has_state = form.has_state if self._use_state is None else self._use_state
-        return form._replace(domain=None if self.has_robot else form.domain, has_state=has_state)
+    def _settled(self, geometry: RequestGeometry) -> RequestGeometry:
+        has_state = geometry.has_state if self._use_state is None else self._use_state
+        return geometry._replace(domain=None if self.has_robot else geometry.domain, has_state=has_state)
 
     def _without_a_robot(self, stated: Mapping[str, Any]) -> PolicySettings:
         """NVIDIA's server falls back on plain captions and minmax, which is wrong for its own recipes."""
@@ -177,9 +179,11 @@ class HttpSettings:
             raise SettingsError(f"--action-stats-path: {error}") from None
 
 
-def _check_shape(form: Form, robot: RobotSpec) -> None:
-    """Clients tile the cameras themselves, so a missing one shows only in the picture's shape."""
+def _check_shape(geometry: RequestGeometry, robot: RobotSpec) -> None:
+    """Clients tile the cameras themselves, so a missing one shows only in the image's shape."""
     height, width = robot.cameras.size
-    if not 1 / _SAME_SHAPE < form.height / form.width * width / height < _SAME_SHAPE:
+    if not 1 / _SAME_SHAPE < geometry.height / geometry.width * width / height < _SAME_SHAPE:
         need = f"{robot.name} tiles {', '.join(robot.cameras.names)} into {width}x{height}"
-        raise InvalidInput("image", f"got a picture of {form.width}x{form.height}; need its shape to be as {need}")
+        raise InvalidInput(
+            "image", f"got an image of {geometry.width}x{geometry.height}; need its shape to be as {need}"
+        )

@@ -26,7 +26,7 @@ class ServingOptions:
         None, "panda, fr3, none, or a JSON file of limits by column. Default: the robot's own, and panda for DROID."
     )
     on_limit: str = setting("report", "For a chunk beyond the limits: report, clamp or refuse.")
-    record: Path | None = setting(None, "Record requests and replies, with their pictures and prompts, in this folder.")
+    record: Path | None = setting(None, "Record requests and replies, with their images and prompts, in this folder.")
     record_max_bytes: int = setting(10 * 2**30, "Most that the folder's recordings may hold; the oldest are deleted.")
     decode_video: bool = setting(False, "Add the predicted video to each OpenPI reply, which makes it far slower.")
 

@@ -1,4 +1,4 @@
-"""A replay as JSON, as a table and as a picture."""
+"""A replay as JSON, as a table and as an image."""
 
 from collections.abc import Sequence
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""Room for messages, taken when a message announces its size and before its bytes are read. All ports share it."""
+"""Memory for messages, taken when a message announces its size and before its bytes are read. All ports share it."""
 
 import asyncio
 import math
@@ -13,7 +13,7 @@ from evenstep_service.errors import ServingError
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.runtime.allocator import return_freed_memory
 
-OWN_BYTES = 2 * 2**20  # each connection's own room, whatever the others hold; a raw composite picture takes half
+OWN_BYTES = 2 * 2**20  # each connection's own room, whatever the others hold; a raw composite image takes half
 _ROBOT_BYTES = 10 * 2**20  # three raw 720p views are 8.3 MB
 _BULK_SHARE = 0.75
 _HUGE_BYTES = 32 * 2**20
@@ -48,7 +48,7 @@ class Sender:
 
 
 @dataclass(eq=False)
-class Claim:
+class Reservation:
     """One message's room, from its first byte until `release` or the end of a `with` block."""
 
     _intake: "Intake"
@@ -86,99 +86,103 @@ class Intake:
     def __init__(self, max_bytes: int, metrics: Metrics) -> None:
         self._limits = {_Lane.ROBOT: max_bytes, _Lane.BULK: _BULK_SHARE * max_bytes}
         self._metrics = metrics
-        self._claims: set[Claim] = set()
+        self._reservations: set[Reservation] = set()
         self._bytes = Counter(dict.fromkeys(_Lane, 0))
-        self._waiting: dict[_Lane, deque[Claim]] = {lane: deque() for lane in self._limits}
+        self._waiting: dict[_Lane, deque[Reservation]] = {lane: deque() for lane in self._limits}
         self._watch: asyncio.TimerHandle | None = None
         metrics.message_bytes.set_function(self._bytes.total)
 
-    def take(self, sender: Sender, size: int) -> Claim:
+    def take(self, sender: Sender, size: int) -> Reservation:
         """Raises `ServingError` if there is no room."""
-        claim = self._claim(sender, size)
-        if not self._admit(claim):
+        reservation = self._reservation(sender, size)
+        if not self._admit(reservation):
             problem = f"the queue is full, with no room for a message of {size} bytes; try again or elsewhere"
             raise ServingError("QUEUE_FULL", problem)
-        return claim
+        return reservation
 
-    def take_or_wait(self, sender: Sender, size: int, granted: Callable[[], None]) -> Claim:
-        """If the claim comes back with `granted` set, read no more until that is called."""
-        claim = self._claim(sender, size)
-        if not self._admit(claim):
-            claim.granted = granted
-            self._waiting[claim.lane].append(claim)
+    def take_or_wait(self, sender: Sender, size: int, granted: Callable[[], None]) -> Reservation:
+        """If the reservation comes back with `granted` set, read no more until that is called."""
+        reservation = self._reservation(sender, size)
+        if not self._admit(reservation):
+            reservation.granted = granted
+            self._waiting[reservation.lane].append(reservation)
             self._keep_watch()
-        return claim
+        return reservation
 
-    def charge_reply(self, sender: Sender, size: int) -> Claim:
+    def charge_reply(self, sender: Sender, size: int) -> Reservation:
         """For a reply until its client has read it. It exists already, so those who left theirs unread make way."""
-        claim = self._claim(sender, size)
-        if not self._fits(claim):
+        reservation = self._reservation(sender, size)
+        if not self._fits(reservation):
             self._drop_stalled()
-        self._grant(claim)
-        claim.due += size / _MIN_BYTES_PER_SECOND
-        return claim
+        self._grant(reservation)
+        reservation.due += size / _MIN_BYTES_PER_SECOND
+        return reservation
 
-    def shrink(self, claim: Claim, size: int) -> None:
+    def shrink(self, reservation: Reservation, size: int) -> None:
         """For a message that turns out smaller than the room that it took."""
-        if claim in self._claims:
-            self._count(claim, size + _BOOKKEEPING_BYTES - claim.size)
-            claim.size = size + _BOOKKEEPING_BYTES
+        if reservation in self._reservations:
+            self._count(reservation, size + _BOOKKEEPING_BYTES - reservation.size)
+            reservation.size = size + _BOOKKEEPING_BYTES
             self._wake()
 
-    def release(self, claim: Claim) -> None:
-        if claim.granted is not None:
-            claim.granted = None
-            self._waiting[claim.lane].remove(claim)
-        elif claim in self._claims:
-            self._claims.remove(claim)
-            self._count(claim, -claim.size)
+    def release(self, reservation: Reservation) -> None:
+        if reservation.granted is not None:
+            reservation.granted = None
+            self._waiting[reservation.lane].remove(reservation)
+        elif reservation in self._reservations:
+            self._reservations.remove(reservation)
+            self._count(reservation, -reservation.size)
         self._wake()
 
-    def _claim(self, sender: Sender, size: int) -> Claim:
+    def _reservation(self, sender: Sender, size: int) -> Reservation:
         size += _BOOKKEEPING_BYTES
         held = sender.held + size
         lane = _Lane.OWN if held <= OWN_BYTES else _Lane.ROBOT if held <= _ROBOT_BYTES else _Lane.BULK
-        return Claim(self, sender, size, lane)
+        return Reservation(self, sender, size, lane)
 
-    def _admit(self, claim: Claim) -> bool:
-        if not self._fits(claim):
+    def _admit(self, reservation: Reservation) -> bool:
+        if not self._fits(reservation):
             self._drop_stalled()
-        if self._waiting.get(claim.lane) or not self._fits(claim):
+        if self._waiting.get(reservation.lane) or not self._fits(reservation):
             return False
-        self._grant(claim)
+        self._grant(reservation)
         return True
 
-    def _fits(self, claim: Claim) -> bool:
-        if claim.lane is _Lane.OWN or not self._bytes[claim.lane]:
+    def _fits(self, reservation: Reservation) -> bool:
+        if reservation.lane is _Lane.OWN or not self._bytes[reservation.lane]:
             return True
-        return self._bytes[_Lane.ROBOT] + self._bytes[_Lane.BULK] + claim.size <= self._limits[claim.lane]
+        return self._bytes[_Lane.ROBOT] + self._bytes[_Lane.BULK] + reservation.size <= self._limits[reservation.lane]
 
-    def _grant(self, claim: Claim) -> None:
-        self._claims.add(claim)
-        self._count(claim, claim.size)
-        claim.due = time.monotonic() + _STALL_SECONDS
+    def _grant(self, reservation: Reservation) -> None:
+        self._reservations.add(reservation)
+        self._count(reservation, reservation.size)
+        reservation.due = time.monotonic() + _STALL_SECONDS
 
-    def _count(self, claim: Claim, size: int) -> None:
-        self._bytes[claim.lane] += size
-        claim.sender.held += size
+    def _count(self, reservation: Reservation, size: int) -> None:
+        self._bytes[reservation.lane] += size
+        reservation.sender.held += size
 
     def _wake(self) -> None:
         for waiting in self._waiting.values():
             while waiting and self._fits(waiting[0]):
-                claim = waiting.popleft()
-                self._grant(claim)
-                granted, claim.granted = claim.granted, None
+                reservation = waiting.popleft()
+                self._grant(reservation)
+                granted, reservation.granted = reservation.granted, None
                 assert granted is not None
                 asyncio.get_running_loop().call_soon(granted)
 
     def _drop_stalled(self) -> None:
         now = time.monotonic()
-        stalled = [claim for claim in self._claims if claim.lane is not _Lane.OWN and claim.due < now]
-        for sender in {claim.sender for claim in stalled}:
+        stalled = [
+            reservation
+            for reservation in self._reservations
+            if reservation.lane is not _Lane.OWN and reservation.due < now
+        ]
+        for sender in {reservation.sender for reservation in stalled}:
             self._metrics.stalled_connections.inc()
             sender.drop()
-        for claim in stalled:
-            self.release(claim)
+        for reservation in stalled:
+            self.release(reservation)
 
     def _keep_watch(self) -> None:
         def look() -> None:

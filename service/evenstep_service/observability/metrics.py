@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 from evenstep_client.protocol.proto import LIMIT_KINDS
 from evenstep_engines.observer import FALLBACK_REASONS, REBUILD_REASONS, Observer
 from evenstep_engines.options import BACKENDS
-from evenstep_policy.robots.warnings import DOUBT_KINDS
+from evenstep_policy.robots.warnings import WARNING_KINDS
 from evenstep_policy.settings import MAX_PROMPT_TOKENS
 from evenstep_service.errors import CODES
 
@@ -100,7 +100,7 @@ class Metrics:
         self.queued_requests = Gauge("evenstep_queued_requests", "Requests waiting or running.", registry=registry)
         self.queued_bytes = Gauge("evenstep_queued_bytes", "Memory that those requests hold.", registry=registry)
         self.message_bytes = Gauge(
-            "evenstep_message_bytes", "Room that messages hold, from their first byte.", registry=registry
+            "evenstep_message_bytes", "MemoryBudget that messages hold, from their first byte.", registry=registry
         )
         self.stalled_connections = Counter(
             "evenstep_stalled_connections_total", "Closed for holding room that others needed.", registry=registry
@@ -123,7 +123,7 @@ class Metrics:
         self.observation_warnings = Counter(
             "evenstep_observation_warnings_total", "Observations that look wrong.", ["kind"], registry=registry
         )
-        for kind in DOUBT_KINDS:
+        for kind in WARNING_KINDS:
             self.observation_warnings.labels(kind)
         self.recorded = Counter("evenstep_recorded_requests_total", "Requests recorded.", registry=registry)
         self.dropped_records = Counter(

@@ -13,7 +13,7 @@ _ROBOTS_BYTES = 0.5  # of the bound: what robots may hold however much bulk work
 
 
 @dataclass(eq=False)
-class Place:
+class QueueSlot:
     requests: int
     size: int
     wait: bool
@@ -22,10 +22,10 @@ class Place:
 
 
 @dataclass
-class _Room:
+class _Lane:
     requests: int = 0
     bytes: int = 0
-    waiting: deque[tuple[Place, asyncio.Future[None]]] = field(default_factory=deque)
+    waiting: deque[tuple[QueueSlot, asyncio.Future[None]]] = field(default_factory=deque)
 
 
 class Admission:
@@ -33,7 +33,7 @@ class Admission:
 
     def __init__(self, max_requests: int, max_bytes: int) -> None:
         self._max_requests, self._max_bytes = max_requests, max_bytes
-        self._robots, self._bulk = _Room(), _Room()
+        self._robots, self._bulk = _Lane(), _Lane()
         self.empty = threading.Event()  # any thread may wait for this
         self.empty.set()
 
@@ -46,62 +46,62 @@ class Admission:
         return self._robots.bytes + self._bulk.bytes
 
     @asynccontextmanager
-    async def hold(self, requests: int, size: int, wait: bool, is_robot: bool = False) -> AsyncIterator[Place]:
+    async def hold(self, requests: int, size: int, wait: bool, is_robot: bool = False) -> AsyncIterator[QueueSlot]:
         """Without `wait`, raises at once if there is no room. Those who wait go first, in order, robots before bulk."""
-        place = Place(requests, size, wait, is_robot)
+        slot = QueueSlot(requests, size, wait, is_robot)
         try:
-            await self._enter(place)
-            yield place
+            await self._enter(slot)
+            yield slot
         finally:
-            self._leave(place)
+            self._leave(slot)
 
-    async def move_to_bulk(self, place: Place) -> None:
+    async def move_to_bulk(self, slot: QueueSlot) -> None:
         """For a request that has turned out larger than a robot's. It is admitted anew."""
-        self._leave(place)
-        place.is_robot = False
-        await self._enter(place)
+        self._leave(slot)
+        slot.is_robot = False
+        await self._enter(slot)
 
-    async def _enter(self, place: Place) -> None:
-        room = self._room(place)
-        if not self._robots.waiting and not room.waiting and self._fits(place):
-            self._set_held(place, True)
-        elif place.wait:
-            room.waiting.append((place, turn := asyncio.get_running_loop().create_future()))
+    async def _enter(self, slot: QueueSlot) -> None:
+        lane = self._lane(slot)
+        if not self._robots.waiting and not lane.waiting and self._fits(slot):
+            self._set_held(slot, True)
+        elif slot.wait:
+            lane.waiting.append((slot, turn := asyncio.get_running_loop().create_future()))
             await turn
         else:
             raise ServingError("QUEUE_FULL", f"the queue is full with {self.requests} requests; try again or elsewhere")
 
-    def _leave(self, place: Place) -> None:
-        if place.is_held:
-            self._set_held(place, False)
-        for room in (self._robots, self._bulk):
-            room.waiting = deque(waiter for waiter in room.waiting if not waiter[1].cancelled())
+    def _leave(self, slot: QueueSlot) -> None:
+        if slot.is_held:
+            self._set_held(slot, False)
+        for lane in (self._robots, self._bulk):
+            lane.waiting = deque(waiter for waiter in lane.waiting if not waiter[1].cancelled())
             while (
-                room.waiting and (room is self._robots or not self._robots.waiting) and self._fits(room.waiting[0][0])
+                lane.waiting and (lane is self._robots or not self._robots.waiting) and self._fits(lane.waiting[0][0])
             ):
-                next_place, turn = room.waiting.popleft()
-                self._set_held(next_place, True)
+                next_slot, turn = lane.waiting.popleft()
+                self._set_held(next_slot, True)
                 turn.set_result(None)
 
-    def _fits(self, place: Place) -> bool:
-        if self._within_bounds(place.requests, place.size):
+    def _fits(self, slot: QueueSlot) -> bool:
+        if self._within_bounds(slot.requests, slot.size):
             return True
-        if not place.is_robot:  # the first needs room for only one request, or a large batch could never run
-            has_room = not self.requests or self._within_bounds(1, place.size // place.requests)
+        if not slot.is_robot:  # the first needs room for only one request, or a large batch could never run
+            has_room = not self.requests or self._within_bounds(1, slot.size // slot.requests)
             return has_room and not self._bulk.requests
         robots = self._robots
         most_bytes = max(self._max_bytes - self._bulk.bytes, self._max_bytes * _ROBOTS_BYTES)
-        return not robots.requests or (robots.requests < self._max_requests and robots.bytes + place.size <= most_bytes)
+        return not robots.requests or (robots.requests < self._max_requests and robots.bytes + slot.size <= most_bytes)
 
     def _within_bounds(self, requests: int, size: int) -> bool:
         return self.requests + requests <= self._max_requests and self.bytes + size <= self._max_bytes
 
-    def _room(self, place: Place) -> _Room:
-        return self._robots if place.is_robot else self._bulk
+    def _lane(self, slot: QueueSlot) -> _Lane:
+        return self._robots if slot.is_robot else self._bulk
 
-    def _set_held(self, place: Place, is_held: bool) -> None:
-        room, sign = self._room(place), 1 if is_held else -1
-        place.is_held = is_held
-        room.requests += sign * place.requests
-        room.bytes += sign * place.size
+    def _set_held(self, slot: QueueSlot, is_held: bool) -> None:
+        lane, sign = self._lane(slot), 1 if is_held else -1
+        slot.is_held = is_held
+        lane.requests += sign * slot.requests
+        lane.bytes += sign * slot.size
         (self.empty.clear if self.requests else self.empty.set)()

@@ -57,7 +57,7 @@ class Estimates:
         seconds = sum(min(self._current.get(shape, 0.0), self._initial.get(shape, 0.0)) for shape in shapes)
         return seconds * self._trust
 
-    def doubt(self) -> None:
+    def lower_trust(self) -> None:
         """Lowers `at_best`, so that one slow timing cannot make an idle server refuse a feasible deadline for ever."""
         self._trust *= _TRUST_AFTER_REFUSAL
 
@@ -86,7 +86,7 @@ class ScheduledRequest:
     remaining: Counter["Shape"] | None = None  # None once a step has outdated it
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by stage
     chunk: ActionChunk = field(init=False, repr=False)
-    doubts: dict[str, str] = field(default_factory=dict)  # about the observation, by kind
+    warnings: dict[str, str] = field(default_factory=dict)  # about the observation, by kind
 
     @property
     def is_robot(self) -> bool:
@@ -124,7 +124,7 @@ def next_group(line: Sequence[ScheduledRequest], now: float) -> list[ScheduledRe
         if not _may_share([*group, work], now):
             break
         group.append(work)
-    # A request joins the shared calls once its picture and its prompt have been through their own.
+    # A request joins the shared calls once its image and its prompt have been through their own.
     for work in group if len(group) > 1 else ():
         if first.policy.next_step([work.job]).shape.graph != "denoise":
             return [work]

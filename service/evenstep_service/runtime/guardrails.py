@@ -61,12 +61,12 @@ def load_guardrail(name: str) -> Guardrail | None:
     return guardrail
 
 
-def checked(guardrail: Guardrail, stretches: Iterable[Generation]) -> Iterator[Generation]:
+def checked(guardrail: Guardrail, segments: Iterable[Generation]) -> Iterator[Generation]:
     """The same result, of which nothing goes on before the frames that came with it have passed."""
-    for _, output in groupby(stretches, attrgetter("index")):
+    for _, output in groupby(segments, attrgetter("index")):
         held: list[Generation] = []
-        for stretch in output:
-            held.append(stretch)
+        for segment in output:
+            held.append(segment)
             if sum(len(each.video) for each in held if each.video is not None) >= 2 * _CHECKED_FRAMES:
                 ready = joined(held)
                 assert ready.video is not None
@@ -76,11 +76,11 @@ def checked(guardrail: Guardrail, stretches: Iterable[Generation]) -> Iterator[G
         yield _filtered(guardrail, joined(held))
 
 
-def _filtered(guardrail: Guardrail, stretch: Generation) -> Generation:
-    if (frames := stretch.video) is None:
-        return stretch
+def _filtered(guardrail: Guardrail, segment: Generation) -> Generation:
+    if (frames := segment.video) is None:
+        return segment
     if (filtered := guardrail.filter_frames(frames)) is None:
         raise ServingError("GUARDRAIL_BLOCKED", "the guardrail refused the generated frames")
     if not isinstance(filtered, np.ndarray) or (filtered.shape, filtered.dtype) != (frames.shape, frames.dtype):
         raise TypeError("the guardrail must return uint8 frames of the shape that it was given, or None")
-    return replace(stretch, video=filtered)
+    return replace(segment, video=filtered)

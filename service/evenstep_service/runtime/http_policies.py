@@ -1,4 +1,4 @@
-"""The policies that answer NVIDIA's HTTP protocol: one for each form of request, all on one checkpoint's weights."""
+"""The policies that answer NVIDIA's HTTP protocol: one for each request geometry, all on one checkpoint's weights."""
 
 import logging
 import threading
@@ -6,16 +6,16 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING, NamedTuple
 
 from evenstep_policy.errors import InvalidInput, SettingsError
-from evenstep_service.config.http import Form, HttpSettings
+from evenstep_service.config.http import HttpSettings, RequestGeometry
 from evenstep_service.runtime.batching import Estimates
 
 if TYPE_CHECKING:
     from evenstep_engines.loading.policy import LoadedPolicy
-    from evenstep_engines.loading.policy_geometries import Variants
+    from evenstep_engines.loading.policy_geometries import PolicyGeometries
 
 logger = logging.getLogger(__name__)
 
-MAX_FORMS = 16  # each holds its noise and its position tables, some on the device
+MAX_GEOMETRIES = 16  # each holds its noise and its position tables, some on the device
 
 
 class HttpPolicy(NamedTuple):
@@ -27,49 +27,49 @@ class HttpPolicy(NamedTuple):
 class HttpPolicies:
     """Any thread but the device's may use it."""
 
-    def __init__(self, settings: HttpSettings, main: "LoadedPolicy", variants: "Variants") -> None:
-        self.settings, self.variants, self._main = settings, variants, main
-        self._recent: OrderedDict[Form, HttpPolicy] = OrderedDict()
+    def __init__(self, settings: HttpSettings, main: "LoadedPolicy", geometries: "PolicyGeometries") -> None:
+        self.settings, self.geometries, self._main = settings, geometries, main
+        self._recent: OrderedDict[RequestGeometry, HttpPolicy] = OrderedDict()
         self._lock, self._making = threading.Lock(), threading.Lock()
 
-    def get(self, form: Form) -> HttpPolicy:
-        form = self.settings.checked(form)
-        if policy := self.remembered(form):
+    def get(self, geometry: RequestGeometry) -> HttpPolicy:
+        geometry = self.settings.checked(geometry)
+        if policy := self.get_cached(geometry):
             return policy
         with self._making:  # a batch's items must get the same policy, or they could not share calls
-            policy = self.remembered(form) or self._make(form)
+            policy = self.get_cached(geometry) or self._make(geometry)
             with self._lock:
-                self._recent[form] = policy
-                if len(self._recent) > MAX_FORMS:
+                self._recent[geometry] = policy
+                if len(self._recent) > MAX_GEOMETRIES:
                     self._recent.popitem(last=False)
         return policy
 
     def close(self) -> None:
         self._recent.clear()
-        self.variants.close()
+        self.geometries.close()
 
-    def remembered(self, form: Form) -> HttpPolicy | None:
+    def get_cached(self, geometry: RequestGeometry) -> HttpPolicy | None:
         """Never waits for one to be made."""
         with self._lock:
-            if form in self._recent:
-                self._recent.move_to_end(form)
-            return self._recent.get(form)
+            if geometry in self._recent:
+                self._recent.move_to_end(geometry)
+            return self._recent.get(geometry)
 
-    def _make(self, form: Form) -> HttpPolicy:
+    def _make(self, geometry: RequestGeometry) -> HttpPolicy:
         from evenstep_engines.memory import DoesNotFit
 
-        size = f"{form.width}x{form.height}{'+state' * form.has_state}"
+        size = f"{geometry.width}x{geometry.height}{'+state' * geometry.has_state}"
         try:
-            settings = self.settings.of(form)
+            settings = self.settings.of(geometry)
             if settings.domain_id >= (domains := self._main.checkpoint.config.num_embodiment_domains):
-                raise InvalidInput("domain_name", f"got {form.domain!r}, and the checkpoint has {domains} domains")
-            loaded, runner = self.variants.make(settings)
+                raise InvalidInput("domain_name", f"got {geometry.domain!r}, and the checkpoint has {domains} domains")
+            loaded, runner = self.geometries.make(settings)
         except SettingsError as error:
-            raise InvalidInput("image_size", f"cannot serve a picture of {size}: {error}") from None
+            raise InvalidInput("image_size", f"cannot serve an image of {size}: {error}") from None
         except DoesNotFit as error:
             raise InvalidInput("image_size", f"no engine was built for {size}, and on eager torch {error}") from None
         if runner is None:
-            logger.info("HTTP pictures of %s run on eager torch; --http-sizes builds engines for them", size)
+            logger.info("HTTP images of %s run on eager torch; --http-sizes builds engines for them", size)
         estimates = None
         if runner is not self._main.graphs:
             estimates = Estimates(runner.warmup_seconds, timer=runner.timer) if runner else Estimates({})

@@ -83,7 +83,7 @@ class Loader:
         if world is not None:
             self._metrics.describe_world(world)
         if http is not None:
-            self._metrics.describe_http(http.variants.failed_graphs)
+            self._metrics.describe_http(http.geometries.failed_graphs)
         main, options = policy or world, self._service.options
         assert main is not None
         name, revision = main.checkpoint.origin, main.checkpoint.revision or "none"
@@ -113,7 +113,7 @@ class Loader:
         observer = CountingObserver(self._metrics, display)
         if self._http.http_port is None:
             return *self._load_models(source, observer), None
-        from evenstep_engines.loading.policy_geometries import Variants
+        from evenstep_engines.loading.policy_geometries import PolicyGeometries
 
         checkpoint, on_limit = source.open(), self._service.options.on_limit
         settings = HttpSettings(checkpoint, source.settings)
@@ -127,9 +127,9 @@ class Loader:
         assert policy is not None
         with ExitStack() as on_failure:
             on_failure.callback(ServedModel(policy, world).close)
-            variants = Variants(policy, source.options, planned, observer, self._on_device)
+            geometries = PolicyGeometries(policy, source.options, planned, observer, self._on_device)
             on_failure.pop_all()
-        return policy, world, HttpPolicies(settings, policy, variants)
+        return policy, world, HttpPolicies(settings, policy, geometries)
 
     def _load_models(
         self, source: PolicySource, observer: Observer

@@ -24,7 +24,7 @@ class ServedModel:
     world: "LoadedWorld | None"
     robot: RobotSpec | None = None  # the policy's, with the limits in effect in its columns
     http: HttpPolicies | None = None
-    is_eager: bool = False  # a size of picture that has no engine
+    is_eager: bool = False  # a size of image that has no engine
     in_flight: int = 0  # requests and jobs that keep it open after a hot reload
 
     def __post_init__(self) -> None:

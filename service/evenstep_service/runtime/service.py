@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from evenstep_client.protocol.labels import Labels
 from evenstep_client.protocol.messages import InputError, Reply, Request
 from evenstep_policy.errors import NonFiniteOutput
-from evenstep_policy.robots.warnings import doubts_about
+from evenstep_policy.robots.warnings import observation_warnings
 from evenstep_policy.settings import Sampling
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.errors import ServingError, describe, out_of_time, shutting_down
@@ -23,7 +23,7 @@ from evenstep_service.messages import observation_of, reply_columns
 from evenstep_service.observability.metrics import STAGES, Metrics
 from evenstep_service.observability.terminal import one_line
 from evenstep_service.runtime.action_limits import CheckedActions, check_actions
-from evenstep_service.runtime.admission import Admission, Place
+from evenstep_service.runtime.admission import Admission, QueueSlot
 from evenstep_service.runtime.allocator import return_freed_memory
 from evenstep_service.runtime.batching import ScheduledRequest, fail
 from evenstep_service.runtime.http_policies import HttpPolicies
@@ -184,12 +184,12 @@ class InferenceService:
         async def outcome(read: Read, choose: Choose | None) -> Reply | ServingError:
             call = replace(_call(read, timeout, connection), batched=True, default_sized=False, choose=choose)
             try:
-                return await self._serve(call, lambda _: nullcontext(place))
+                return await self._serve(call, lambda _: nullcontext(slot))
             except ServingError as failure:
                 return failure
 
         try:
-            async with self._admit(len(reads), size, wait=False, is_robot=False) as place:
+            async with self._admit(len(reads), size, wait=False, is_robot=False) as slot:
                 return await asyncio.gather(*starmap(outcome, zip_longest(reads, choices)))
         except ServingError as failure:
             self.metrics.count_request(failure.reason, len(reads))
@@ -225,22 +225,22 @@ class InferenceService:
             self._models.current.close()
         return idle
 
-    def _admit(self, requests: int, size: int, wait: bool, is_robot: bool) -> AbstractAsyncContextManager[Place]:
+    def _admit(self, requests: int, size: int, wait: bool, is_robot: bool) -> AbstractAsyncContextManager[QueueSlot]:
         # A small JPEG becomes a canvas and a block of noise of several megabytes.
         return self._admission.hold(requests, size + requests * self.current().policy.job_bytes, wait, is_robot)
 
-    async def _serve(self, call: _Call, admit: Callable[[bool], AbstractAsyncContextManager[Place]]) -> Reply:
+    async def _serve(self, call: _Call, admit: Callable[[bool], AbstractAsyncContextManager[QueueSlot]]) -> Reply:
         """A request's whole story."""
         claim = ExitStack()  # to be its connection's one request, given up as soon as it is known to be too large
         try:
             if call.default_sized:
                 claim.enter_context(call.connection.sending(call.stream or call))
             # Admit: take room in the queue, and hold the model that will answer.
-            async with admit(call.default_sized and not call.connection.is_crowded) as place:
+            async with admit(call.default_sized and not call.connection.is_crowded) as slot:
                 with self._models.hold() as held:
                     model = held.answering_itself() if call.choose is None else await call.choose(held)
                     # Prepare on a worker thread, and schedule: the device's thread runs its steps among others'.
-                    work, loaded = await self._compute(model, call, place, claim), model.as_policy()
+                    work, loaded = await self._compute(model, call, slot, claim), model.as_policy()
                     # Check the actions against the robot's limits, and reply.
                     checked = self._check(call, work, model)
                     video = await self._rollouts.decode(loaded, work) if work.request.return_video else None
@@ -258,19 +258,19 @@ class InferenceService:
             if call.timer is not None:
                 call.timer.cancel()
 
-    async def _compute(self, model: ServedModel, call: _Call, place: Place, claim: ExitStack) -> ScheduledRequest:
+    async def _compute(self, model: ServedModel, call: _Call, slot: QueueSlot, claim: ExitStack) -> ScheduledRequest:
         """Robots and bulk work have threads of their own, and a request's size shows only once it has been read."""
         loop = asyncio.get_running_loop()
         call.default_sized &= not model.is_eager
-        if place.is_robot and call.default_sized:
+        if slot.is_robot and call.default_sized:
             self._pool.submit(self._prepare_and_schedule, model, call, loop, True)
             try:
                 return await asyncio.wrap_future(call.result)
             except _NotARobot:
                 call.result = Future()
-        if place.is_robot:
+        if slot.is_robot:
             claim.close()
-            await self._admission.move_to_bulk(place)
+            await self._admission.move_to_bulk(slot)
         async with call.connection.preparing:
             await loop.run_in_executor(self._bulk_pool, self._prepare_and_schedule, model, call, loop, False)
         if not call.default_sized:
@@ -331,7 +331,9 @@ class InferenceService:
             call.stream,
             call.default_sized,
         )
-        work.doubts = doubts_about(observation, policy.robot.spec.cameras, policy.settings, request.stacked_frames)
+        work.warnings = observation_warnings(
+            observation, policy.robot.spec.cameras, policy.settings, request.stacked_frames
+        )
         work.seconds["prepare"] = time.monotonic() - started
         return work
 
@@ -353,7 +355,7 @@ class InferenceService:
         timings = dict.fromkeys(STAGES, 0.0) | work.seconds
         timings |= {"queue": max(0.0, total - sum(timings.values())), "total": total}
         self.metrics.count_request("OK")
-        for kind in work.doubts:
+        for kind in work.warnings:
             self.metrics.observation_warnings.labels(kind).inc()
         self.metrics.time_request(timings, work.job.prompt_tokens, work.job.prompt_cached)
         facts = {"request_id": call.request_id, "reason": "OK", "seed": chunk.seed, "timings_s": timings}
@@ -373,7 +375,7 @@ class InferenceService:
             request_id=call.request_id,
             violations=violations,
             clamped=clamped,
-            warnings=(*chunk.warnings, *work.doubts.values()),
+            warnings=(*chunk.warnings, *work.warnings.values()),
         )
         self._record(call, work, model, reply, timings)
         return reply

@@ -60,7 +60,7 @@ def _check_same_units(kind: str, labels: list[str], old: Normalization, new: Nor
 
 def _seen_by_robots(settings: PolicySettings) -> dict[str, Any]:
     seen = {name: getattr(settings, name) for name in _FIXED_WHILE_SERVING}
-    if settings.robot is not None:  # DROID's picture size is a setting like any other
+    if settings.robot is not None:  # DROID's image size is a setting like any other
         cameras = settings.robot.cameras
         seen |= {f"cameras.{name}": getattr(cameras, name) for name in ("rows", "view_size", "picture_size", "turn")}
     robot = settings.spec

@@ -78,7 +78,7 @@ class WorldJob:
         progress: "Progress",
         consume: Callable[[Iterator[Generation]], None],
     ) -> None:
-        """`consume` is called on the job's thread, and the job goes on as fast as it takes stretches."""
+        """`consume` is called on the job's thread, and the job goes on as fast as it takes segments."""
 
         def on_wait(needed: float, spare: float) -> None:
             cause = f"a pass may take {needed:.2g} s, and the robots being served can spare {max(spare, 0):.2g} s"
@@ -95,8 +95,8 @@ class WorldJob:
             turns.stop()
 
         def work() -> None:
-            with closing(self.stretches(request_id, turns.take, on_progress)) as stretches:
-                consume(stretches)
+            with closing(self.segments(request_id, turns.take, on_progress)) as segments:
+                consume(segments)
 
         seconds = None if self._may_delay_robots else self._longest_pass(service.loaded_policy)
         turns = JobTurns(service.scheduler, self._engine, service.no_robot_waits, seconds, on_wait)
@@ -112,10 +112,10 @@ class WorldJob:
         tokens = max(sum(count for _, count in layout) for layout in layouts)
         return seconds * max(1.0, tokens / sum(count for _, count in loaded.policy.layout.tokens)) ** 2
 
-    def stretches(self, request_id: str, turn: "Turn", progress: "Progress") -> Generator[Generation, None, None]:
+    def segments(self, request_id: str, turn: "Turn", progress: "Progress") -> Generator[Generation, None, None]:
         self._check_texts()
-        with closing(self._unchecked(request_id, turn, progress)) as stretches:
-            yield from stretches if self._guardrail is None else checked(self._guardrail, stretches)
+        with closing(self._unchecked(request_id, turn, progress)) as segments:
+            yield from segments if self._guardrail is None else checked(self._guardrail, segments)
 
     def _check_texts(self) -> None:
         from evenstep_policy.world.captions import without_escapes
@@ -159,12 +159,12 @@ def _task(rpc: str, message: pb.GenerationTask, max_frames: int, check: Callable
         raise InputError("controls", "need each kind at most once")
     if unknown := UnknownFieldSet(message.options):
         raise InputError("options", f"got field {unknown[0].field_number}, which only a newer server knows")
-    picture = read_image("image", message.image)
+    image = read_image("image", message.image)
     return Task(
         prompt=message.prompt,
         seed=message.seed if message.HasField("seed") else secrets.randbits(31),
         negative_prompt=message.negative_prompt,
-        image=None if picture is None else ArrayClip(decode_image("image", picture)[None], "image"),
+        image=None if image is None else ArrayClip(decode_image("image", image)[None], "image"),
         video=_clip("video", message.video, max_frames, check),
         controls={
             each.kind: _clip(f"controls.{each.kind:.20}", each.video, max_frames, check) for each in message.controls

@@ -25,16 +25,16 @@ from evenstep_service.storage.user_files import read_bytes, read_json_object, vi
 FORMAT_VERSION = 1  # a file without "version" is version 1
 logger = logging.getLogger(__name__)
 MAX_RECORDED_SAMPLES = 64
-_PICTURE_PREFIXES = ("observation/image", "observation/wrist_image", "observation/exterior_image", "observation.image")
+_IMAGE_PREFIXES = ("observation/image", "observation/wrist_image", "observation/exterior_image", "observation.image")
 
 
 def read_observation(path: Path) -> dict[str, Any]:
-    """The dict that `PolicyClient.infer` takes, with the pictures decoded."""
+    """The dict that `PolicyClient.infer` takes, with the images decoded."""
     observation = read_json_object(path, "observation", "prompt")
     if (version := observation.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InvalidInput(str(path), f"got version {version!r:.40}, need {FORMAT_VERSION} or a newer evenstep")
     for key, value in observation.items():
-        if _is_picture(key) and isinstance(value, str):
+        if _is_image(key) and isinstance(value, str):
             # A file written on Windows separates folders with backslashes.
             file = path.parent / value.replace("\\", "/")
             try:
@@ -54,8 +54,8 @@ def read_image(key: str, path: Path) -> NDArray[Any]:
         raise InvalidInput(key, f"{path}: {error.problem}") from None
 
 
-def _is_picture(key: str) -> bool:
-    return key.startswith(_PICTURE_PREFIXES)
+def _is_image(key: str) -> bool:
+    return key.startswith(_IMAGE_PREFIXES)
 
 
 def read_calibration(path: Path, source: PolicySource | None = None) -> list[Observation]:

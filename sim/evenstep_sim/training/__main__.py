@@ -36,7 +36,7 @@ def main() -> None:
     random, started = np.random.default_rng([options.seed, 1]), time.monotonic()
     write_tokenizer(options.folder / "text_tokenizer", random)
     tokenizer = ChatTokenizer(options.folder / "text_tokenizer", MODEL.vocab_size)
-    examples = collect(track(range(options.pictures), "drawing pictures"), random)
+    examples = collect(track(range(options.pictures), "drawing images"), random)
     count = options.encoder_steps
     encoder, vae_config, latents = train_encoder(examples.canvases, track(range(count), "training the encoder"), count)
     count = options.transformer_steps

@@ -1,4 +1,4 @@
-"""Trains the VAE's encoder to reconstruct pictures. It is never told where a block is."""
+"""Trains the VAE's encoder to reconstruct images. It is never told where a block is."""
 
 import math
 from collections.abc import Iterable

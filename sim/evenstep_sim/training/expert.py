@@ -1,4 +1,4 @@
-"""Pictures of random moments, each with what a scripted expert would do for every colour."""
+"""Images of random moments, each with what a scripted expert would do for every colour."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -36,7 +36,7 @@ def collect(steps: Iterable[int], random: np.random.Generator) -> Examples:
         scene = random_scene(random, CAMERA_JITTER)
         joints, gripper = _random_pose(scene, random), float(np.clip(random.uniform(-0.3, 1.1), 0, 1))
         wrist, first, second = cameras.views(scene, joints, gripper)
-        canvases.append(robot_for(SETTINGS).picture(Observation("", None, wrist, first, second)))
+        canvases.append(robot_for(SETTINGS).image(Observation("", None, wrist, first, second)))
         rows.append([expert_rows(scene, colour, joints, gripper) for colour in COLOURS])
     actions = np.array(rows, np.float32)
     actions[..., -1] = 1 - actions[..., -1]  # 1 is open to the model

@@ -43,18 +43,18 @@ _SCALES = {
 def train_transformer(
     latents: Tensor, rows: Tensor, tokenizer: Tokenizer, steps: Iterable[int], count: int, random: np.random.Generator
 ) -> dict[str, Tensor]:
-    pictures = torch.stack([patchify(latent[:, None]) for latent in latents])
+    images = torch.stack([patchify(latent[:, None]) for latent in latents])
     tensors = {name: _initial(name, shape) for name, shape in transformer_shapes(MODEL).items()}
     matrices = {name for name in tensors if name.startswith(("layers.", "proj_in.")) and tensors[name].dim() == 2}
     learner, colours = Learner(tensors, matrices.__contains__, _RATE, count), list(COLOURS)
     for step in steps:
         sentences = [training_sentence(random, colours[index % len(colours)]) for index in range(_SENTENCES)]
         text = _read(learner, [tokenizer.encode(caption(sentence)) for sentence in [*sentences, ""]])
-        chosen, sentence = torch.randint(len(pictures), (_BATCH,)), torch.arange(_BATCH) % _SENTENCES
+        chosen, sentence = torch.randint(len(images), (_BATCH,)), torch.arange(_BATCH) % _SENTENCES
         actions = rows[chosen, sentence % len(colours)]
         sentence[torch.rand(_BATCH) < _UNPROMPTED_SHARE] = _SENTENCES
         prompts = {name: tensor[sentence] for name, tensor in text.items()}
-        learner.learn(_loss(learner, prompts, pictures[chosen], actions, step / count))
+        learner.learn(_loss(learner, prompts, images[chosen], actions, step / count))
     return learner.result()
 
 
@@ -92,8 +92,8 @@ def _read(learner: Learner, prompts: list[Tokens]) -> Tensors:
     return kv | {"valid_length": lengths}
 
 
-def _loss(learner: Learner, prompts: Tensors, pictures: Tensor, actions: Tensor, progress: float) -> Tensor:
-    seen, video_count, width = pictures.shape[1], _LAYOUT.shapes["video"][0], actions.shape[2]
+def _loss(learner: Learner, prompts: Tensors, images: Tensor, actions: Tensor, progress: float) -> Tensor:
+    seen, video_count, width = images.shape[1], _LAYOUT.shapes["video"][0], actions.shape[2]
     future_count, chunk = video_count - seen, SETTINGS.action_chunk_size
     future = seen + torch.randint(future_count, (_BATCH, _FUTURE_TOKENS))
     picked = 1 + torch.rand(_BATCH, chunk).argsort(1)[:, :_ACTION_TOKENS]
@@ -109,7 +109,7 @@ def _loss(learner: Learner, prompts: Tensors, pictures: Tensor, actions: Tensor,
     noised = torch.lerp(target, noise, sigma[:, None, None])
     feed = {
         **prompts,
-        "video": torch.cat([pictures, torch.randn(_BATCH, _FUTURE_TOKENS, pictures.shape[2])], 1),
+        "video": torch.cat([images, torch.randn(_BATCH, _FUTURE_TOKENS, images.shape[2])], 1),
         "action": F.pad(torch.cat([actions[:, :1], noised], 1), (0, MODEL.action_dim - width)),
         "noisy": _LAYOUT.noisy[kept],
         "timestep": (1000 * sigma).floor(),

@@ -1,4 +1,4 @@
-"""Reading a stretch of a long video, and files that are something between a picture and a video."""
+"""Reading a segment of a long video, and files that are something between an image and a video."""
 
 import io
 from itertools import islice
@@ -44,7 +44,7 @@ def encoded(container="mp4", codec="libx264", options=OPEN_GOP, first=0, pixels=
     ],
     ids=str,
 )
-def test_a_stretch_has_the_frames_of_the_whole_file(how):
+def test_a_segment_has_the_frames_of_the_whole_file(how):
     data = encoded(**how)
     with av.open(io.BytesIO(data)) as file:
         whole = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
@@ -66,7 +66,7 @@ def test_only_the_frames_from_the_last_keyframe_on_are_decoded():
 
 
 @pytest.mark.parametrize("video", [FileClip("video", encoded(), 8), ArrayClip(FRAMES, max_frames=8)])
-def test_the_limit_is_on_the_stretch_that_is_read(video):
+def test_the_limit_is_on_the_segment_that_is_read(video):
     assert len(list(video.frames(-8))) == len(list(islice(video.frames(20), 8))) == 8
     with pytest.raises(InputError, match="more than 8 frames"):
         list(video.frames(51))
@@ -103,7 +103,7 @@ def test_an_animation_is_refused_rather_than_read_as_its_first_frame(kind):
         task_to_proto({"controls": {"depth": Image.open(io.BytesIO(saved(kind, 3)))}})
 
 
-def test_a_jpeg_with_a_second_picture_inside_is_a_picture():
+def test_a_jpeg_with_a_second_image_inside_is_an_image():
     assert open_clip("video", saved("MPO", 2), 9, lambda: None).frame_count == 1
 
 

@@ -1,4 +1,4 @@
-"""Every ordinary form of a picture gives the same pixels, and anything that would be a guess is refused."""
+"""Every ordinary form of an image gives the same pixels, and anything that would be a guess is refused."""
 
 import io
 import struct
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from evenstep_client.protocol.images import decode_image, read_picture
+from evenstep_client.protocol.images import decode_image, read_image
 from evenstep_client.protocol.messages import InputError
 
 KEY = "observation/image"
@@ -36,7 +36,7 @@ def sideways_with_exif():
     return saved(np.ascontiguousarray(np.rot90(PIXELS)), exif=exif)
 
 
-SAME_PICTURE = {
+SAME_IMAGE = {
     "uint8": PIXELS,
     "lists": PIXELS.tolist(),
     "int64": PIXELS.astype(np.int64),
@@ -61,9 +61,9 @@ SAME_PICTURE = {
 }
 
 
-@pytest.mark.parametrize("form", SAME_PICTURE)
+@pytest.mark.parametrize("form", SAME_IMAGE)
 def test_each_form_gives_the_same_pixels(form):
-    np.testing.assert_array_equal(decode_image(KEY, SAME_PICTURE[form]), PIXELS, strict=True)
+    np.testing.assert_array_equal(decode_image(KEY, SAME_IMAGE[form]), PIXELS, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_palette_with_transparency_gives_its_colours():
 
 
 def test_a_file_stays_encoded_on_the_client():
-    assert read_picture(KEY, bytearray(saved(PIXELS))) == saved(PIXELS)
+    assert read_image(KEY, bytearray(saved(PIXELS))) == saved(PIXELS)
 
 
 REFUSED = {
@@ -143,7 +143,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("form", REFUSED)
-def test_a_doubtful_picture_is_refused_by_name(form):
+def test_a_doubtful_image_is_refused_by_name(form):
     value, message = REFUSED[form]
     with pytest.raises(InputError, match=f"^{KEY}: .*{message}"):
         decode_image(KEY, value)

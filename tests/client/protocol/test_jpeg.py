@@ -89,11 +89,11 @@ def test_a_torn_jpeg_is_refused_even_behind_a_harmless_warning(kind, tear, untid
 
 def test_zeros_in_place_of_a_packet_are_refused_wherever_they_are():
     for start in range(1000, len(PLAIN) - 1000, 500):
-        with pytest.raises(InputError, match="lacks part of its picture"):
+        with pytest.raises(InputError, match="lacks part of its image"):
             decode_image("image", PLAIN[:start] + bytes(100) + PLAIN[start + 100 :])
 
 
-def test_a_flat_picture_may_be_coded_as_zeros():
+def test_a_flat_image_may_be_coded_as_zeros():
     file = saved(Image.new("RGB", (640, 360)), optimize=True)
     assert bytes(1000) in file
     np.testing.assert_array_equal(decode_image("image", file), pillows(file))
@@ -102,5 +102,5 @@ def test_a_flat_picture_may_be_coded_as_zeros():
 def test_eight_lost_intervals_are_noticed_though_the_markers_still_count_up():
     marks = [found.start() for found in RESTART.finditer(RESTARTED)]
     torn = RESTARTED[: marks[2]] + RESTARTED[marks[10] :]
-    with pytest.raises(InputError, match="lacks part of its picture"):
+    with pytest.raises(InputError, match="lacks part of its image"):
         decode_image("image", UNTIDY["stray bytes before restarts"](torn))

@@ -1,4 +1,4 @@
-"""Pictures and state by name: LeRobot's keys and forms, and their messages."""
+"""Images and state by name: LeRobot's keys and forms, and their messages."""
 
 import io
 import re
@@ -65,7 +65,7 @@ def test_a_variation_gives_the_clean_request(change):
     assert sent(CLEAN | change) == sent(CLEAN)
 
 
-def test_named_pictures_may_travel_as_jpeg():
+def test_named_images_may_travel_as_jpeg():
     request = request_from_proto(sent(CLEAN | {FRONT: np.full((3, 16, 24), 0.5)}, jpeg_quality=95))
     assert request.images["front"].startswith(b"\xff\xd8")
     np.testing.assert_array_equal(observation_of(request).images["front"], np.full((16, 24, 3), 128))
@@ -77,7 +77,7 @@ def test_a_droid_client_may_keep_anything_under_lerobots_keys(extra):
     assert sent(droid | extra) == sent(droid)
 
 
-def test_a_tiled_picture_goes_with_a_named_state():
+def test_a_tiled_image_goes_with_a_named_state():
     request = request_from_dict(CLEAN | {IMAGE: PIXELS})
     assert (list(request.images), list(request.state)) == ([], ["state"])
 
@@ -94,7 +94,7 @@ def test_committed_actions_of_any_width_arrive(width, space):
     ("change", "problem"),
     [
         ({"task": ["a", "b"]}, "task: got list, need one string"),
-        ({FRONT: torch.stack([TENSOR, TENSOR])}, f"{FRONT}: got shape (2, 3, 16, 16), need one picture"),
+        ({FRONT: torch.stack([TENSOR, TENSOR])}, f"{FRONT}: got shape (2, 3, 16, 16), need one image"),
         ({FRONT: TENSOR * 2 - 1}, f"{FRONT}: got values from -1 to 1"),
         ({"observation.image.front": PIXELS}, "observation.images: got the name 'front' twice"),
         ({"observation.images.a\nb": PIXELS}, r"observation.images: got the name 'a\nb'"),

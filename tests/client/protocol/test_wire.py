@@ -23,14 +23,14 @@ from evenstep_client.v1 import policy_pb2 as pb
 
 NUMBERS = st.floats(allow_nan=False)
 SIZES = st.integers(1, 4)
-PICTURES = st.none() | st.binary(max_size=9) | arrays(np.uint8, st.tuples(SIZES, SIZES, st.just(3)))
+IMAGES = st.none() | st.binary(max_size=9) | arrays(np.uint8, st.tuples(SIZES, SIZES, st.just(3)))
 
 
 def history(*row_shape):
     return st.none() | arrays(np.float64, SIZES.map(lambda steps: (steps, *row_shape)), elements=NUMBERS)
 
 
-def requests(**pictures):
+def requests(**images):
     return st.builds(
         Request,
         prompt=st.text(),
@@ -43,12 +43,12 @@ def requests(**pictures):
         num_steps=st.none() | st.integers(0, 50),
         guidance=st.none() | NUMBERS,
         shift=st.none() | NUMBERS,
-        **pictures,
+        **images,
     )
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
-@given(requests(image=PICTURES) | requests(wrist_image=PICTURES, exterior_image_1=PICTURES, exterior_image_2=PICTURES))
+@given(requests(image=IMAGES) | requests(wrist_image=IMAGES, exterior_image_1=IMAGES, exterior_image_2=IMAGES))
 def test_a_request_arrives_unchanged(request_sent):
     message = pb.InferRequest.FromString(request_to_proto(request_sent).SerializeToString())
     arrived = asdict(request_from_proto(message))

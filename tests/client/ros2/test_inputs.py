@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 import pytest
 
-from evenstep_ros.images import compressed_picture, raw_picture
+from evenstep_ros.images import compressed_image, raw_image
 from evenstep_ros.inputs import BadInput, Inputs
 from tests.support.ros import image, joint_state, message
 
@@ -25,7 +25,7 @@ RGB = np.random.default_rng(0).integers(0, 256, (5, 6, 3), np.uint8)
 def test_pixels_are_those_that_opencv_reads(encoding, channels, conversion, tolerance, padding):
     pixels = np.random.default_rng(1).integers(0, 256, (20, 30, channels), np.uint8)
     expected = pixels if conversion is None else cv2.cvtColor(pixels, conversion)
-    actual = raw_picture(image(1, pixels, encoding, padding))()
+    actual = raw_image(image(1, pixels, encoding, padding))()
     assert (actual.dtype, actual.shape) == (np.uint8, expected.shape)
     assert abs(actual.astype(int) - expected).max() <= tolerance
 
@@ -35,7 +35,7 @@ def test_pixels_are_those_that_opencv_reads(encoding, channels, conversion, tole
 def test_a_bayer_pattern_is_named_from_its_first_pixel(pattern, padding):
     colour = {"r": 200, "g": 90, "b": 20}
     mosaic = np.tile(np.uint8([colour[each] for each in pattern]).reshape(2, 2), (4, 5))
-    assert (raw_picture(image(1, mosaic, f"bayer_{pattern}8", padding))() == [200, 90, 20]).all()
+    assert (raw_image(image(1, mosaic, f"bayer_{pattern}8", padding))() == [200, 90, 20]).all()
 
 
 @pytest.mark.parametrize("padding", [0, 6])
@@ -44,7 +44,7 @@ def test_planar_colours_follow_the_rows_of_brightness(encoding, red, padding):
     """By BT.601, red is Y 81, U 90 and V 240, and black 16, 128 and 128."""
     planes = np.uint8([[81, 81, 16, 16]] * 4 + [[*red, 128, 128]] * 2)
     (given := image(1, planes, encoding, padding)).height = 4
-    actual = raw_picture(given)().astype(int)
+    actual = raw_image(given)().astype(int)
     assert actual.shape == (4, 4, 3) and abs(actual - ([[255, 0, 0]] * 2 + [[0, 0, 0]] * 2)).max() <= 1
 
 
@@ -61,7 +61,7 @@ def test_planar_colours_follow_the_rows_of_brightness(encoding, red, padding):
 def test_an_image_that_would_be_a_guess_is_refused(changes):
     vars(given := image(1, RGB)).update(changes)
     with pytest.raises(ValueError, match="got"):
-        raw_picture(given)
+        raw_image(given)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_an_image_that_would_be_a_guess_is_refused(changes):
     ["jpeg", "jpg", "PNG", "", "rgb8; jpeg compressed bgr8", "bgra8; png compressed bgr8", "mono8; png compressed "],
 )
 def test_a_file_with_true_colours_is_passed_on(kind):
-    assert compressed_picture(message(1, format=kind, data=bytearray(b"file")))() == b"file"
+    assert compressed_image(message(1, format=kind, data=bytearray(b"file")))() == b"file"
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_a_file_with_true_colours_is_passed_on(kind):
 )
 def test_any_other_file_is_refused(kind):
     with pytest.raises(ValueError, match="got the format"):
-        compressed_picture(message(1, format=kind, data=b"file"))
+        compressed_image(message(1, format=kind, data=b"file"))
 
 
 def inputs_at(left=(10,), right=(10,), joints=(10,), history_s=()):
@@ -102,7 +102,7 @@ def inputs_at(left=(10,), right=(10,), joints=(10,), history_s=()):
 def test_quicker_inputs_are_taken_from_the_moment_of_the_slowest():
     moment = inputs_at([10.1], np.arange(10, 10.3, 0.03), np.arange(10, 10.3, 0.01), (0.1, 0.05)).moment(10.3)
     assert moment.seconds == pytest.approx(10.1)
-    assert {name: picture()[0, 0, 0] for name, picture in moment.pictures.items()} == {"left": 10, "right": 9}
+    assert {name: image()[0, 0, 0] for name, image in moment.images.items()} == {"left": 10, "right": 9}
     assert moment.positions.tolist() == [[0, 0], [5, -5], [10, -10]]
 
 

@@ -208,10 +208,10 @@ def test_a_policy_with_a_history_and_named_motors(tmp_path):
         assert policy.config.action_feature_names == motors
         with pytest.raises(ValueError, match="the server's order is"):
             policy_for(server, action_feature_names=motors[::-1])
-        pictures = {key: torch.rand(1, 3, 64, 96) for key in policy.config.image_features}
+        images = {key: torch.rand(1, 3, 64, 96) for key in policy.config.image_features}
         for seed, history in enumerate([[10, 10, 10], [10, 10, 20], [10, 20, 30], [20, 30, 40]]):
             states = torch.tensor(history, dtype=torch.float32)[:, None].expand(3, 14)
-            action = policy.select_action(pictures | {"observation.state": states[-1:], "task": "fold"})
+            action = policy.select_action(images | {"observation.state": states[-1:], "task": "fold"})
             with policy.config.client() as client:
-                direct = client.infer(pictures | {"observation.state": states, "task": "fold"}, seed=seed)
+                direct = client.infer(images | {"observation.state": states, "task": "fold"}, seed=seed)
             assert relative_error(action, direct["actions"][:1]) < TOLERANCE

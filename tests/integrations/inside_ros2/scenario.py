@@ -101,7 +101,7 @@ def test_nothing_moves_before_a_task_and_a_start(robot):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_an_episode_with_bgr8_pictures_and_shuffled_joints(robot, seed):
+def test_an_episode_with_bgr8_images_and_shuffled_joints(robot, seed):
     robot.begin(seed)
     print(robot.env.target, robot.tick_until(lambda: robot.success, MAX_TICKS), "ticks")
     last = robot.trajectories[-1]
@@ -122,7 +122,7 @@ def test_a_new_task_turns_the_arm_to_another_block(robot):
 def test_a_silent_camera_stops_the_commands_until_the_next_start(robot):
     get_going(robot, seed=6)
     robot.silent.add(TOPICS[1])
-    # 0.3 s for the picture to grow old, and 4 ticks of braking
+    # 0.3 s for the image to grow old, and 4 ticks of braking
     assert robot.tick_until(lambda: robot.values["state"] == "stopped") <= 5 + 4
     assert robot.status.level == DiagnosticStatus.ERROR
     assert "camera exterior_image_1_left: the newest is" in robot.status.message

@@ -15,7 +15,7 @@ from evenstep_policy.observation import Observation
 from evenstep_policy.robots.built_in import DROID
 from evenstep_policy.robots.choice import StoredRobot
 from evenstep_policy.robots.registry import robot_for
-from evenstep_policy.settings import doubts_about, resolve_settings
+from evenstep_policy.settings import resolve_settings, settings_warnings
 from tests.support.cases import CONFORMANCE, TINY_EDGE, TOLERANCE, case, relative_error
 from tests.support.robot_cases import LEROBOT_CASES, lerobot_description, lerobot_observation, two_arms
 
@@ -90,9 +90,9 @@ def test_views_are_tiled_by_name_and_turned():
     robot = robot_for(settings_of(changed("cameras.turn", {"head": "rotate180"})))
     head = VIEWS["head"].copy()
     head[0, 0] = 9
-    picture = robot.picture(replace(SEEN, images=VIEWS | {"head": head, "spare": head}))[:, :, 0]
-    assert picture.shape == (96, 96) and picture[63, 95] == 9
-    assert (picture[0, 0], picture[95, 0], picture[95, 95]) == (0, 1, 2)
+    image = robot.image(replace(SEEN, images=VIEWS | {"head": head, "spare": head}))[:, :, 0]
+    assert image.shape == (96, 96) and image[63, 95] == 9
+    assert (image[0, 0], image[95, 0], image[95, 95]) == (0, 1, 2)
 
 
 def test_state_by_column_equals_the_whole_and_units_go_both_ways():
@@ -120,7 +120,7 @@ def test_state_by_column_equals_the_whole_and_units_go_both_ways():
 def test_a_wrong_observation_is_refused_with_the_names_expected(change, message):
     robot, observation = robot_for(settings_of(two_arms())), replace(SEEN, **change)
     with pytest.raises(InvalidInput, match=f"^observation[./]{message}"):
-        robot.picture(observation), robot.clean_rows(observation)
+        robot.image(observation), robot.clean_rows(observation)
 
 
 def test_the_limits_of_motions_do_not_bound_the_state():
@@ -189,4 +189,4 @@ def test_libero_needs_its_statistics_and_takes_its_own_checkpoints_settings(tmp_
     flags = {"robot": "libero", "action_stats_path": file}
     settings = resolve_settings("edge", other, flags)
     assert (settings.action_chunk_size, settings.domain_id) == (16, 5)
-    assert doubts_about(settings, other) == ["the checkpoint names the domain droid_lerobot, and the robot libero"]
+    assert settings_warnings(settings, other) == ["the checkpoint names the domain droid_lerobot, and the robot libero"]

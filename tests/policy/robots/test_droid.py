@@ -32,12 +32,12 @@ VIEWS = Observation("", wrist_image=grey(1, 2, 4), exterior_image_1=grey(2, 2, 4
 
 
 def test_the_wrist_is_on_top_and_the_exteriors_below_in_order():
-    assert_array_equal(DROID.picture(VIEWS)[:, :, 0], [[1, 1, 1, 1], [1, 1, 1, 1], [2, 2, 4, 4]])
+    assert_array_equal(DROID.image(VIEWS)[:, :, 0], [[1, 1, 1, 1], [1, 1, 1, 1], [2, 2, 4, 4]])
 
 
 def test_resizing_truncates():
     view = np.concatenate([grey(0, 1, 4), grey(3, 1, 4)])  # the mean is 1.5
-    assert DROID.picture(replace(VIEWS, exterior_image_1=view))[2, 0, 0] == 1
+    assert DROID.image(replace(VIEWS, exterior_image_1=view))[2, 0, 0] == 1
 
 
 @pytest.mark.parametrize(
@@ -82,9 +82,9 @@ def test_motions_compose_from_the_present_pose():
         ({"image": grey(0).transpose(2, 0, 1)}, r"image: got uint8 \(3, 4, 6\), need"),
     ],
 )
-def test_bad_pictures_are_named(change, message):
+def test_bad_images_are_named(change, message):
     with pytest.raises(InvalidInput, match=f"^observation/{message}"):
-        DROID.picture(replace(VIEWS, **change))
+        DROID.image(replace(VIEWS, **change))
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_each_new_prompt_has_its_own_length_in_one_bucket_and_a_prefill(report):
 @pytest.mark.slow
 def test_the_span_holds_every_call_and_lies_inside_the_round_trip(report):
     part = report["overhead"]
-    assert part["graph_calls"] == 5 and part["request_bytes"] > 96 * 128 * 3  # the picture, and four steps
+    assert part["graph_calls"] == 5 and part["request_bytes"] > 96 * 128 * 3  # the image, and four steps
     gaps, span, round_trip = (samples(part[name]) for name in ("between_graphs", "span", "round_trip"))
     assert ((gaps > 0) & (gaps < span) & (span < round_trip)).all()
 

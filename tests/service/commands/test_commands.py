@@ -21,10 +21,10 @@ def error_line(done):
     return lines[0]
 
 
-def write_observation(folder, example, encoding="utf-8", newline="\n", picture="pictures/scene.png"):
-    (folder / "pictures").mkdir()
-    shutil.copy(example.images / "scene.png", folder / "pictures")
-    content = example.stored_observation | {"observation/image": picture, "seed": example.seed}
+def write_observation(folder, example, encoding="utf-8", newline="\n", image="images/scene.png"):
+    (folder / "images").mkdir()
+    shutil.copy(example.images / "scene.png", folder / "images")
+    content = example.stored_observation | {"observation/image": image, "seed": example.seed}
     path = folder / "observation.json"
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding, newline=newline)
     return path
@@ -80,7 +80,7 @@ def test_a_server_that_is_still_loading_stops_cleanly(number):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_observation_file_from_windows_reads_the_same(tmp_path, encoding):
     example = case("edge-small-unicode")
-    values = read_observation(write_observation(tmp_path, example, encoding, "\r\n", "pictures\\scene.png"))
+    values = read_observation(write_observation(tmp_path, example, encoding, "\r\n", "images\\scene.png"))
     assert values["prompt"] == example.observation["prompt"]
     np.testing.assert_array_equal(values["observation/image"], example.observation["observation/image"])
 

@@ -109,13 +109,13 @@ def test_saved_files_hold_the_result(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.MP4", "a.wav"]
 
 
-def test_each_output_gets_a_file_and_a_jpeg_holds_its_picture(tmp_path):
+def test_each_output_gets_a_file_and_a_jpeg_holds_its_image(tmp_path):
     joined(Generation("text_to_image", 1, 24.0, 1, "", clip(1, 40 * at), index=at) for at in range(2)).save(
         tmp_path / "a.jpg"
     )
     for at, name in enumerate(("a.jpg", "a-1.jpg")):
-        with Image.open(tmp_path / name) as picture:
-            assert picture.format == "JPEG" and np.abs(np.array(picture, int) - clip(1, 40 * at)).mean() < 6
+        with Image.open(tmp_path / name) as image:
+            assert image.format == "JPEG" and np.abs(np.array(image, int) - clip(1, 40 * at)).mean() < 6
 
 
 def test_an_output_that_is_a_folder_is_refused_before_the_work(tmp_path):
@@ -124,10 +124,10 @@ def test_an_output_that_is_a_folder_is_refused_before_the_work(tmp_path):
         pass
 
 
-def test_files_written_in_stretches_equal_those_written_at_once(tmp_path):
+def test_files_written_in_segments_equal_those_written_at_once(tmp_path):
     tone = np.float32([[0.5], [0.25]]) * np.sin(np.arange(18000, dtype=np.float32) / 20)
     empty, latents = Generation("video_with_sound", 1, 24.0, 1, "", sample_rate=48000), np.ones((2, 3, 1, 1)).cumsum(1)
-    stretches = [
+    segments = [
         replace(empty, latents=latents[:, :1], actions=np.eye(2)),
         replace(empty, sound=tone[:, :7000]),
         replace(empty, video=clip()[:1]),
@@ -135,13 +135,13 @@ def test_files_written_in_stretches_equal_those_written_at_once(tmp_path):
     ]
     paths = [tmp_path / f"a{suffix}" for suffix in (".mp4", ".wav", ".json", ".npy")]
     with Delivery({"output": paths}) as delivery:
-        for stretch in stretches:
-            delivery.take(stretch)
+        for segment in segments:
+            delivery.take(segment)
         assert not list(tmp_path.iterdir())
         kept = delivery.finish()
     assert kept.video is None and kept.actions.shape == (3, 2)
     for path in paths:
-        joined(stretches).save(whole := path.with_stem("whole"))
+        joined(segments).save(whole := path.with_stem("whole"))
         read = (lambda data: frames_of(data).tobytes()) if path.suffix == ".mp4" else bytes
         assert read(path.read_bytes()) == read(whole.read_bytes())
     with av.open(paths[0]) as file:

@@ -81,7 +81,7 @@ def test_a_server_scores_as_its_checkpoint_does(server, recorded):
     assert local["comparison"]["difference"] < 1e-5 < remote["comparison"]["difference"]
 
 
-def test_an_export_has_pictures_plots_and_text(recorded, tmp_path):
+def test_an_export_has_images_plots_and_text(recorded, tmp_path):
     (folder, reply), file = recorded, tmp_path / "view.mcap"
     assert run_here("export", folder, "--output", file, "--episode-id", 7) == (0, f"Wrote 1 request to {file}\n")
     topics = {}

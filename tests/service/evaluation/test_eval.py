@@ -17,7 +17,7 @@ from evenstep_service.evaluation.episodes.diagnosis import diagnose
 from evenstep_service.evaluation.episodes.scoring import Errors
 from evenstep_service.storage.datasets.features import Robot
 from evenstep_service.storage.datasets.lerobot import Dataset
-from evenstep_service.storage.datasets.moments import Moments, Places
+from evenstep_service.storage.datasets.moments import FrameIndices, Moments
 from tests.support.cases import ROOT, TINY_EDGE
 from tests.support.commands import json_of, run_here
 from tests.support.datasets import REACH, Episode, scripted_episode, write_dataset
@@ -70,8 +70,8 @@ def test_the_report_holds_everything_and_keeps_text_as_text(tmp_path):
 @pytest.mark.slow
 def test_a_lerobot_checkpoint_is_evaluated_in_its_own_columns(tmp_path):
     state, frames = np.tile([4.2, -61.5, 48.0, 70.3, -12.9, 22.0], (3, 1)), np.zeros((3, 32, 48, 3), np.uint8)
-    pictures = {f"observation.images.{name}": frames for name in ("front", "wrist")}
-    write_dataset(tmp_path, [Episode("lift", {"observation.state": state, "action": state + 2}, pictures)], "v2.1", 30)
+    images = {f"observation.images.{name}": frames for name in ("front", "wrist")}
+    write_dataset(tmp_path, [Episode("lift", {"observation.state": state, "action": state + 2}, images)], "v2.1", 30)
     flags = ("--checkpoint", ROBOTS / "checkpoints/tiny-lerobot-so101", "--backend", "torch", "--num-steps", 1)
     result = json_of("eval", *flags, "--dataset", tmp_path)
     assert result["hold_still_error"] == pytest.approx(2) and len(result["by_column"]) == 6
@@ -100,7 +100,7 @@ def test_errors_weigh_every_recorded_value_alike_and_ignore_a_quaternions_sign()
 
 
 def reading_policy(observations, seeds):
-    """Goes where the top left corners of its pictures say, and moves its gripper a little from where it is."""
+    """Goes where the top left corners of its images say, and moves its gripper a little from where it is."""
     chunks = []
     for index, (seen, seed) in enumerate(zip(observations, seeds, strict=True)):
         if abs(state := seen.state["state"][-1]).max() > 7:
@@ -110,27 +110,27 @@ def reading_policy(observations, seeds):
     return chunks
 
 
-def diagnosed(folder, pictures=lambda views: views, values=lambda rows: rows):
+def diagnosed(folder, images=lambda views: views, values=lambda rows: rows):
     random, episodes = np.random.default_rng(0), []
     for _ in range(8):
         views, state = random.integers(0, 256, (2, 1, 4, 4, 3), np.uint8), random.uniform(0.2, 0.6, (1, 3))
         action = np.c_[views[:, :, 0, 0, 0].T / 100, state[:, 2] + 0.3]
         rows = {"observation.state": values(state), "action": values(action)}
-        episodes.append(Episode("", rows, dict(zip(ARM.cameras, pictures(views), strict=True))))
+        episodes.append(Episode("", rows, dict(zip(ARM.cameras, images(views), strict=True))))
     with closing(Dataset(str(write_dataset(folder, episodes, videos=False)))) as dataset:
-        moments, places = Moments(dataset, ARM, None), Places(dataset.episodes)
+        moments, places = Moments(dataset, ARM, None), FrameIndices(dataset.episodes)
         return diagnose(Running("", reading_policy), moments, places, 0, Observer()).findings
 
 
 PLANTED = {
     "": {},
-    "colour_order": {"pictures": lambda views: views[..., ::-1]},
-    "camera_order": {"pictures": lambda views: views[::-1]},
-    "orientation": {"pictures": lambda views: views[:, :, ::-1]},
+    "colour_order": {"images": lambda views: views[..., ::-1]},
+    "camera_order": {"images": lambda views: views[::-1]},
+    "orientation": {"images": lambda views: views[:, :, ::-1]},
     "gripper_sense": {"values": lambda rows: rows * [1, 1, -1] + [0, 0, 1]},
     "angle_unit": {"values": lambda rows: rows * [180 / np.pi, 180 / np.pi, 1]},
     "colour_order gripper_sense": {
-        "pictures": lambda views: views[..., ::-1],
+        "images": lambda views: views[..., ::-1],
         "values": lambda rows: rows * [1, 1, -1] + [0, 0, 1],
     },
 }
@@ -149,10 +149,10 @@ def test_episodes_that_are_not_there_are_refused(episodes):
 
 @pytest.mark.slow
 def test_save_input_gives_the_canvas_the_caption_and_the_models_state(tmp_path):
-    picture = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
-    Image.fromarray(picture).save(tmp_path / "in.png")
+    image = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
+    Image.fromarray(image).save(tmp_path / "in.png")
     seen = ("--image", tmp_path / "in.png", "--prompt", "wave", "--state", "0 0 0 -2 0 2 0 0.25")
     shown = json_of("infer", *DEMO, *seen, "--save-input", tmp_path / "out.png")["input"]
-    assert np.array_equal(Image.open(tmp_path / "out.png"), picture)
+    assert np.array_equal(Image.open(tmp_path / "out.png"), image)
     assert json.loads(shown["caption"])["actions"][0]["description"] == "wave."
     assert shown["state_rows"] == [[0, 0, 0, -2, 0, 2, 0, 0.75]]

@@ -86,7 +86,7 @@ def test_other_axis_orders_are_understood_or_named(infer):
     assert_refused(infer, IMAGE, np.zeros((96, 128), np.uint8), r"\(96, 128\)")
 
 
-def test_a_picture_may_be_nested_lists(infer):
+def test_an_image_may_be_nested_lists(infer):
     assert_as_clean(infer, IMAGE, PIXELS.tolist())
 
 

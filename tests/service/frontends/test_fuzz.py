@@ -148,7 +148,7 @@ def test_any_value_under_any_key_gets_a_clean_answer(connection):
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG"])
-def test_a_damaged_picture_file_gets_a_clean_answer(connection, kind):
+def test_a_damaged_image_file_gets_a_clean_answer(connection, kind):
     @settings(seeded, max_examples=60)
     @given(damaged(encoded(kind)))
     def check(file):

@@ -17,9 +17,9 @@ pytestmark = pytest.mark.slow
 
 CAMERAS = ("head", "left_wrist", "right_wrist")
 POSE = np.array([10.0, 20, 30, 40, 50, 60, 100] * 2)
-PICTURES = np.random.default_rng(0).integers(0, 256, (3, 64, 96, 3), np.uint8)
+IMAGES = np.random.default_rng(0).integers(0, 256, (3, 64, 96, 3), np.uint8)
 SEEN = {"task": "fold it", "observation.state": POSE, "seed": 1} | {
-    f"observation.images.{name}": picture for name, picture in zip(CAMERAS, PICTURES, strict=True)
+    f"observation.images.{name}": image for name, image in zip(CAMERAS, IMAGES, strict=True)
 }
 DROID = {"prompt": "wave", "observation/joint_position": np.zeros(7), "observation/gripper_position": 0.0}
 
@@ -56,9 +56,9 @@ def test_both_ports_give_lerobots_own_answer(name, tmp_path):
     batch = {key: as_lerobot_batches_it(key, value) for key, value in given.items()}
     with serving(checkpoint, robot, tmp_path) as (client, openpi):
         results = [client.infer(batch | seed), openpi().infer(given | seed)]
-        if name == "lerobot-one-camera-fractional-rate":  # it takes a picture of any shape, and needs no state
+        if name == "lerobot-one-camera-fractional-rate":  # it takes an image of any shape, and needs no state
             with pytest.raises(RuntimeError, match="observation/joint_position: got DROID's state"):
-                openpi().infer(DROID | {"observation/image": PICTURES[0]})
+                openpi().infer(DROID | {"observation/image": IMAGES[0]})
     for result in results:
         assert result["actions"].shape == np.shape(expected["actions"])
         assert relative_error(result["actions"], expected["actions"]) <= TOLERANCE
@@ -82,8 +82,8 @@ def test_a_client_configures_itself_from_the_description(clients):
     client, _ = clients
     robot = client.info()["robot"]
     own = {"prompt": "fold it", "seed": 1}
-    for camera, picture in zip(robot["cameras"], PICTURES, strict=True):
-        own[f"observation.image.{camera['name']}"] = picture
+    for camera, image in zip(robot["cameras"], IMAGES, strict=True):
+        own[f"observation.image.{camera['name']}"] = image
     for column in robot["columns"]:
         own[f"observation.state.{column['name']}"] = POSE[column["start"] :][: column["width"]]
     result = client.infer(own)
@@ -102,7 +102,7 @@ def test_a_reply_begins_with_wide_committed_actions(clients):
     ("change", "key", "field", "problem"),
     [
         (
-            {"observation.images.head": None, "observation.images.top": PICTURES[0]},
+            {"observation.images.head": None, "observation.images.top": IMAGES[0]},
             "observation.images.head",
             "observation.images[name=head]",
             "has the cameras head, left_wrist, right_wrist",

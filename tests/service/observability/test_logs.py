@@ -14,7 +14,7 @@ from tests.support.server import QUICK_TORCH, Server, run_evenstep
 
 pytestmark = pytest.mark.slow
 
-SMALL_PICTURES = ["--resolution", "128x96", "--image-height", 96, "--image-width", 128]
+SMALL_IMAGES = ["--resolution", "128x96", "--image-height", 96, "--image-width", 128]
 OBSERVATION = {
     "prompt": "lift the cup",
     "observation/image": np.zeros((96, 128, 3), np.uint8),
@@ -43,7 +43,7 @@ def entries(log):
 
 
 def test_a_request_is_found_by_the_id_in_its_reply():
-    flags = "--checkpoint", TINY_EDGE, *QUICK_TORCH, *SMALL_PICTURES, "--log-format", "json"
+    flags = "--checkpoint", TINY_EDGE, *QUICK_TORCH, *SMALL_IMAGES, "--log-format", "json"
     variables = {"EVENSTEP_LOG_LEVEL": "DEBUG", "EVENSTEP_TOKEN": "a-secret"}
     with Server(*flags, env=variables, wait_ready=False) as server:
         server.wait_for_log('"message": "ready"')

@@ -56,8 +56,8 @@ def test_ten_times_the_frames_hold_no_more_memory(world, rpc, tmp_path):
         tracemalloc.start()
         try:
             with Delivery({"output": tmp_path / name}) as delivery:
-                for stretch in WorldJob(rpc, task, world, OPTIONS, None).stretches("", run_here, lambda *_: None):
-                    delivery.take(stretch)
+                for segment in WorldJob(rpc, task, world, OPTIONS, None).segments("", run_here, lambda *_: None):
+                    delivery.take(segment)
                     most = max(most, held_bytes())
                 delivery.finish()
         finally:

@@ -182,7 +182,7 @@ async def test_bulk_work_that_fills_the_queue_leaves_room_for_robots_and_for_not
 @pytest.mark.parametrize(
     "large",
     [{"num_steps": 100}, {"guidance": 3.0}, {"image": photo()}, {"prompt": "bulk" * 3000}],
-    ids=["steps", "guidance", "picture", "prompt"],
+    ids=["steps", "guidance", "image", "prompt"],
 )
 @in_loop
 async def test_a_robot_waits_for_one_step_of_a_large_request_however_urgent_that_is(large):
@@ -214,7 +214,7 @@ async def test_many_calls_on_one_connection_are_bulk_work():
 
 
 @in_loop
-async def test_large_pictures_are_decoded_apart_from_a_robots():
+async def test_large_images_are_decoded_apart_from_a_robots():
     async with running() as rig:
         prepare, held, decoded = rig.policy.prepare, [], threading.Event()
 

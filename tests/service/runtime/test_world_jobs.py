@@ -84,13 +84,13 @@ def test_progress_comes_first_and_then_the_result_in_pieces(server):
     assert (len(first.piece.data), len(second.piece.data)) == (2**20, 9 * 192 * 320 * 3 - 2**20)
 
 
-def test_stretches_and_files_hold_what_comes_whole(server, client, tmp_path):
+def test_segments_and_files_hold_what_comes_whole(server, client, tmp_path):
     options = {"seed": 1, "num_outputs": 2, **QUICK}
-    whole, stretches = client.generate("fine", **options), []
+    whole, segments = client.generate("fine", **options), []
 
     async def streamed():
-        async def on_stretch(stretch):
-            stretches.append(stretch)
+        async def on_stretch(segment):
+            segments.append(segment)
 
         async with AsyncPolicyClient(server.grpc_address, token=TOKEN) as other:
             return await other.generate("fine", on_stretch=on_stretch, output=tmp_path / "a.mp4", **options)
@@ -99,14 +99,14 @@ def test_stretches_and_files_hold_what_comes_whole(server, client, tmp_path):
     assert (result.video, result.forward_passes, whole.forward_passes, len(result.outputs)) == (None, 4, 4, 2)
     assert not np.array_equal(*(each.video for each in whole.outputs))
     whole.save(tmp_path / "b.mp4")
-    for each, output, name in zip(joined(stretches).outputs, whole.outputs, ("{}.mp4", "{}-1.mp4"), strict=True):
+    for each, output, name in zip(joined(segments).outputs, whole.outputs, ("{}.mp4", "{}-1.mp4"), strict=True):
         assert np.array_equal(each.video, output.video)
         assert (tmp_path / name.format("a")).read_bytes() == (tmp_path / name.format("b")).read_bytes()
 
 
 def test_a_job_that_fails_halfway_leaves_no_file_and_an_earlier_one_whole(client, tmp_path):
-    def on_stretch(stretch):
-        if stretch.index:
+    def on_stretch(segment):
+        if segment.index:
             raise InterruptedError
 
     (earlier := tmp_path / "a.mp4").write_bytes(b"earlier")

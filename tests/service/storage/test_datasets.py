@@ -18,7 +18,7 @@ from evenstep_service.runtime.loader import calibration_of
 from evenstep_service.storage.datasets.features import Robot
 from evenstep_service.storage.datasets.files import DatasetError
 from evenstep_service.storage.datasets.lerobot import Dataset
-from evenstep_service.storage.datasets.moments import Moments, Places
+from evenstep_service.storage.datasets.moments import FrameIndices, Moments
 from evenstep_sim import DEMO_CHECKPOINT
 from tests.support.datasets import REACH, Episode, write_dataset
 from tests.support.hub import Hub, Repository
@@ -29,7 +29,7 @@ FRONT, WRIST = "observation.images.front", "observation.images.wrist"
 
 
 def episode(number, frames=9):
-    """Every value and every picture says which episode and frame it is of."""
+    """Every value and every image says which episode and frame it is of."""
     ticks = 10 * number + np.arange(frames)
     state = ticks[:, None] + np.array([0, 0.25, 0.5])
     grey = np.broadcast_to((20 + 8 * ticks).astype(np.uint8)[:, None, None, None], (frames, 32, 48, 3))
@@ -40,7 +40,7 @@ def episode(number, frames=9):
 
 def read(folder, robot=ARM, features=None, **places):
     with closing(Dataset(str(folder))) as dataset:
-        return list(Moments(dataset, robot, features).read(Places(dataset.episodes, **places)))
+        return list(Moments(dataset, robot, features).read(FrameIndices(dataset.episodes, **places)))
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def folder(tmp_path):
 @pytest.mark.parametrize("stride", [1, 4])
 @pytest.mark.parametrize("videos", [True, False])
 @pytest.mark.parametrize("version", ["v3.0", "v2.1"])
-def test_each_moment_has_its_own_pictures_state_and_actions(tmp_path, version, videos, stride):
+def test_each_moment_has_its_own_images_state_and_actions(tmp_path, version, videos, stride):
     moments = read(write_dataset(tmp_path, [episode(n) for n in range(3)], version, videos=videos), stride=stride)
     places = [(number, frame) for number in range(3) for frame in range(0, 9, stride)]
     for moment, (number, frame) in zip(moments, places, strict=True):
@@ -81,7 +81,7 @@ def test_features_with_other_names_are_listed_and_can_be_paired(tmp_path):
     state, action = one.values.values()
     values = {"qpos": state[:, :2], "hand": state[:, 2:], "action.joints": action[:, :2], "grip": action[:, 2:]}
     write_dataset(
-        tmp_path, [Episode("", values, {"observation.images.top": one.pictures[FRONT], WRIST: one.pictures[WRIST]})]
+        tmp_path, [Episode("", values, {"observation.images.top": one.images[FRONT], WRIST: one.images[WRIST]})]
     )
     with pytest.raises(DatasetError) as raised:
         read(tmp_path)
@@ -124,7 +124,7 @@ def test_wrong_widths_nan_and_short_videos_are_named(tmp_path):
     changes = {
         "action has width 2, and action needs 3": {"values": one.values | {"action": np.zeros((9, 2))}},
         "action of episode 0 is empty, NaN": {"values": one.values | {"action": np.full((9, 3), np.nan)}},
-        "has no frame at 0.333 s": {"pictures": {key: frames[:5] for key, frames in one.pictures.items()}},
+        "has no frame at 0.333 s": {"images": {key: frames[:5] for key, frames in one.images.items()}},
     }
     for number, (message, change) in enumerate(changes.items()):
         with pytest.raises(DatasetError, match=message):
@@ -166,7 +166,7 @@ def test_a_hub_dataset_downloads_only_what_is_read(tmp_path):
     repository.push({str(each.relative_to(folder)): each.read_bytes() for each in folder.rglob("*") if each.is_file()})
     code = (
         "from evenstep_service.storage.datasets.lerobot import Dataset; d = Dataset('some-lab/arm'); e = d.episodes[1];"
-        f"print(d.values(e, ['action'])['action'][0, 0], d.picture(e, {FRONT!r}, 0, 0).shape)"
+        f"print(d.values(e, ['action'])['action'][0, 0], d.image(e, {FRONT!r}, 0, 0).shape)"
     )
     with Hub() as hub:
         hub.repositories["some-lab/arm"] = repository

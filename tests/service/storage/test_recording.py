@@ -31,7 +31,7 @@ from evenstep_service.observability.metrics import Metrics
 from evenstep_service.runtime.service import InferenceService
 from evenstep_service.storage.observations import MAX_RECORDED_SAMPLES, read_calibration
 from evenstep_service.storage.recording import recorder
-from evenstep_service.storage.recording.files import NoRoom, RotatingFiles
+from evenstep_service.storage.recording.files import OverSizeCap, RotatingFiles
 from evenstep_service.storage.recording.reading import Recording, open_recordings
 from tests.support.cases import TINY_EDGE
 from tests.support.server import QUICK_TORCH, Server
@@ -45,8 +45,8 @@ POLICY = RecordedPolicy(info={"policy_fingerprint": "f"})
 
 
 def observation(index):
-    picture = np.random.default_rng(index).integers(0, 256, (48, 64, 3), np.uint8)
-    return {"prompt": f"lift block {index}", IMAGE: picture, JOINTS: np.array(POSE), GRIPPER: 0.25}
+    image = np.random.default_rng(index).integers(0, 256, (48, 64, 3), np.uint8)
+    return {"prompt": f"lift block {index}", IMAGE: image, JOINTS: np.array(POSE), GRIPPER: 0.25}
 
 
 def wait_for_count(server, name, count):
@@ -210,8 +210,8 @@ def test_a_newer_or_foreign_file_is_refused(tmp_path, name, words):
 
 
 def write(files, index, size=20_000):
-    picture = {"encoded": np.random.default_rng(index).bytes(size)}
-    record = RecordedRequest(policy_fingerprint="f", seed=index, request={"observation": {"composite_image": picture}})
+    image = {"encoded": np.random.default_rng(index).bytes(size)}
+    record = RecordedRequest(policy_fingerprint="f", seed=index, request={"observation": {"composite_image": image}})
     files.write(POLICY, record.SerializeToString(), index, index)
 
 
@@ -225,7 +225,7 @@ def test_the_cap_deletes_only_the_oldest_finished_recordings(tmp_path):
     for index in range(150):
         write(busy, index)
         assert sum(path.stat().st_size for path in tmp_path.glob("evenstep-*")) <= MIB
-    with pytest.raises(NoRoom):
+    with pytest.raises(OverSizeCap):
         write(busy, 150, size=MIB)
     idle.close()
     busy.close()

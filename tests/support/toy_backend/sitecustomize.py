@@ -35,7 +35,7 @@ class ToyBackend:
 
 
 class TwoStepBackend(ToyBackend):
-    def variant(self, version):
+    def for_version(self, version):
         return self
 
     def export(self, spec, folder):

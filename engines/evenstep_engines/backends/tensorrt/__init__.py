@@ -9,7 +9,7 @@ from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, Engine, GraphSpec
 from evenstep_engines.backends.tensorrt.bindings import TensorRTError, find_bindings, tensorrt_package
 from evenstep_engines.backends.tensorrt.builder import MIN_WORKSPACE_BYTES, build_engine
-from evenstep_engines.backends.tensorrt.layouts import tensorrt_form
+from evenstep_engines.backends.tensorrt.layouts import tensorrt_layout
 from evenstep_engines.backends.tensorrt.runner import TensorRTEngine
 from evenstep_engines.options import PLAIN_MARK
 from evenstep_policy.model import fp8
@@ -32,7 +32,7 @@ class TensorRTBackend(Backend):
     def version(self) -> str:
         return f"{find_bindings().version}, build revision {_BUILD_REVISION}" + PLAIN_MARK * self._plain
 
-    def variant(self, version: str) -> "TensorRTBackend":
+    def for_version(self, version: str) -> "TensorRTBackend":
         """The one of the two that an identity with this backend_version asks for."""
         return TensorRTBackend(plain=version.endswith(PLAIN_MARK))
 
@@ -65,7 +65,7 @@ class TensorRTBackend(Backend):
             raise TensorRTError(f"{bindings.version} needs a GPU to build; tensorrt-rtx builds without one")
         (folder / _EXPORT_FOLDER).mkdir()
         opset = onnx_export.PLAIN_OPSET if self._plain else onnx_export.OPSET
-        onnx_export.export_onnx(spec, folder / _EXPORT_FOLDER, opset=opset, form=tensorrt_form(spec.kernels))
+        onnx_export.export_onnx(spec, folder / _EXPORT_FOLDER, opset=opset, layout=tensorrt_layout(spec.kernels))
 
     def compile(self, spec: GraphSpec, folder: Path, cache_folder: Path | None = None) -> None:
         """Turns the export in `folder` into the engine. Kernel timings are kept in `cache_folder`."""

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from evenstep_engines.kernel_names import FP8_ATTENTION, Kernels, attention_in
 from evenstep_policy.model import fp8
-from evenstep_policy.model.token_major import Form, masked_attention
+from evenstep_policy.model.token_major import KernelLayout, masked_attention
 
 _SOFTMAX_SCALE = np.array([2.0**-8], np.float32)  # TensorRT reads it during the build, so it must stay alive
 
 
-def tensorrt_form(kernels: Kernels) -> Form | None:
+def tensorrt_layout(kernels: Kernels) -> KernelLayout | None:
     """None for the stock block."""
     if (name := attention_in(kernels)) is None:
         return None
     attend = masked_attention if name == "masked" else _attend_in_fp8 if FP8_ATTENTION in kernels else _attend_by_length
-    return Form(attend, folded=name == "folded")
+    return KernelLayout(attend, folded=name == "folded")
 
 
 def round_attention_weights(trt: Any, network: Any) -> None:

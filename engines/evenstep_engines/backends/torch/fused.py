@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.torch import operations
-from evenstep_engines.backends.torch.layouts import Forward, torch_form
+from evenstep_engines.backends.torch.layouts import Forward, torch_layout
 from evenstep_engines.kernel_names import FAST_ACCUMULATION
 from evenstep_policy.graphs import Tensors
 from evenstep_policy.model.encoder import SMALLEST_SQUARES, Resnet
 from evenstep_policy.model.fp8 import accumulate_fast
 from evenstep_policy.model.layers import Linear, additive_mask
-from evenstep_policy.model.token_major import Form, with_columns_by_group
+from evenstep_policy.model.token_major import KernelLayout, with_columns_by_group
 from evenstep_policy.model.variants import ScoringTower, TrimmedTower
 
 
@@ -35,7 +35,7 @@ def fused(spec: GraphSpec, module: Any) -> Forward:
             _reorder_out(layer, tower.source, index)
     if FAST_ACCUMULATION in spec.kernels:
         accumulate_fast(tower)
-    return partial(_denoise, module, tower, torch_form(spec.kernels), "fused-up" in spec.kernels)
+    return partial(_denoise, module, tower, torch_layout(spec.kernels), "fused-up" in spec.kernels)
 
 
 class _Stream:
@@ -76,12 +76,12 @@ def _product(x: Tensor, linear: Any) -> Tensor:
     return linear(x) if isinstance(linear, Linear) else linear.product(x)
 
 
-def _denoise(module: Any, tower: Any, form: Form, fused_up: bool, feed: Tensors) -> Tensors:
+def _denoise(module: Any, tower: Any, layout: KernelLayout, fused_up: bool, feed: Tensors) -> Tensors:
     state, config = module.enter(feed), tower.config
     stream, groups = _Stream(state.pop("x")), config.num_attention_heads // config.num_key_value_heads
     tables = feed["rope_cos"].contiguous(), feed["rope_sin"].contiguous()
     capacity, keys_seen = feed["keys"].shape[3], state["mask"].shape[3]  # fewer than all, with several controls
-    key_count, seen = stream.x.shape[1] + capacity + -keys_seen % form.key_alignment, keys_seen - capacity
+    key_count, seen = stream.x.shape[1] + capacity + -keys_seen % layout.key_alignment, keys_seen - capacity
     lengths = (feed["valid_length"].clamp(0, capacity) + seen).int()
     for index, layer in enumerate(tower.layers):
         queries, keys, values = operations.heads(
@@ -96,9 +96,9 @@ def _denoise(module: Any, tower: Any, form: Form, fused_up: bool, feed: Tensors)
         if isinstance(module, TrimmedTower) and index == len(tower.layers) - 1:
             stream, queries = _Stream(stream.x[:, -module.action_rows :]), queries[:, -module.action_rows :]
         if "control_weights" in feed:
-            mixed = _attend_by_control(form, queries, keys, values, lengths, feed["control_weights"])
+            mixed = _attend_by_control(layout, queries, keys, values, lengths, feed["control_weights"])
         else:
-            mixed = _attend(form, queries, keys, values, lengths, seen)
+            mixed = _attend(layout, queries, keys, values, lengths, seen)
         del queries, keys, values  # before the MLP, where memory peaks
         if not isinstance(layer.folded_out, Linear):
             mixed = operations.activation(mixed, "none", layer.folded_out.input_scale)
@@ -115,13 +115,15 @@ def _score(scorer: Any, queries: Tensor, keys: Tensor, lengths: Tensor) -> Tenso
     return scorer.score(scorer.paid(asking, keys.transpose(1, 2), mask, after=keys.shape[1] - queries.shape[1]))
 
 
-def _attend(form: Form, queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, tokens: int) -> Tensor:
-    mixed = form.attend(queries.flatten(1, 2).contiguous(), keys, values, lengths, tokens)
+def _attend(
+    layout: KernelLayout, queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, tokens: int
+) -> Tensor:
+    mixed = layout.attend(queries.flatten(1, 2).contiguous(), keys, values, lengths, tokens)
     return mixed.to(keys.dtype).contiguous().view(*queries.shape[:2], -1)
 
 
 def _attend_by_control(
-    form: Form, queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, weights: Tensor
+    layout: KernelLayout, queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, weights: Tensor
 ) -> Tensor:
     """Each control attends together with the target, whose results are mixed by `weights` [B, controls]."""
     size = queries.shape[1] // (weights.shape[1] + 1)
@@ -129,7 +131,7 @@ def _attend_by_control(
     for index in range(weights.shape[1]):
         own = slice(index * size, (index + 1) * size)
         heads = [torch.cat([x[:, own], x[:, weights.shape[1] * size :]], 1) for x in (queries, keys, values)]
-        mixed[:, own], share = _attend(form, heads[0], heads[1], heads[2], lengths, 2 * size).chunk(2, 1)
+        mixed[:, own], share = _attend(layout, heads[0], heads[1], heads[2], lengths, 2 * size).chunk(2, 1)
         target = target + share * weights[:, index, None, None]
         del heads, share
     mixed[:, -size:] = target

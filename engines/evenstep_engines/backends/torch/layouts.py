@@ -15,7 +15,7 @@ from evenstep_engines.backends.torch import attention
 from evenstep_engines.kernel_names import FP8_ATTENTION, Kernels, attention_in
 from evenstep_policy.graphs import Tensors
 from evenstep_policy.model.layers import HIDDEN_LOGIT, folded_attention
-from evenstep_policy.model.token_major import Form, reform
+from evenstep_policy.model.token_major import KernelLayout, apply_layout
 
 Forward = Callable[[Tensors], Tensors]
 
@@ -33,14 +33,14 @@ def gpu_module(spec: GraphSpec, device: torch.device, loaded: Loaded | None = No
 def with_its_kernels(spec: GraphSpec, module: nn.Module) -> nn.Module:
     """For the CPU, where a named attention shows what it does to the numbers. Changes `module` in place."""
     if attention_in(spec.kernels):
-        reform(module, torch_form(spec.kernels))
+        apply_layout(module, torch_layout(spec.kernels))
     return module
 
 
-def torch_form(kernels: Kernels) -> Form:
+def torch_layout(kernels: Kernels) -> KernelLayout:
     name = attention_in(kernels) or "masked"
     attend = attention.flash3_in_fp8 if FP8_ATTENTION in kernels else getattr(attention, name)
-    return Form(attend, key_alignment=attention.KEY_ALIGNMENT if name == "masked" else 1)
+    return KernelLayout(attend, key_alignment=attention.KEY_ALIGNMENT if name == "masked" else 1)
 
 
 def aligned_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:

@@ -40,9 +40,9 @@ VIEWS = {
 
 
 def settle(task: Task, model: WorldModel, defaults: Settings = DEFAULTS) -> Settings:
-    """The size is that of the picture on its canvas, and `frames` is a chunk's length."""
+    """The size is that of the image on its canvas, and `frames` is a chunk's length."""
     if task.image is None and task.video is None:
-        raise InvalidInput("image", "missing; need the picture that the actions start from, or a video that has it")
+        raise InvalidInput("image", "missing; need the image that the actions start from, or a video that has it")
     # A plan in the robot's units has the robot's rate, and labels have their video's.
     robot = robot_defaults(task, model) if task.options.get("robot_units") else {}
     defaults = replace(at_rate_of(task.video, defaults), **robot)

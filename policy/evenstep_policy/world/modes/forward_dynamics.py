@@ -33,16 +33,16 @@ def generate(task: Task, run: Run) -> Iterator[Output]:
     settings, plan = run.settings, to_model(task, run.model, task.actions)
     # A generated frame has been cut to multiples of 16, and must not be stretched back.
     canvas = replace(dynamics.canvas_of(task, settings), content_height=settings.height, content_width=settings.width)
-    picture = dynamics.first_frame(task, settings)
+    image = dynamics.first_frame(task, settings)
     for chunk in range(settings.chunks):
         rows = plan[chunk * (settings.frames - 1) :][: settings.action_chunk_size]
         padding = (0, settings.action_chunk_size - len(rows)), (0, run.config.action_dim - settings.action_width)
         actions = torch.from_numpy(np.pad(rows, padding, "edge")).float()
-        latents = run.latents(dynamics.sample(task, run, run.video_part(run.encode(picture), [0]), actions)["video"])
+        latents = run.latents(dynamics.sample(task, run, run.video_part(run.encode(image), [0]), actions)["video"])
         yield Output(latents=latents.numpy())
         for pixels in decoded(run, latents, range(chunk > 0, len(rows) + settings.action_offset)):
             frames = to_frames(pixels)
-            picture = canvas.paint(frames[-1])[None]  # a copy, before a guardrail retouches it
+            image = canvas.paint(frames[-1])[None]  # a copy, before a guardrail retouches it
             yield Output(frames)
 
 

@@ -1,4 +1,4 @@
-"""The first latent frame is the picture, scaled and cut to its centre."""
+"""The first latent frame is the image, scaled and cut to its centre."""
 
 from evenstep_policy.world.frames import read_frames
 from evenstep_policy.world.modes.base import CLIP_OPTIONS, Mode, render

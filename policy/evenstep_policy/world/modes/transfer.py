@@ -23,7 +23,7 @@ from evenstep_policy.world.frames import (
     in_chunks,
     latent_count,
     read_bouncing,
-    stretch_length,
+    segment_length,
     whole_latents,
 )
 from evenstep_policy.world.geometries import JobGeometry
@@ -136,11 +136,11 @@ def _sources(task: Task) -> dict[str, Clip]:
 
 
 def _total_frames(task: Task, settings: Settings) -> int:
-    """As many as the longest control has. Pictures alone are held for as many as the task asks."""
+    """As many as the longest control has. Images alone are held for as many as the task asks."""
     clips = _sources(task).values()
     if all(clip.frame_count == 1 for clip in clips):
         return int(task.options.get("frames", 1))
-    return max(stretch_length(clip, task, settings) for clip in clips)
+    return max(segment_length(clip, task, settings) for clip in clips)
 
 
 def _weights(task: Task) -> tuple[float, ...]:

@@ -83,7 +83,7 @@ def generate(
         str | None, option("guardrail", f"Without --server: {GUARDRAIL_CHOICES}. Default: none.")
     ] = None,
 ) -> None:
-    """Generate a picture, a video or sound, or try, find or predict actions, with a checkpoint or a server."""
+    """Generate an image, a video or sound, or try, find or predict actions, with a checkpoint or a server."""
     flags = dict(locals())
     from evenstep_client import PolicyError
     from evenstep_client.protocol.messages import InputError

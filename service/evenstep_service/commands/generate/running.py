@@ -40,10 +40,10 @@ def run_alone(
         engines = replace(engines, backend="torch")
     with closing(load_world(source.open(), engines, sizes.planned(), None, display, warm=False)) as world:
         accepted = WorldJob(job.rpc, task, world, options, checker)
-        stretches = accepted.stretches(secrets.token_hex(8), run_here, display.progress)
-        with closing(stretches), _writing(job), Delivery(job.options) as delivery:
-            for stretch in stretches:
-                delivery.take(stretch)
+        segments = accepted.segments(secrets.token_hex(8), run_here, display.progress)
+        with closing(segments), _writing(job), Delivery(job.options) as delivery:
+            for segment in segments:
+                delivery.take(segment)
             return delivery.finish()
 
 

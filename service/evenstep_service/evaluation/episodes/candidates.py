@@ -117,7 +117,7 @@ class ServerCandidate:
 
     def _predict(self, client: PolicyClient, observations: Sequence[Observation], seeds: Sequence[int]) -> list[Array]:
         requests = [_as_request(each) | {"seed": seed} for each, seed in zip(observations, seeds, strict=True)]
-        largest = max(sum(picture.nbytes for picture in each.images.values()) for each in observations)
+        largest = max(sum(image.nbytes for image in each.images.values()) for each in observations)
         step, chunks = max(1, MAX_MESSAGE_BYTES // 2 // largest), list[Array]()
         for start in range(0, len(requests), step):
             for reply in client.infer_batch(requests[start : start + step], **self._sampling):
@@ -142,5 +142,5 @@ def _column(column: Mapping[str, Any]) -> Column:
 
 
 def _as_request(observation: Observation) -> dict[str, Any]:
-    pictures = {image_key(name): picture for name, picture in observation.images.items()}
-    return {"prompt": observation.prompt} | pictures | {state_key(name): v for name, v in observation.state.items()}
+    images = {image_key(name): image for name, image in observation.images.items()}
+    return {"prompt": observation.prompt} | images | {state_key(name): v for name, v in observation.state.items()}

@@ -1,4 +1,4 @@
-"""The usual ways in which data and a policy disagree without an error, each with the change that would mend it."""
+"""The usual ways in which data and a policy disagree without an error, each with the change that would fix it."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,11 +12,11 @@ from evenstep_policy.robots.base import Array, Column
 from evenstep_service.storage.datasets.features import Robot
 from evenstep_service.storage.datasets.moments import Moment
 
-Pictures = Mapping[str, Array]
+Images = Mapping[str, Array]
 
 _SHIFTS = (-4, -2, -1, 1, 2, 4)  # frames
 _MOST_CAMERAS_TO_PERMUTE = 3  # beyond it, only pairs are swapped
-# How the dataset's pictures lie: what puts them right.
+# How the dataset's images lie: what puts them right.
 _ORIENTATIONS: dict[str, Callable[[Array], Array]] = {
     "flipped upside down": np.flipud,
     "mirrored left to right": np.fliplr,
@@ -38,18 +38,18 @@ class Rescale:
 class Mistake:
     kind: str  # stable, for programs
     description: str
-    pictures: Callable[[Pictures], Pictures] = dict
+    images: Callable[[Images], Images] = dict
     state: Rescale = field(default_factory=Rescale)
     actions: Rescale = field(default_factory=Rescale)
-    picture_shift: int = 0
+    image_shift: int = 0
     action_shift: int = 0
     other_caption: bool = False
 
-    def mend(self, moments: Iterator[Moment]) -> Iterator[Moment]:
+    def fix(self, moments: Iterator[Moment]) -> Iterator[Moment]:
         for moment in moments:
             seen = moment.observation
             state = {name: rows * self.state.scale + self.state.offset for name, rows in seen.state.items()}
-            yield replace(moment, observation=replace(seen, images=self.pictures(seen.images), state=state))
+            yield replace(moment, observation=replace(seen, images=self.images(seen.images), state=state))
 
     def in_dataset_terms(self, predicted: Array) -> Array:
         """Errors stay in the dataset's units. Otherwise reading radians as degrees would shrink any error."""
@@ -57,7 +57,7 @@ class Mistake:
 
 
 def usual_mistakes(robot: Robot, with_caption: bool) -> Iterator[Mistake]:
-    yield from _in_pictures(robot.cameras)
+    yield from _in_images(robot.cameras)
     yield from _camera_orders(robot.cameras)
     yield from _in_values(robot)
     if with_caption:
@@ -65,21 +65,21 @@ def usual_mistakes(robot: Robot, with_caption: bool) -> Iterator[Mistake]:
         yield Mistake("caption_format", advice, other_caption=True)
     for shift in _SHIFTS:
         frames = f"{abs(shift)} frame{'s' * (abs(shift) > 1)} {'late' if shift > 0 else 'early'}"
-        yield Mistake("frame_offset", f"the pictures are about {frames} for the state", picture_shift=shift)
+        yield Mistake("frame_offset", f"the images are about {frames} for the state", image_shift=shift)
         yield Mistake("frame_offset", f"the actions are about {frames} for the observations", action_shift=shift)
 
 
-def _in_pictures(cameras: Sequence[str]) -> Iterator[Mistake]:
-    groups = {"the pictures": cameras} | {f"the pictures of {name}": [name] for name in cameras if len(cameras) > 1}
+def _in_images(cameras: Sequence[str]) -> Iterator[Mistake]:
+    groups = {"the images": cameras} | {f"the images of {name}": [name] for name in cameras if len(cameras) > 1}
     for which, names in groups.items():
-        swapped = partial(_changed, names, lambda picture: picture[..., ::-1])
+        swapped = partial(_changed, names, lambda image: image[..., ::-1])
         yield Mistake("colour_order", f"{which} have red and blue swapped (BGR for RGB)", swapped)
         for how, change in _ORIENTATIONS.items():
             yield Mistake("orientation", f"{which} are {how}", partial(_changed, names, change))
 
 
-def _changed(names: Sequence[str], change: Callable[[Array], Array], pictures: Pictures) -> Pictures:
-    return {**pictures, **{name: np.ascontiguousarray(change(pictures[name])) for name in names}}
+def _changed(names: Sequence[str], change: Callable[[Array], Array], images: Images) -> Images:
+    return {**images, **{name: np.ascontiguousarray(change(images[name])) for name in names}}
 
 
 def _camera_orders(cameras: Sequence[str]) -> Iterator[Mistake]:
@@ -92,8 +92,8 @@ def _camera_orders(cameras: Sequence[str]) -> Iterator[Mistake]:
         yield Mistake("camera_order", f"the cameras are in another order: {moves}", partial(_reordered, order))
 
 
-def _reordered(order: Mapping[str, str], pictures: Pictures) -> Pictures:
-    return {name: pictures[order.get(name, name)] for name in pictures}
+def _reordered(order: Mapping[str, str], images: Images) -> Images:
+    return {name: images[order.get(name, name)] for name in images}
 
 
 def _in_values(robot: Robot) -> Iterator[Mistake]:

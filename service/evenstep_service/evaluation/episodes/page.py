@@ -1,4 +1,4 @@
-"""An evaluation as one HTML file, with its plots and pictures inside it and no script."""
+"""An evaluation as one HTML file, with its plots and images inside it and no script."""
 
 import base64
 import io
@@ -15,7 +15,7 @@ from evenstep_service.evaluation.episodes.scoring import Miss
 from evenstep_service.evaluation.episodes.summary import Summary, sections
 from evenstep_service.storage.datasets.features import Robot
 
-_PICTURE_SIZE = (480, 360)
+_IMAGE_SIZE = (480, 360)
 _MOST_VALUES_PLOTTED = 8  # of a worst moment: those with the largest errors
 _SERIES = {
     "mean_absolute_error": ("policy", "C0"),
@@ -29,7 +29,7 @@ def render(evaluation: Evaluation, summary: Summary) -> str:
     template = Environment(autoescape=True, undefined=StrictUndefined).from_string(text)
     worst = [
         entry
-        | {"pictures": {name: _jpeg(view) for name, view in miss.moment.observation.images.items()}}
+        | {"images": {name: _jpeg(view) for name, view in miss.moment.observation.images.items()}}
         | {"plot": _png(_chunks(miss, evaluation.score.robot))}
         for entry, miss in zip(summary["worst"], evaluation.score.worst, strict=True)
     ]
@@ -91,7 +91,7 @@ def _png(figure: Figure) -> str:
 
 
 def _jpeg(pixels: Array) -> str:
-    picture = Image.fromarray(pixels)
-    picture.thumbnail(_PICTURE_SIZE)
-    picture.save(file := io.BytesIO(), "JPEG", quality=90)
+    image = Image.fromarray(pixels)
+    image.thumbnail(_IMAGE_SIZE)
+    image.save(file := io.BytesIO(), "JPEG", quality=90)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

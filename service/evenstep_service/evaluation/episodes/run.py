@@ -11,7 +11,7 @@ from evenstep_service.evaluation.episodes.candidates import Candidate, Refused
 from evenstep_service.evaluation.episodes.diagnosis import Diagnosis, diagnose
 from evenstep_service.evaluation.episodes.scoring import Comparison, Score, predictions
 from evenstep_service.storage.datasets.features import Robot
-from evenstep_service.storage.datasets.moments import Moment, Moments, Places
+from evenstep_service.storage.datasets.moments import FrameIndices, Moment, Moments
 
 
 @dataclass
@@ -28,7 +28,7 @@ def evaluate(
     first: Candidate,
     second: Candidate | None,
     moments: Moments,
-    places: Places,
+    places: FrameIndices,
     seed: int,
     with_diagnosis: bool,
     observer: Observer,

@@ -11,13 +11,13 @@ import numpy as np
 from evenstep_policy.robots.base import Array
 from evenstep_service.evaluation.episodes.candidates import Predict, Refused
 from evenstep_service.storage.datasets.features import Robot
-from evenstep_service.storage.datasets.moments import Moment, Place
+from evenstep_service.storage.datasets.moments import FrameIndex, Moment
 
 WORST_MOMENTS = 5
 _BATCH = 8
 
 
-def seed_for(place: Place, seed: int, draw: int) -> int:
+def seed_for(place: FrameIndex, seed: int, draw: int) -> int:
     """A frame has the same noise whichever others are evaluated with it."""
     return int(np.random.SeedSequence([seed, draw, place.episode.number, place.frame]).generate_state(1)[0])
 

@@ -163,7 +163,7 @@ def _diagnosis_in_words(diagnosis: Summary) -> list[str]:
     for each in diagnosis["mistakes"]:
         before = "a refusal" if each["error_before"] is None else f"{each['error_before']:.3g}"
         sentences.append(
-            f"Likely mistake: {each['description']}. Mending it takes the error from {before} to "
+            f"Likely mistake: {each['description']}. Fixing it takes the error from {before} to "
             f"{each['error_after']:.3g}; another seed moves it by {each['seed_spread']:.2g}."
         )
     none = f"No {'other' if sentences else 'usual'} mistake was found"

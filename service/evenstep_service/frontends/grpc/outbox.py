@@ -18,8 +18,8 @@ from evenstep_client.v1 import world_model_pb2 as pb
 from evenstep_service.errors import ServingError
 from evenstep_service.runtime.world_jobs import WorldJob
 
-_STRETCHES_IN_MEMORY = 2
-_UNSPOOLED_BYTES = 8 * 2**20  # a picture or a short clip needs no file
+_SEGMENTS_IN_MEMORY = 2
+_UNSPOOLED_BYTES = 8 * 2**20  # an image or a short clip needs no file
 _CHECK_SECONDS = 0.05
 
 Events = Iterator[pb.GenerationEvent]
@@ -35,7 +35,7 @@ class Outbox:
         self._others_wait, self._loop = others_wait, asyncio.get_running_loop()
         self._queue: asyncio.Queue[pb.GenerationEvent | Events | None] = asyncio.Queue()
         self._sending: Events | None = None
-        self._room = threading.Semaphore(_STRETCHES_IN_MEMORY)
+        self._room = threading.Semaphore(_SEGMENTS_IN_MEMORY)
         self._file = tempfile.SpooledTemporaryFile(_UNSPOOLED_BYTES)  # noqa: SIM115
         self._file_lock, self._file_bytes = threading.Lock(), 0
 
@@ -43,14 +43,14 @@ class Outbox:
         """From any thread."""
         self._put(pb.GenerationEvent(progress=pb.GenerationProgress(stage=stage, done=done, total=total)))
 
-    def fill(self, job: WorldJob, stretches: Iterator[Generation]) -> None:
+    def fill(self, job: WorldJob, segments: Iterator[Generation]) -> None:
         """On the job's thread."""
         if not job.in_stretches:
-            for events in [self._spooled(job, output) for _, output in groupby(stretches, attrgetter("index"))]:
+            for events in [self._spooled(job, output) for _, output in groupby(segments, attrgetter("index"))]:
                 self._put(events)
             return
-        for stretch in stretches:
-            self._put(self._held(job, stretch) if self._wait_for_room(job) else self._spooled(job, [stretch]))
+        for segment in segments:
+            self._put(self._held(job, segment) if self._wait_for_room(job) else self._spooled(job, [segment]))
 
     def end(self) -> None:
         """After the job's last event."""
@@ -85,19 +85,19 @@ class Outbox:
                 return False
         return True
 
-    def _held(self, job: WorldJob, stretch: Generation) -> Events:
-        yield from result_events(stretch, job.output_count)
+    def _held(self, job: WorldJob, segment: Generation) -> Events:
+        yield from result_events(segment, job.output_count)
         self._room.release()
 
-    def _spooled(self, job: WorldJob, stretches: Iterable[Generation]) -> Events:
-        """The stretches under one header."""
+    def _spooled(self, job: WorldJob, segments: Iterable[Generation]) -> Events:
+        """The segments under one header."""
         start, shape, rest = self._file_bytes, None, []
-        for stretch in stretches:
-            if (frames := stretch.video) is not None:
+        for segment in segments:
+            if (frames := segment.video) is not None:
                 shape = (len(frames) + (shape[0] if shape else 0), *frames.shape[1:])
                 for frame in frames:
                     self._append(frame)
-            rest.append(replace(stretch, video=None))
+            rest.append(replace(segment, video=None))
         stored = None if shape is None else StoredFrames(shape, self._read(start, start + math.prod(shape)))
         return result_events(joined(rest), job.output_count, stored)
 
@@ -109,7 +109,7 @@ class Outbox:
                 self._file.flush()
         except OSError as error:
             cause = f"the server cannot keep this result in its TMPDIR ({os.strerror(error.errno or 0)})"
-            raise ServingError("DOES_NOT_FIT", f"{cause}; take it in stretches, with output or on_stretch") from None
+            raise ServingError("DOES_NOT_FIT", f"{cause}; take it in segments, with output or on_stretch") from None
 
     def _read(self, start: int, end: int) -> Iterator[bytes]:
         for position in range(start, end, PIECE_BYTES):

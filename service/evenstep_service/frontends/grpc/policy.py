@@ -90,7 +90,7 @@ class PolicyRpcs:
                     return failure  # it has no step to answer to
                 stream.settled = asyncio.Event()
                 tasks.create_task(answer(message, len(data)))
-                del data, message  # an idle stream should not hold its last picture
+                del data, message  # an idle stream should not hold its last image
                 await stream.settled.wait()
             return None
 

@@ -22,7 +22,7 @@ from evenstep_service.errors import ServingError
 from evenstep_service.frontends import sockets
 from evenstep_service.frontends.grpc import http2
 from evenstep_service.frontends.grpc.http2 import Frame
-from evenstep_service.frontends.intake import Claim, Intake, Sender
+from evenstep_service.frontends.intake import Intake, Reservation, Sender
 from evenstep_service.runtime.service import InferenceService
 
 _PREFIX_BYTES = 5  # before each message: whether it is compressed, and its length
@@ -34,7 +34,7 @@ _CLOSE_SECONDS = 1
 
 @dataclass(eq=False)
 class _Message:
-    claim: Claim
+    reservation: Reservation
     size: int | None  # unknown if it is compressed
     missing: int
 
@@ -193,7 +193,7 @@ class Link(_End):
             if self._dialing is None:
                 self.other.transport.abort()
 
-    def hand_over(self, size: int) -> Claim | None:
+    def hand_over(self, size: int) -> Reservation | None:
         """The room of a message that a handler has read, which the handler must release. None if its call is over.
 
         A handler does not know its stream's number, and messages of one size are as good as each other.
@@ -202,9 +202,9 @@ class Link(_End):
             for call in self._calls.values():
                 if call.unread and (first := call.unread[0]).size == wanted and not first.missing:
                     del call.unread[0]
-                    self._relay.intake.shrink(first.claim, size)
-                    first.claim.settle()
-                    return first.claim
+                    self._relay.intake.shrink(first.reservation, size)
+                    first.reservation.settle()
+                    return first.reservation
         return None
 
     def _from_client(self, frame: Frame) -> None:
@@ -246,7 +246,7 @@ class Link(_End):
             if call.unread and (message := call.unread[-1]).missing:
                 used = min(message.missing, len(content))
                 message.missing -= used
-                message.claim.moved(used)
+                message.reservation.moved(used)
             else:
                 used = _PREFIX_BYTES - len(call.prefix)
                 call.prefix += content[:used]
@@ -277,4 +277,4 @@ class Link(_End):
     def _forget(self, stream: int) -> None:
         with suppress(KeyError):
             for message in self._calls.pop(stream).unread:
-                message.claim.release()
+                message.reservation.release()

@@ -101,8 +101,8 @@ class GrpcFrontend:
                 message = b""  # the abort's traceback keeps this frame until the next garbage collection
                 await _abort(context, failure)
             if len(reply) > OWN_BYTES and (link := self._relay.links.get(context.peer())):  # it has a video
-                claim = self._relay.intake.charge_reply(link.sender, len(reply))
-                context.add_done_callback(lambda _: claim.release())
+                reservation = self._relay.intake.charge_reply(link.sender, len(reply))
+                context.add_done_callback(lambda _: reservation.release())
             return reply
 
         return grpc.stream_unary_rpc_method_handler(handle)

@@ -22,8 +22,8 @@ from evenstep_client.protocol.messages import IMAGE, MAX_MESSAGE_BYTES, InputErr
 from evenstep_service.config.access import Access
 from evenstep_service.config.http import HttpOptions
 from evenstep_service.errors import ServingError
-from evenstep_service.frontends.http.codec import batch_items, encode_video, has_large_picture, parse_body, read_item
-from evenstep_service.frontends.intake import OWN_BYTES, Claim, Intake, Sender, let_go
+from evenstep_service.frontends.http.codec import batch_items, encode_video, has_large_image, parse_body, read_item
+from evenstep_service.frontends.intake import OWN_BYTES, Intake, Reservation, Sender, let_go
 from evenstep_service.messages import policy_info
 from evenstep_service.runtime.models import ServedModel
 from evenstep_service.runtime.service import InferenceService
@@ -33,15 +33,15 @@ Json = dict[str, Any]
 
 _BODY_SECONDS = 60
 _FIELDS = {IMAGE: "image", "observation.state": "state", "resolution": "image_size"}  # as this protocol names them
-# Its own, so that pictures and the loading of weights never hold up the threads that prepare other ports' requests.
+# Its own, so that images and the loading of weights never hold up the threads that prepare other ports' requests.
 _WORKERS = ThreadPoolExecutor(2, thread_name_prefix="http")
-# A robot's picture waits neither for a batch's or a video's, nor for the weights of a size that has no engine.
+# A robot's image waits neither for a batch's or a video's, nor for the weights of a size that has no engine.
 _BULK_WORKERS = ThreadPoolExecutor(2, thread_name_prefix="http-bulk")
 _POLICY_MAKER = ThreadPoolExecutor(1, thread_name_prefix="http-policy")
 
 
 class _Item:
-    """One observation. Its picture decides which policy answers it."""
+    """One observation. Its image decides which policy answers it."""
 
     def __init__(
         self, service: InferenceService, message: Any, with_video: bool = False, batched: bool = False
@@ -51,10 +51,10 @@ class _Item:
 
     async def choose(self, model: ServedModel) -> ServedModel:
         assert model.http is not None
-        is_bulk = self._batched or await _off_the_loop(has_large_picture, self._message)
-        request, form = await _off_the_loop(read_item, self._message, _BULK_WORKERS if is_bulk else _WORKERS)
-        policy = model.http.remembered(model.http.settings.checked(form))
-        policy = policy or await _off_the_loop(model.http.get, form, _POLICY_MAKER)
+        is_bulk = self._batched or await _off_the_loop(has_large_image, self._message)
+        request, geometry = await _off_the_loop(read_item, self._message, _BULK_WORKERS if is_bulk else _WORKERS)
+        policy = model.http.get_cached(model.http.settings.checked(geometry))
+        policy = policy or await _off_the_loop(model.http.get, geometry, _POLICY_MAKER)
         seed = (self._service.options.seed or 0) if request.seed is None else request.seed
         self._requests.append(replace(request, seed=seed, return_video=self._with_video))
         self._service.metrics.eager_requests.inc(policy.is_eager)
@@ -140,20 +140,22 @@ class _Routes:
         if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise self._refused(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, InputError("Content-Type", "need application/json"))
         declared = 0 if "transfer-encoding" in http.headers else int(http.headers.get("content-length", 0))
-        claim, body = self._room(http.state.sender, declared), bytearray()
+        reservation, body = self._room(http.state.sender, declared), bytearray()
         try:
             try:
                 async with asyncio.timeout(_BODY_SECONDS):
                     async for chunk in http.stream():
-                        if (size := len(body) + len(chunk)) > claim.size:  # a chunked body does not say how long it is
-                            claim.release()
+                        if (
+                            size := len(body) + len(chunk)
+                        ) > reservation.size:  # a chunked body does not say how long it is
+                            reservation.release()
                             room = OWN_BYTES // 2 if size <= OWN_BYTES // 2 else max(size, MAX_MESSAGE_BYTES)
-                            claim = self._room(claim.sender, room)
-                        claim.moved(len(chunk))
+                            reservation = self._room(reservation.sender, room)
+                        reservation.moved(len(chunk))
                         body += chunk
                 self._check_size(size := len(body))
-                self._intake.shrink(claim, size)
-                claim.settle()
+                self._intake.shrink(reservation, size)
+                reservation.settle()
                 message = await _off_the_loop(parse_body, body)
             except TimeoutError:
                 late = InputError("request", f"need the whole body within {_BODY_SECONDS} seconds")
@@ -164,9 +166,9 @@ class _Routes:
                 body = bytearray()
             yield message, size
         finally:
-            claim.release()
+            reservation.release()
 
-    def _room(self, sender: Sender, size: int) -> Claim:
+    def _room(self, sender: Sender, size: int) -> Reservation:
         self._check_size(size)
         try:
             return self._intake.take(sender, size)

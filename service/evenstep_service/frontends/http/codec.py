@@ -14,7 +14,7 @@ from evenstep_client.protocol.messages import MAX_BATCH_SIZE, InputError, Reques
 from evenstep_client.protocol.openpi import read_options
 from evenstep_client.protocol.options import stated_options
 from evenstep_policy.robots.base import WHOLE_STATE
-from evenstep_service.config.http import Form
+from evenstep_service.config.http import RequestGeometry
 from evenstep_service.runtime.priority.robots import MAX_ROBOT_MESSAGE_BYTES, are_large
 
 _MAX_VALUES = 2**18  # an empty list is 3 bytes as JSON, and 64 as an object
@@ -24,7 +24,7 @@ _MAX_SHORT_SIDE = 960
 
 def parse_body(body: bytes | bytearray) -> dict[str, Any]:
     if sum(map(body.count, (b",", b"[", b"{"))) > _MAX_VALUES:
-        raise InputError("request", f"got more than {_MAX_VALUES} JSON values; send each picture as a base64 PNG")
+        raise InputError("request", f"got more than {_MAX_VALUES} JSON values; send each image as a base64 PNG")
     try:
         message = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -48,7 +48,7 @@ def _with_defaults(item: dict[str, Any], options: dict[str, Any]) -> dict[str, A
     return item | {name: value for name, value in options.items() if name not in own}
 
 
-def read_item(item: Any) -> tuple[Request, Form]:
+def read_item(item: Any) -> tuple[Request, RequestGeometry]:
     """Unknown keys are ignored, as NVIDIA's server ignores them."""
     if not isinstance(item, dict):
         raise InputError("request", f"got {_kind(item)}, need a JSON object")
@@ -56,17 +56,17 @@ def read_item(item: Any) -> tuple[Request, Form]:
         ("image", str, "a base64 PNG"),
         ("prompt", str, "text"),
         ("domain_name", str, "a name such as libero"),
-        ("image_size", int, "the picture's height, as a whole number"),
+        ("image_size", int, "the image's height, as a whole number"),
     ):
         if type(item.get(key)) is not kind:
             raise InputError(key, f"got {_kind(item.get(key))}, need {need}")
-    picture = _resized(decode_image("image", _from_base64(item["image"])), item["image_size"])
+    image = _resized(decode_image("image", _from_base64(item["image"])), item["image_size"])
     state = {} if item.get("state") is None else {WHOLE_STATE: _state(item["state"])}
-    form = Form(picture.shape[0], picture.shape[1], item["domain_name"].strip().lower(), bool(state))
-    return Request(item["prompt"], picture, state=state, **read_options(item)), form
+    geometry = RequestGeometry(image.shape[0], image.shape[1], item["domain_name"].strip().lower(), bool(state))
+    return Request(item["prompt"], image, state=state, **read_options(item)), geometry
 
 
-def has_large_picture(item: Any) -> bool:
+def has_large_image(item: Any) -> bool:
     """Larger than a robot's, going by the file's header."""
     if not isinstance(item, dict) or not isinstance(text := item.get("image"), str):
         return False
@@ -91,17 +91,17 @@ def _from_base64(text: str) -> bytes:
         raise InputError("image", "got text that is not base64, need a base64 PNG") from None
 
 
-def _resized(picture: NDArray[Any], height: int) -> NDArray[Any]:
+def _resized(image: NDArray[Any], height: int) -> NDArray[Any]:
     low, high = _SIDES
     if not low <= height <= high:
         raise InputError("image_size", f"got {height!r:.20}, need {low} to {high}")
-    width = round(picture.shape[1] * (height / picture.shape[0]))
+    width = round(image.shape[1] * (height / image.shape[0]))
     if not low <= width <= high or min(height, width) > _MAX_SHORT_SIDE:
         need = f"sides of {low} to {high} pixels, the shorter at most {_MAX_SHORT_SIDE}"
-        raise InputError("image_size", f"it makes the picture {width}x{height}, need {need}")
-    if height == len(picture):
-        return picture
-    return np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.BILINEAR))
+        raise InputError("image_size", f"it makes the image {width}x{height}, need {need}")
+    if height == len(image):
+        return image
+    return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
 
 
 def _state(value: Any) -> NDArray[Any]:

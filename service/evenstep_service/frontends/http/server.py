@@ -12,7 +12,7 @@ from evenstep_service.config.access import Access
 from evenstep_service.config.http import HttpOptions
 from evenstep_service.frontends import sockets
 from evenstep_service.frontends.http.app import make_app
-from evenstep_service.frontends.intake import Claim, Intake, Sender
+from evenstep_service.frontends.intake import Intake, Reservation, Sender
 from evenstep_service.runtime.service import InferenceService
 
 _IDLE_SECONDS = 30
@@ -23,7 +23,7 @@ class _Connection(H11Protocol):
 
     def __init__(self, server: uvicorn.Server, table: sockets.ConnectionTable, intake: Intake) -> None:
         self._table, self._intake, self._sender = table, intake, Sender(lambda: self.transport.abort())
-        self._unread: Claim | None = None
+        self._unread: Reservation | None = None
         super().__init__(server.config, server.server_state, {"sender": self._sender})
 
     def connection_made(self, transport: Any) -> None:

@@ -53,7 +53,7 @@ _SHORT = {
 @dataclass(frozen=True)
 class Budget:
     values: int = 100_000  # Python objects
-    listed_numbers: int = 8_400_000  # in regular nested lists: three 720p pictures
+    listed_numbers: int = 8_400_000  # in regular nested lists: three 720p images
     copied_bytes: int = MAX_MESSAGE_BYTES
 
 
@@ -173,7 +173,7 @@ class _Reader:
         shape = self._shape_ahead(length) if self._bulk else ()
         count = math.prod(shape)
         if count > self._left["listed_numbers"]:
-            self._spend("listed_numbers", count)  # refuses a whole picture before reading its first row
+            self._spend("listed_numbers", count)  # refuses a whole image before reading its first row
         if count in _BULK_NUMBERS and depth + len(shape) <= MAX_DEPTH:
             self._spend("listed_numbers", count)
             if (array := self._numbers(start, shape)) is not None:

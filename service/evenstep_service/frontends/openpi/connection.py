@@ -11,7 +11,7 @@ from websockets.asyncio.server import ServerConnection
 from websockets.frames import DATA_OPCODES, Frame
 
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES
-from evenstep_service.frontends.intake import OWN_BYTES, Claim, Intake, Sender
+from evenstep_service.frontends.intake import OWN_BYTES, Intake, Reservation, Sender
 
 _END_OF_HANDSHAKE = b"\r\n\r\n"
 _LENGTH_BYTES = {126: 2, 127: 8}  # RFC 6455, 5.2
@@ -27,7 +27,7 @@ class BoundedConnection(ServerConnection):
         self._handshake: bytes | None = b""  # its last bytes, until it has ended
         self._header, self._missing = b"", 0  # of the frame in progress
         self._size = 0  # of the fragments so far, of a message that has more to come
-        self._unanswered: deque[Claim] = deque()  # the last may be arriving, or waiting for room
+        self._unanswered: deque[Reservation] = deque()  # the last may be arriving, or waiting for room
         self._fragmented = False
         self._held_back: bytes | None = None  # what had been read when a message had to wait
 
@@ -37,8 +37,8 @@ class BoundedConnection(ServerConnection):
         if not self._unanswered:  # the connection is lost
             yield
             return
-        with self._unanswered.popleft() as claim:
-            claim.settle()
+        with self._unanswered.popleft() as reservation:
+            reservation.settle()
             yield
 
     async def reply(self, frame: bytes | str) -> None:
@@ -109,8 +109,8 @@ class BoundedConnection(ServerConnection):
                 self._unanswered.pop().release()
             # Fragments do not say how many follow. Growing in small steps, senders could each hold what another needs.
             room = size if is_final else OWN_BYTES // 2 if size <= OWN_BYTES // 2 else MAX_MESSAGE_BYTES
-            self._unanswered.append(claim := self._intake.take_or_wait(self._sender, room, self._go_on))
-            if claim.granted is not None:
+            self._unanswered.append(reservation := self._intake.take_or_wait(self._sender, room, self._go_on))
+            if reservation.granted is not None:
                 self._held_back = b""
         elif is_final:
             self._intake.shrink(self._unanswered[-1], size)

@@ -69,7 +69,7 @@ async def serve_connection(
             incoming = asyncio.ensure_future(receive())
             with answering():
                 outgoing = await _unless_gone(_answer(service, frame, bare, connection), incoming)
-            del frame  # an idle connection should not hold its last picture
+            del frame  # an idle connection should not hold its last image
     finally:
         stopping.cancel()
         incoming.cancel()

@@ -53,7 +53,7 @@ class Order:
             if is_hopeless(work, now, alone=len(wanted) == 1):
                 fail(work.result, out_of_time())
                 if len(wanted) == 1 and now < work.deadline:
-                    work.estimates.doubt()
+                    work.estimates.lower_trust()
         self.queue = [work for work in wanted if not work.result.done()]
 
     def choose(self, now: float, has_bulk_task: bool = False) -> Turn:

@@ -10,13 +10,13 @@ from weakref import WeakValueDictionary
 
 from PIL import Image
 
-from evenstep_client.protocol.messages import IMAGE_KEYS, Picture, Request
+from evenstep_client.protocol.messages import IMAGE_KEYS, ImageData, Request
 from evenstep_policy.settings import PolicySettings
 
 MAX_ROBOT_MESSAGE_BYTES = 32 * 2**20
 MAX_ROBOT_PREFILLS = 2  # calls of the text tower: a new prompt's, and the empty one's for guidance
 BULK_THREADS = 2
-_MAX_PIXELS = 9_000_000  # of all pictures together: three 2K cameras, or one of 4K
+_MAX_PIXELS = 9_000_000  # of all images together: three 2K cameras, or one of 4K
 _MAX_PROMPT_CHARACTERS = 8192  # which take a few milliseconds to tokenize
 
 
@@ -58,7 +58,7 @@ class Connections:
 
 
 def is_default_sized(request: Request, settings: PolicySettings) -> bool:
-    """Decodes no picture. Whether the prompt is new only the device's thread can tell."""
+    """Decodes no image. Whether the prompt is new only the device's thread can tell."""
     adds_guidance = settings.guidance == 1 and request.guidance not in (None, 1)
     adds_steps = (request.num_steps or 0) > settings.num_steps
     if adds_guidance or adds_steps or len(request.prompt) > _MAX_PROMPT_CHARACTERS:
@@ -66,16 +66,16 @@ def is_default_sized(request: Request, settings: PolicySettings) -> bool:
     return not are_large(*(getattr(request, name) for name in IMAGE_KEYS), *request.images.values())
 
 
-def are_large(*pictures: Picture | None) -> bool:
+def are_large(*images: ImageData | None) -> bool:
     """For one robot's request."""
-    return sum(_pixels(picture) for picture in pictures if picture is not None) > _MAX_PIXELS
+    return sum(_pixels(image) for image in images if image is not None) > _MAX_PIXELS
 
 
-def _pixels(picture: Picture) -> int:
-    if not isinstance(picture, bytes):
-        return picture.size // 3
+def _pixels(image: ImageData) -> int:
+    if not isinstance(image, bytes):
+        return image.size // 3
     try:
-        with Image.open(io.BytesIO(picture), formats=("JPEG", "PNG", "WEBP", "BMP")) as header:
+        with Image.open(io.BytesIO(image), formats=("JPEG", "PNG", "WEBP", "BMP")) as header:
             return header.width * header.height
     except Exception:  # the decoder will refuse it from the same header, and say why
         return 0

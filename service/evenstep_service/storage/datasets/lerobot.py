@@ -80,7 +80,7 @@ class Dataset:
             raise DatasetError(f"{self.name}: a frame has the task_index {number}, which meta/tasks does not list")
         return self._tasks[number]
 
-    def picture(self, episode: Episode, key: str, frame: int, timestamp: float) -> Array:
+    def image(self, episode: Episode, key: str, frame: int, timestamp: float) -> Array:
         """uint8 RGB [H, W, 3]"""
         if key not in episode.videos:
             with self._reading(episode.data_file):

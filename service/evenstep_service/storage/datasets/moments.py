@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _RATE_TOLERANCE = 0.005  # 29.97 is 30
 
 
-class Place(NamedTuple):
+class FrameIndex(NamedTuple):
     episode: Episode
     frame: int
 
@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Moment:
-    place: Place
+    place: FrameIndex
     observation: Observation
     actions: Array  # [rows, width]: a chunk from this frame's own action on, or fewer where the episode ends
     still: Array  # [width]: the action that would move nothing
@@ -61,19 +61,19 @@ class Moments:
                 raise DatasetError(f"{problem}, so their rows are of different times; {advice}")
             logger.warning("%s", problem)
 
-    def read(self, places: Iterable[Place], picture_shift: int = 0, action_shift: int = 0) -> Iterator[Moment]:
-        """The shifts take the pictures or the actions from that many frames later. An episode's ends repeat."""
+    def read(self, places: Iterable[FrameIndex], image_shift: int = 0, action_shift: int = 0) -> Iterator[Moment]:
+        """The shifts take the images or the actions from that many frames later. An episode's ends repeat."""
         for place in places:
             (episode, frame), rows, last = place, self._episode(place.episode), place.episode.length - 1
-            shown, cameras = min(max(frame + picture_shift, 0), last), self.features.cameras
-            pictures = {
-                key: self.dataset.picture(episode, key, shown, float(rows.timestamps[shown]))
+            shown, cameras = min(max(frame + image_shift, 0), last), self.features.cameras
+            images = {
+                key: self.dataset.image(episode, key, shown, float(rows.timestamps[shown]))
                 for key in dict.fromkeys(cameras.values())
             }
             history = np.arange(frame + 1 - max(self.robot.state_rows, 1), frame + 1).clip(0)
             observation = Observation(
                 self.dataset.task(int(rows.tasks[frame])),
-                images={name: pictures[key] for name, key in cameras.items()},
+                images={name: images[key] for name, key in cameras.items()},
                 state={} if rows.state is None else {WHOLE_STATE: rows.state[history]},
             )
             ahead = np.arange(frame, min(frame + self.robot.chunk, episode.length))
@@ -110,7 +110,7 @@ def _holding_still(robot: Robot, state: Array | None, actions: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Places:
+class FrameIndices:
     """Every `stride`th frame of the episodes, or an even spread of `most` of those. It holds no list of them."""
 
     episodes: Sequence[Episode]
@@ -120,14 +120,14 @@ class Places:
     def __len__(self) -> int:
         return min(self._all, self.most or self._all)
 
-    def __iter__(self) -> Iterator[Place]:
+    def __iter__(self) -> Iterator[FrameIndex]:
         total, count = self._all, len(self)
         wanted = ((2 * each + 1) * total // (2 * count) for each in range(count))
         index, before = next(wanted), 0
         for episode in self.episodes:
             frames = range(0, episode.length, self.stride)
             while index < before + len(frames):
-                yield Place(episode, frames[index - before])
+                yield FrameIndex(episode, frames[index - before])
                 index = next(wanted, total)
             before += len(frames)
 
@@ -145,5 +145,5 @@ def sample_dataset(path: Path, source: PolicySource, count: int) -> list[Observa
         moments = Moments(dataset, robot, source.options.dataset_features, with_actions=False)
         return [
             CalibrationSample(**vars(moment.observation), origin=f"{path}, {moment.place}")
-            for moment in moments.read(Places(dataset.episodes, most=count))
+            for moment in moments.read(FrameIndices(dataset.episodes, most=count))
         ]

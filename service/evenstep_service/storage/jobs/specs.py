@@ -49,7 +49,7 @@ _MODES = {
     "inverse_dynamics": ("InverseDynamics", "video"),
     **dict.fromkeys(("wam", "policy"), ("PredictActions", "image")),
 }
-_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 _ACTION_DEFAULTS = {"shift": 10, "resolution": "256", "action_chunk_size": 16, "fps": 24}  # the framework's
 
 
@@ -97,7 +97,7 @@ def read_spec(path: Path, sample: str | None = None) -> Spec:
     _read_controls(spec, values, path)
     if "vision_path" in values:
         if vision is None:
-            raise InvalidInput("vision_path", f"{mode} takes no picture or video")
+            raise InvalidInput("vision_path", f"{mode} takes no image or video")
         _set(spec, vision, "vision_path", _file("vision_path", values["vision_path"], path))
     elif vision and "controls" not in spec.arguments:
         spec.arguments[vision] = None  # a flag has to bring it
@@ -144,7 +144,7 @@ def _refuse_unknown(values: dict[str, Any], known: list[str], prefix: str = "") 
 
 def _mode(values: dict[str, Any]) -> str:
     if vision := values.get("vision_path"):
-        implied = "image2video" if _file_name(str(vision)).lower().endswith(_PICTURES) else "video2video"
+        implied = "image2video" if _file_name(str(vision)).lower().endswith(_IMAGE_SUFFIXES) else "video2video"
     else:
         implied = "text2image" if values.get("num_frames") == 1 else "text2video"
     mode = values.get("model_mode", "video2video" if values.keys() & set(CONTROLS) else implied)
@@ -200,7 +200,7 @@ def _read_lengths(spec: Spec, values: dict[str, Any], mode: str) -> None:
     if keep == "last":
         _set(spec, "from_end", "condition_video_keep", True)
     if mode == "image2video" and arguments.get("clean_latent_frames") == [0]:
-        del arguments["clean_latent_frames"]  # that is what a picture is
+        del arguments["clean_latent_frames"]  # that is what an image is
     if mode == "text2image" and arguments.setdefault("frames", 1) != 1:
         raise InvalidInput("num_frames", f"got {arguments['frames']!r:.40}, need 1 for text2image")
 

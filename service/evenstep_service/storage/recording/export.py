@@ -58,8 +58,8 @@ class Export:
         tiled = observation.image
         for name, pixels in (observation.named_images() if tiled is None else {"tiled": tiled}).items():
             height, width, _ = pixels.shape
-            picture = RawImage(width=width, height=height, encoding="rgb8", step=3 * width, data=pixels.tobytes())
-            self._add_message(f"{stem}/images/{_topic_name(name)}", arrived_ns, picture)
+            image = RawImage(width=width, height=height, encoding="rgb8", step=3 * width, data=pixels.tobytes())
+            self._add_message(f"{stem}/images/{_topic_name(name)}", arrived_ns, image)
         labels = [label for column in robot.columns for label in column.labels]
         if (state := _present_state(observation, robot)) is not None:
             self._add_rows(f"{stem}/state", arrived_ns, labels, [state], 1)

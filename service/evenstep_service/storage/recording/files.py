@@ -26,7 +26,7 @@ _CHECKS_PER_CAP = 256  # how often the folder is measured while the cap's worth 
 _FILE_OVERHEAD_BYTES, _REQUEST_OVERHEAD_BYTES = 64 * 1024, 256
 
 
-class NoRoom(Exception):
+class OverSizeCap(Exception):
     """The cap leaves none, even without every recording that may be deleted."""
 
 
@@ -36,7 +36,7 @@ class RotatingFiles:
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._folder, self._max_bytes = folder, max_bytes
         self._file: _File | None = None
-        self._room = 0  # bytes that may be written before the folder is measured again
+        self._budget = 0  # bytes that may be written before the folder is measured again
 
     def write(self, policy: RecordedPolicy, request: bytes, arrived_ns: int, answered_ns: int) -> None:
         version, max_file_bytes = format_version_for(policy), min(self._max_bytes // _FILES_PER_CAP, _MAX_FILE_BYTES)
@@ -49,27 +49,27 @@ class RotatingFiles:
         except OSError:
             if self._file is not None:
                 self._file.abandon()
-            self._file, self._room = None, 0
+            self._file, self._budget = None, 0
             raise
 
     def close(self) -> None:
-        file, self._file, self._room = self._file, None, 0
+        file, self._file, self._budget = self._file, None, 0
         if file is not None:
             file.finish()
 
     def _reserve(self, size: int) -> None:
-        if size > self._room:
+        if size > self._budget:
             self._folder.mkdir(parents=True, exist_ok=True)
-            room = max(size, self._max_bytes // _CHECKS_PER_CAP)
-            if room + _FILE_OVERHEAD_BYTES > self._max_bytes:
-                raise NoRoom
+            budget = max(size, self._max_bytes // _CHECKS_PER_CAP)
+            if budget + _FILE_OVERHEAD_BYTES > self._max_bytes:
+                raise OverSizeCap
             index = self._file.requests * _REQUEST_OVERHEAD_BYTES if self._file else 0
-            if not _shrink(self._folder, self._max_bytes - room - index - _FILE_OVERHEAD_BYTES):
+            if not _shrink(self._folder, self._max_bytes - budget - index - _FILE_OVERHEAD_BYTES):
                 self.close()  # so that it may be deleted too
-                if not _shrink(self._folder, self._max_bytes - room - _FILE_OVERHEAD_BYTES):
-                    raise NoRoom
-            self._room = room
-        self._room -= size
+                if not _shrink(self._folder, self._max_bytes - budget - _FILE_OVERHEAD_BYTES):
+                    raise OverSizeCap
+            self._budget = budget
+        self._budget -= size
 
 
 class _File:

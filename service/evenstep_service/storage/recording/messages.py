@@ -22,7 +22,7 @@ from evenstep_service.messages import policy_info
 if TYPE_CHECKING:
     from evenstep_engines.loading.policy import LoadedPolicy
 
-# Version 2 is for described robots: a reader of version 1 would skip their pictures, state and rows.
+# Version 2 is for described robots: a reader of version 1 would skip their images, state and rows.
 FORMAT_VERSIONS = ("1", "2")
 METADATA_NAME = "evenstep.recording"  # the first record after the header; it holds `format_version`
 POLICY_TOPIC, REQUEST_TOPIC = "/evenstep/policy", "/evenstep/requests"

@@ -18,7 +18,7 @@ from evenstep_policy.robots.base import RobotSpec
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.observability.terminal import one_line
-from evenstep_service.storage.recording.files import NoRoom, RotatingFiles
+from evenstep_service.storage.recording.files import OverSizeCap, RotatingFiles
 from evenstep_service.storage.recording.messages import Exchange, exchange_to_proto, policy_to_proto
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Recorder:
         while (waiting := self._queue.get()) is not None:
             self._write(waiting)
             self._released_bytes += waiting.size
-            del waiting  # an idle recorder should not hold its last picture
+            del waiting  # an idle recorder should not hold its last image
         try:
             self._files.close()
         except OSError as error:
@@ -83,7 +83,7 @@ class Recorder:
         try:
             request = exchange_to_proto(exchange, policy.info.policy_fingerprint).SerializeToString()
             self._files.write(policy, request, answered_ns - round(exchange.timings_s["total"] * 1e9), answered_ns)
-        except NoRoom:
+        except OverSizeCap:
             self._drop("size_cap", "--record-max-bytes leaves no room beside the files that are being written")
         except Exception as error:
             is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

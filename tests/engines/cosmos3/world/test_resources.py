@@ -11,13 +11,13 @@ import pytest
 import torch
 
 from evenstep_engines.backends.base import Engine
-from evenstep_engines.errors import NoRoom
+from evenstep_engines.errors import OverBudget
 from evenstep_engines.loading import memory_budget
 from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.memory import working_bytes
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.model.generation import GenerationTower
-from evenstep_policy.model.token_major import Form, reform
+from evenstep_policy.model.token_major import KernelLayout, apply_layout
 from evenstep_service.errors import describe
 from evenstep_service.runtime import background
 from tests.support.cases import TINY_NANO, relative_error
@@ -50,7 +50,9 @@ def test_the_policy_planned_geometries_and_the_eager_tower_hold_one_copy_of_the_
         if weight.dim() == 2:
             assert {tower.layers.get_buffer(name).data_ptr() for tower in towers} == {weight.data_ptr()}
 
-    reform(policy.graphs.engine._modules["denoise"], Form())  # reorders weights, which must not reach the others
+    apply_layout(
+        policy.graphs.engine._modules["denoise"], KernelLayout()
+    )  # reorders weights, which must not reach the others
     assert np.array_equal(generate(loaded, **QUICK).latents, before)
 
 
@@ -60,7 +62,7 @@ def test_a_job_that_would_take_the_robots_share_is_refused_before_it_denoises(po
     monkeypatch.setattr(
         memory_budget, "available_host_bytes", lambda: memory_budget._REQUEST_HEADROOM * needed_by_robots
     )
-    with pytest.raises(NoRoom, match="is free, but .* is kept for robots' requests") as refused:
+    with pytest.raises(OverBudget, match="is free, but .* is kept for robots' requests") as refused:
         generate(loaded, **QUICK, progress=lambda *report: reports.append(report))
     assert (describe(refused.value).reason, reports) == ("DOES_NOT_FIT", [])
     monkeypatch.setattr(memory_budget, "available_host_bytes", lambda: 10 * needed_by_robots)
@@ -71,7 +73,7 @@ def test_a_rollout_that_does_not_fit_is_refused_before_any_turn(policy, monkeypa
     monkeypatch.setattr(
         memory_budget, "available_host_bytes", lambda: max(map(working_bytes, policy.graphs.specs.values()))
     )
-    with pytest.raises(NoRoom, match="decoding 128x96 video needs about .* kept for robots' requests"):
+    with pytest.raises(OverBudget, match="decoding 128x96 video needs about .* kept for robots' requests"):
         next(policy.codecs.decode_pieces(torch.zeros(48, 9, 6, 8), None))
 
 

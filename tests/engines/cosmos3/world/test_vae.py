@@ -5,7 +5,7 @@ from concurrent.futures import CancelledError
 import pytest
 import torch
 
-from evenstep_engines.errors import NoRoom
+from evenstep_engines.errors import OverBudget
 from evenstep_engines.loading import memory_budget
 from evenstep_engines.loading.video_codecs import DiffusersCodecs
 from evenstep_policy.checkpoint import open_checkpoint
@@ -76,9 +76,9 @@ def test_frames_come_as_they_are_decoded_and_a_refused_turn_ends_it(codecs):
         next(pieces)
 
 
-def test_a_picture_whose_smallest_tiles_do_not_fit_is_refused_before_any_turn(codecs, monkeypatch):
+def test_an_image_whose_smallest_tiles_do_not_fit_is_refused_before_any_turn(codecs, monkeypatch):
     leave_free(monkeypatch, 2**22)
-    with pytest.raises(NoRoom, match=r"decoding 288x272 video needs about \d+ MiB of memory, and 4 MiB is free$"):
+    with pytest.raises(OverBudget, match=r"decoding 288x272 video needs about \d+ MiB of memory, and 4 MiB is free$"):
         next(codecs.decode_pieces(LATENTS, None))
 
 

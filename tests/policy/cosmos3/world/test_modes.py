@@ -96,9 +96,9 @@ def test_text_to_image_is_guided_only_from_timestep_400_up(edge):
 @pytest.mark.parametrize("size", [(WIDTH, HEIGHT), (150, 131), (61, 20)])
 def test_image_to_video(nano, size):
     client, oracle = nano
-    picture = clip(1, 0, *size)[0]
-    result = client.generate(PROMPT, image=picture, **SIZE, **OURS)
-    assert_same(result, oracle.pipeline(PROMPT, SEED, 10, image=Image.fromarray(picture), **THEIRS), "image_to_video")
+    image = clip(1, 0, *size)[0]
+    result = client.generate(PROMPT, image=image, **SIZE, **OURS)
+    assert_same(result, oracle.pipeline(PROMPT, SEED, 10, image=Image.fromarray(image), **THEIRS), "image_to_video")
 
 
 @pytest.mark.parametrize(("length", "clean", "from_end"), [(12, None, None), (12, [0, 2], True), (3, None, True)])
@@ -110,16 +110,16 @@ def test_video_to_video(nano, length, clean, from_end):
     assert_same(result, expected, "video_to_video")
 
 
-@pytest.mark.parametrize("picture", [None, pil(clip())[0]], ids=["text", "image"])
-def test_video_with_sound(nano, picture):
+@pytest.mark.parametrize("image", [None, pil(clip())[0]], ids=["text", "image"])
+def test_video_with_sound(nano, image):
     client, oracle = nano
-    result = client.generate(PROMPT, image=picture, sound=True, **SIZE, **OURS)
-    expected = oracle.pipeline(PROMPT, SEED, 10, image=picture, enable_sound=True, **THEIRS)
+    result = client.generate(PROMPT, image=image, sound=True, **SIZE, **OURS)
+    expected = oracle.pipeline(PROMPT, SEED, 10, image=image, enable_sound=True, **THEIRS)
     assert_same(result, expected, "video_with_sound")
     assert result.sample_rate == 48000 and result.sound.shape[1] == 48000 * FRAMES / 24 < expected[2].sound.shape[1]
     assert relative_error(result.sound, expected[2].sound[:, : result.sound.shape[1]]) <= TOLERANCE
     assert (
-        relative_error(client.generate(PROMPT, image=picture, sound=True, **SIZE, num_steps=1).sound, result.sound)
+        relative_error(client.generate(PROMPT, image=image, sound=True, **SIZE, num_steps=1).sound, result.sound)
         > 10 * TOLERANCE
     )
 
@@ -160,11 +160,11 @@ def test_a_control_is_computed_from_a_video(nano, kind):
 
 
 def test_edges_outline_a_shape_and_blur_softens_it():
-    picture = np.zeros((100, 200, 3), np.uint8)
-    picture[:, 100:] = 255
-    rows, columns = np.nonzero(controls.edges(picture)[..., 0])
+    image = np.zeros((100, 200, 3), np.uint8)
+    image[:, 100:] = 255
+    rows, columns = np.nonzero(controls.edges(image)[..., 0])
     assert len(rows) == 100 and set(columns) <= {99, 100}
-    row = controls.blur(picture)[50, :, 0].astype(int)
+    row = controls.blur(image)[50, :, 0].astype(int)
     assert (row[0], row[-1]) == (0, 255) and np.diff(row).max() < 64
 
 
@@ -237,13 +237,13 @@ def test_an_action_offset_of_zero_gives_each_frame_its_own_action(edge, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("picture", "frames", "mode"), [(None, 1, "text_to_image"), (pil(clip())[0], 9, "image_to_video")]
+    ("image", "frames", "mode"), [(None, 1, "text_to_image"), (pil(clip())[0], 9, "image_to_video")]
 )
-def test_a_distilled_checkpoint(distilled, picture, frames, mode):
+def test_a_distilled_checkpoint(distilled, image, frames, mode):
     client, oracle = distilled
-    result = client.generate(PROMPT, image=picture, **SIZE | {"frames": frames}, seed=SEED, return_latents=True)
+    result = client.generate(PROMPT, image=image, **SIZE | {"frames": frames}, seed=SEED, return_latents=True)
     assert_same(
-        result, oracle.distilled(PROMPT, SEED, image=picture, width=WIDTH, height=HEIGHT, num_frames=frames), mode
+        result, oracle.distilled(PROMPT, SEED, image=image, width=WIDTH, height=HEIGHT, num_frames=frames), mode
     )
     assert result.forward_passes == 4
 
@@ -270,16 +270,16 @@ def diffusers_rollout(oracle, observation, monkeypatch):
     monkeypatch.setitem(module._ACTION_RESOLUTION_BINS, "256", {"0.75": (96, 128)})
     view = f"{module._ACTION_VIEWPOINT_TEMPLATES['concat_view']} {DROID['caption']['view']}"
     monkeypatch.setitem(module._ACTION_VIEWPOINT_TEMPLATES, "concat_view", view)
-    picture = Image.fromarray(observation["observation/image"])
-    action = CosmosActionCondition("policy", 32, "droid_lerobot", 256, image=picture, view_point="concat_view")
+    image = Image.fromarray(observation["observation/image"])
+    action = CosmosActionCondition("policy", 32, "droid_lerobot", 256, image=image, view_point="concat_view")
     return oracle.pipeline(PROMPT, SEED, 5, action=action, guidance_scale=1, num_inference_steps=4, fps=15)[1]
 
 
 def test_a_rollout_is_diffusers_video_from_the_same_noise(edge, monkeypatch):
     from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
-    (client, oracle), picture = edge, clip(1, 0, 128, 96)[0]
-    observation = case("edge-small").observation | {"observation/image": picture, "prompt": PROMPT, "seed": SEED}
+    (client, oracle), image = edge, clip(1, 0, 128, 96)[0]
+    observation = case("edge-small").observation | {"observation/image": image, "prompt": PROMPT, "seed": SEED}
     result = client.infer(observation, return_video=True)
     assert np.array_equal(result["actions"], (plain := client.infer(observation))["actions"]) and "video" not in plain
     assert np.array_equal(
@@ -335,13 +335,13 @@ REFUSED = [
     ("nano", "ForwardDynamics", PLAN | {"domain_name": "999"}, "domain_name: this checkpoint has no weights for 999"),
     ("nano", "ForwardDynamics", PLAN | {"domain_name": "toaster"}, "domain_name: got 'toaster'"),
     ("nano", "ForwardDynamics", PLAN | {"robot_units": True}, "domain_name: .*robot_units are those of droid_lerobot"),
-    ("nano", "ForwardDynamics", PLAN | {"start_frame": 2}, "start_frame: .*the input is a picture"),
-    ("nano", "PredictActions", ROBOT, "image: missing; need the picture"),
+    ("nano", "ForwardDynamics", PLAN | {"start_frame": 2}, "start_frame: .*the input is an image"),
+    ("nano", "PredictActions", ROBOT, "image: missing; need the image"),
     ("distilled", "PredictActions", IMAGE | ROBOT, "got policy, but a distilled"),
     ("distilled", "Generate", {"frames": 1, "step_cache_threshold": 0.1}, "step_cache_threshold: a distilled"),
     ("nano", "InverseDynamics", LABEL | {"start_frame": 9}, "start_frame: got 9, but an input has 9 frames"),
     ("nano", "InverseDynamics", LABEL | {"start_frame": 8}, "video: got one frame, need"),
-    ("nano", "InverseDynamics", LABEL | {"video": LONG}, "video: got 402 frames, need at most 401; choose a stretch"),
+    ("nano", "InverseDynamics", LABEL | {"video": LONG}, "video: got 402 frames, need at most 401; choose a segment"),
     ("nano", "ForwardDynamics", PLAN | {"actions": ACTIONS * np.nan}, "actions: got NaN"),
     (
         "nano",

@@ -142,7 +142,7 @@ def test_the_sound_has_the_duration_asked_for_but_at_least_a_frames(client, seco
     assert result.sound[:, -100:].any()  # generated, not padded
 
 
-def test_a_stretch_of_a_video_is_as_that_stretch_alone(client, latents):
+def test_a_segment_of_a_video_is_as_that_segment_alone(client, latents):
     long = clip(30)
     assert same(latents(video=long, start_frame=7), latents(video=long[7:12]))
     assert same(latents(controls={"seg": long}, start_frame=7), latents(controls={"seg": long[7:16]}))
@@ -151,7 +151,7 @@ def test_a_stretch_of_a_video_is_as_that_stretch_alone(client, latents):
     assert same(chosen, client.inverse_dynamics(long[7:18], domain_name="av", **ARM).actions)
 
 
-def test_a_cut_off_file_is_refused_before_any_work_unless_the_stretch_ends_sooner(client):
+def test_a_cut_off_file_is_refused_before_any_work_unless_the_segment_ends_sooner(client):
     data, reports = encoded(clip(40), "matroska", "ffv1", "bgr0"), []
     cut, progress = data[: len(data) // 2], lambda *report: reports.append(report)
     with pytest.raises(PolicyError, match="video: got a damaged or cut-off file"):
@@ -217,7 +217,7 @@ def test_a_shorter_control_is_played_backwards(latents, short):
     assert same(latents(controls=controls | {short: clip(4)}), latents(controls=by_hand))
 
 
-def test_a_picture_as_a_control_gives_a_picture_or_is_held(client, latents):
+def test_an_image_as_a_control_gives_an_image_or_is_held(client, latents):
     still = {"depth": clip(1)}
     assert client.generate(PROMPT, controls=still, **SMALL, **QUICK).latents.shape[1] == 1
     assert same(latents(controls=still), latents(controls={"depth": clip(1).repeat(FRAMES, 0)}))
@@ -263,9 +263,9 @@ def small_canvas(monkeypatch):
 
 
 def test_a_long_plan_is_rolled_out_from_each_chunks_last_frame(client, oracle, small_canvas):
-    picture, rest = clip(1, 0, 88, 52)[0], -ACTIONS[:6]  # the generated frames are cut to 80x48
-    result = client.forward_dynamics(picture, np.concatenate([ACTIONS, rest]), PROMPT, **small_canvas)
-    first = client.forward_dynamics(picture, ACTIONS, PROMPT, **small_canvas)
+    image, rest = clip(1, 0, 88, 52)[0], -ACTIONS[:6]  # the generated frames are cut to 80x48
+    result = client.forward_dynamics(image, np.concatenate([ACTIONS, rest]), PROMPT, **small_canvas)
+    first = client.forward_dynamics(image, ACTIONS, PROMPT, **small_canvas)
     assert len(result.video) == 15 and same(result.video[:9], first.video)
     torch.randn(first.latents.shape, generator=(generator := torch.Generator().manual_seed(SEED)))
     action = reference.CosmosActionCondition(
@@ -335,12 +335,12 @@ def flipped(actions):
 
 
 def test_in_robot_units_a_chunk_from_infer_is_tried_as_it_is(client):
-    chunk, picture = client.infer(case("edge-small").observation)["actions"], clip()[0]
+    chunk, image = client.infer(case("edge-small").observation)["actions"], clip()[0]
     by_hand = ARM | {"domain_name": "droid_lerobot", "fps": 15, "action_width": 8}
-    tried = client.forward_dynamics(picture, chunk[:8], robot_units=True, **ARM)
-    assert same(tried.latents, client.forward_dynamics(picture, flipped(chunk[:8]), **by_hand).latents)
-    assert not same(tried.latents, client.forward_dynamics(picture, chunk[:8], **by_hand).latents)
-    for call, media in ((client.inverse_dynamics, clip()), (client.predict_actions, picture)):
+    tried = client.forward_dynamics(image, chunk[:8], robot_units=True, **ARM)
+    assert same(tried.latents, client.forward_dynamics(image, flipped(chunk[:8]), **by_hand).latents)
+    assert not same(tried.latents, client.forward_dynamics(image, chunk[:8], **by_hand).latents)
+    for call, media in ((client.inverse_dynamics, clip()), (client.predict_actions, image)):
         assert same(
             call(media, PROMPT, robot_units=True, **ARM).actions, flipped(call(media, PROMPT, **by_hand).actions)
         )

@@ -1,4 +1,4 @@
-"""A result on its way out: in stretches or under one header, past the guardrail, to readers that are slow or leave."""
+"""A result on its way out: in segments or under one header, past the guardrail, to readers that are slow or leave."""
 
 import asyncio
 import threading
@@ -24,8 +24,8 @@ from tests.support.held_service import in_loop
 FRAME = (512, 512, 3)
 
 
-def stretches(count, made=None, index=0, frame=FRAME):
-    """Of two frames, which hold their stretch's number."""
+def segments(count, made=None, index=0, frame=FRAME):
+    """Of two frames, which hold their segment's number."""
     for number in range(count):
         if made is not None:
             made.append(number)
@@ -56,12 +56,12 @@ async def read_all(outbox):
 async def test_a_job_waits_for_its_reader_until_another_job_waits_for_it():
     others, made, checks = threading.Event(), [], []
     outbox = Outbox(others.is_set)
-    work = filled(outbox, stretches(12, made), True, lambda: checks.append(len(made)))
+    work = filled(outbox, segments(12, made), True, lambda: checks.append(len(made)))
     await sleeping.until(lambda: len(checks) > 1)
     assert made == [0, 1, 2]
     others.set()
     await work  # with nothing read
-    assert np.array_equal(joined(await read_all(outbox)).video, joined(stretches(12)).video)
+    assert np.array_equal(joined(await read_all(outbox)).video, joined(segments(12)).video)
 
 
 @in_loop
@@ -70,7 +70,7 @@ async def test_a_job_that_waits_for_its_reader_can_be_cancelled():
         raise CancelledError
 
     with pytest.raises((CancelledError, asyncio.CancelledError)):
-        await filled(Outbox(lambda: False), stretches(12), True, check)
+        await filled(Outbox(lambda: False), segments(12), True, check)
 
 
 @in_loop
@@ -78,20 +78,20 @@ async def test_one_header_has_the_whole_shape_of_a_result_that_was_never_in_memo
     outbox = Outbox(lambda: False)
     tracemalloc.start()
     try:
-        await filled(outbox, stretches(60), False)
+        await filled(outbox, segments(60), False)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     (whole,) = await read_all(outbox)
-    assert whole.forward_passes == 59 and np.array_equal(whole.video, joined(stretches(60)).video)
+    assert whole.forward_passes == 59 and np.array_equal(whole.video, joined(segments(60)).video)
     assert peak < whole.video.nbytes / 4
 
 
 @in_loop
 async def test_a_result_that_the_disk_cannot_take_is_refused_with_the_cause(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
-    with pytest.raises(ServingError, match=r"TMPDIR \(No such file or directory\); take it in stretches") as refused:
-        await filled(Outbox(lambda: False), stretches(8), False)
+    with pytest.raises(ServingError, match=r"TMPDIR \(No such file or directory\); take it in segments") as refused:
+        await filled(Outbox(lambda: False), segments(8), False)
     assert refused.value.reason == "DOES_NOT_FIT"
 
 
@@ -103,7 +103,7 @@ def test_the_guardrail_sees_each_frame_once_before_it_leaves_and_never_a_few_alo
         return frames + 100
 
     guardrail, small = SimpleNamespace(filter_frames=filter_frames), (2, 2, 3)
-    result = [*stretches(49, frame=small), *stretches(3, index=1, frame=small)]
+    result = [*segments(49, frame=small), *segments(3, index=1, frame=small)]
     passed = joined(checked(guardrail, result))
     assert seen == [32, 32, 34, 6]
     for output, original in zip(passed.outputs, joined(result).outputs, strict=True):
@@ -115,14 +115,14 @@ def test_the_guardrail_sees_each_frame_once_before_it_leaves_and_never_a_few_alo
 @pytest.mark.parametrize(("output_count", "events"), [(1, 0), (1, 2), (2, 3)])
 def test_a_result_that_ends_early_is_no_result(output_count, events):
     receiver = Receiver(pb.GenerationTask(), None)
-    for event in list(result_events(next(stretches(1)), output_count))[:events]:
+    for event in list(result_events(next(segments(1)), output_count))[:events]:
         receiver.take(response(event))
     with pytest.raises(PolicyError, match="ended before it was whole"):
         receiver.check_end()
 
 
-def test_an_older_server_may_answer_in_one_stretch_but_not_ignore_an_option():
-    events = [response(each) for each in result_events(next(stretches(1)), output_count=0)]
+def test_an_older_server_may_answer_in_one_segment_but_not_ignore_an_option():
+    events = [response(each) for each in result_events(next(segments(1)), output_count=0)]
     assert list(map(Receiver(task_to_proto({"view": "ego_view"}), None).take, events))[-1].video.shape == (2, *FRAME)
     with pytest.raises(PolicyError, match="robot_units: this server is older"):
         Receiver(task_to_proto({"robot_units": True}), None).take(events[0])

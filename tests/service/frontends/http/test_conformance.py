@@ -5,7 +5,7 @@ import pytest
 from evenstep_client import PolicyClient
 from tests.support.cases import CONFORMANCE
 from tests.support.http_cases import check_case, serving
-from tests.support.robot_cases import HTTP_CASES, ROBOTS, picture
+from tests.support.robot_cases import HTTP_CASES, ROBOTS, image
 
 pytestmark = pytest.mark.system  # each needs a server of its own; test_http.py has two of them
 
@@ -23,4 +23,4 @@ def test_an_export_for_an_unknown_robot_is_served_on_this_port_alone(tmp_path):
     with serving(export, tmp_path, "--base-checkpoint", CONFORMANCE / "checkpoints" / "tiny-nano") as server:
         check_case(server, case)
         with PolicyClient(server.grpc_address) as client, pytest.raises(Exception, match="only the HTTP port"):
-            client.infer({"prompt": "wait", "observation/image": picture("scene.png")})
+            client.infer({"prompt": "wait", "observation/image": image("scene.png")})

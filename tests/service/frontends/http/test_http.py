@@ -78,7 +78,7 @@ def test_info_and_health(server):
     assert status == 200 and wanted.items() <= info.items()
 
 
-def test_pictures_as_clients_encode_them(server):
+def test_images_as_clients_encode_them(server):
     text = SMALL["image"]
     wrapped = "\r\n".join(text[start : start + 76] for start in range(0, len(text), 76))
     forms = [text, f"data:image/png;base64,{text}", wrapped, text.rstrip("=").replace("+", "-").replace("/", "_")]
@@ -99,7 +99,7 @@ def test_pictures_as_clients_encode_them(server):
         ({"domain_name": "999"}, "domain_name: got '999', and the checkpoint has 32"),
         ({"image_size": True}, "image_size: got True"),
         ({"image_size": 10**30}, "image_size: got 1000"),
-        ({"image_size": 1000}, "image_size: it makes the picture 2000x1000"),
+        ({"image_size": 1000}, "image_size: it makes the image 2000x1000"),
         ({"state": [1, 2]}, "state: got shape (2,)"),
         ({"state": ["a"]}, "state: got list with text"),
         ({"state": [1e300] * 10}, "state: got NaN or infinity"),
@@ -172,7 +172,7 @@ def test_a_robots_own_size_runs_on_its_engines(robot):
     assert max(map(relative_error, reply["actions"], LIBERO["expected"]["reply"]["actions"])) <= 5e-5
 
 
-def test_a_robot_has_one_domain_and_one_shape_of_picture(robot):
+def test_a_robot_has_one_domain_and_one_shape_of_image(robot):
     status, reply = robot.call("/predict", SMALL | {"domain_name": "umi"}, tls=robot.tls)
     assert status == 400 and "robot has the domain libero" in reply["error"]
     _, reply = robot.call("/predict_batch", {"items": [SMALL | {"image": encoded(PIXELS[:, :32])}]}, tls=robot.tls)

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from evenstep_engines.loading.policy import load_policy
-from evenstep_engines.loading.policy_geometries import Variants
+from evenstep_engines.loading.policy_geometries import PolicyGeometries
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.settings import resolve_settings
-from evenstep_service.config.http import Form, HttpOptions, HttpSettings
+from evenstep_service.config.http import HttpOptions, HttpSettings, RequestGeometry
 from evenstep_service.frontends.http.codec import batch_items, read_item
-from evenstep_service.runtime.http_policies import MAX_FORMS, HttpPolicies
+from evenstep_service.runtime.http_policies import MAX_GEOMETRIES, HttpPolicies
 from tests.support.cases import CONFORMANCE
 from tests.support.http_cases import encoded
 
@@ -36,7 +36,7 @@ def statistics(tmp_path):
 
 def test_nvidias_defaults_hold_on_this_port_alone(nano):
     http = HttpSettings(nano, RAW)
-    ours = http.of(Form(256, 512, "libero"))
+    ours = http.of(RequestGeometry(256, 512, "libero"))
     assert (ours.num_steps, ours.guidance, ours.action_chunk_size, ours.conditioning_fps) == (30, 1, 16, 20)
     assert http.main == resolve_settings("nano", {}, JSON)
 
@@ -46,7 +46,7 @@ def test_the_checkpoint_may_settle_caption_normalisation_and_state(nano, statist
     http = HttpSettings(replace(nano, stored_settings=stored), statistics)
     assert (http.common.robot.width, http.common.robot.action_normalization.method) == (3, "minmax")
     with pytest.raises(InvalidInput, match="state: missing"):
-        http.checked(Form(256, 512, "libero"))
+        http.checked(RequestGeometry(256, 512, "libero"))
 
 
 def test_nothing_is_guessed(nano, statistics):
@@ -75,14 +75,14 @@ def test_sizes_that_cannot_be_served(nano, sizes):
         HttpSettings(nano, RAW).planned(HttpOptions(0, sizes))
 
 
-def test_only_recent_forms_are_kept(nano, tmp_path):
+def test_only_recent_geometries_are_kept(nano, tmp_path):
     options = EngineOptions("torch", cache_dir=tmp_path)
     main = load_policy(nano, JSON, options, warm=False)
-    policies = HttpPolicies(HttpSettings(nano, RAW), main, Variants(main, options, [], Observer(), run_here))
-    forms = [Form(32, 32 + index, "libero") for index in range(MAX_FORMS + 1)]
-    made = [policies.get(form) for form in forms]
-    assert len({policy.loaded.fingerprint for policy in made}) == len(forms)
-    assert policies.get(forms[-1]) is made[-1] and policies.get(forms[0]) is not made[0]
+    policies = HttpPolicies(HttpSettings(nano, RAW), main, PolicyGeometries(main, options, [], Observer(), run_here))
+    geometries = [RequestGeometry(32, 32 + index, "libero") for index in range(MAX_GEOMETRIES + 1)]
+    made = [policies.get(geometry) for geometry in geometries]
+    assert len({policy.loaded.fingerprint for policy in made}) == len(geometries)
+    assert policies.get(geometries[-1]) is made[-1] and policies.get(geometries[0]) is not made[0]
 
 
 def test_a_batchs_options_are_for_the_items_that_state_none():

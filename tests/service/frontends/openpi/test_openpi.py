@@ -27,12 +27,12 @@ BEARER = {"Authorization": f"Bearer {TOKEN}"}
 VLLM_OMNI = "/v1/realtime/robot/openpi"
 IMAGE, WRIST = "observation/image", "observation/wrist_image_left"
 STATE = {key: value for key, value in SMALL.observation.items() if "image" not in key} | {"seed": 7}
-PICTURES = np.random.default_rng(0).integers(0, 256, (3, 360, 640, 3), np.uint8)
+IMAGES = np.random.default_rng(0).integers(0, 256, (3, 360, 640, 3), np.uint8)
 
 
-def views(first, pictures=PICTURES):
-    exterior = {f"observation/exterior_image_{first + index}_left": pictures[1 + index] for index in (0, 1)}
-    return STATE | {WRIST: pictures[0]} | exterior
+def views(first, images=IMAGES):
+    exterior = {f"observation/exterior_image_{first + index}_left": images[1 + index] for index in (0, 1)}
+    return STATE | {WRIST: images[0]} | exterior
 
 
 def healthz(server):
@@ -95,7 +95,7 @@ def test_openpis_own_client_and_broker_get_nvidias_actions(server):
 
 
 def test_robolab_reads_action_for_environments_that_share_a_socket(connection):
-    composite = np.concatenate([PICTURES[0], PICTURES[1, :180]])
+    composite = np.concatenate([IMAGES[0], IMAGES[1, :180]])
     extras = {IMAGE: composite, "env_ids": np.arange(3), "scene": {"objects": ["cup", None], "t": np.float32(1)}}
     first, second = (ask(connection, STATE | extras | {"session_id": f"env-{index}"}) for index in range(2))
     assert first["action"].shape == (32, 8) and first["action"].dtype == np.float32
@@ -118,13 +118,13 @@ def test_roboarena_gets_exactly_its_metadata_and_one_frame_for_each_reset(connec
     assert ask(connection, views(1) | {"endpoint": "rest"}) == "endpoint: got 'rest', need infer or reset"
 
 
-def test_roboarenas_self_test_sends_black_pictures_from_cameras_0_and_1(connection):
-    observation = views(0, np.zeros_like(PICTURES)) | {"observation/joint_position": np.zeros(7)}
+def test_roboarenas_self_test_sends_black_images_from_cameras_0_and_1(connection):
+    observation = views(0, np.zeros_like(IMAGES)) | {"observation/joint_position": np.zeros(7)}
     assert np.isfinite(ask(connection, observation | {"endpoint": "infer"})["actions"]).all()
 
 
 def test_vllm_omni_gets_a_bare_array_from_stacked_frames(connection, omni):
-    stacks = np.stack([np.zeros_like(PICTURES), PICTURES], axis=1)
+    stacks = np.stack([np.zeros_like(IMAGES), IMAGES], axis=1)
     steps = {"sampling_params": {"num_inference_steps": 2}}
     actions = ask(omni, views(0, stacks) | steps)
     assert relative_error(actions, ask(connection, views(1) | steps)["actions"]) <= TOLERANCE
