@@ -16,6 +16,7 @@ from tests.support.server import QUICK_TORCH, Server
         ("--http-port", 0, "--prompt-format", "json", "--action-normalization", "none", "--raw-action-dim", 10),
     ],
 )
+@pytest.mark.slow
 def test_the_server_starts_and_no_franka_gets_actions(tmp_path, flags):
     for part in TINY_EDGE.iterdir():
         if part.name != "checkpoint.json":

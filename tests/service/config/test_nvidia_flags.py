@@ -16,7 +16,7 @@ def parse(monkeypatch):
     """What the server would be started with: (source, listening, access, serving)."""
     started = []
 
-    async def record(*arguments):
+    async def record(*arguments, **_):
         started.append(arguments)
 
     def parse(line, **variables):
