@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_policy.errors import InvalidInput, SettingsError
-from evenstep_policy.robots.base import Column, RobotSpec
+from evenstep_policy.robots.base import DEFAULT_SETTINGS, Column, RobotSpec
 from evenstep_policy.robots.built_in import DROID, DROID_POSE_COLUMNS
 from evenstep_policy.robots.choice import ROBOT_FLAGS, choose_robot, is_for_another_domain, laid_over_droid
-from evenstep_policy.robots.description import DEFAULT_SETTINGS, describe_robot, parse_robot
+from evenstep_policy.robots.description import describe_robot, parse_robot
 from evenstep_policy.robots.domains import domain_id
 from evenstep_policy.values import check_number, setting
 

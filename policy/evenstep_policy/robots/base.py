@@ -14,6 +14,9 @@ Size = tuple[int, int]  # height and width in pixels
 Values = tuple[float, ...]  # one for each element of a column
 
 WHOLE_STATE = "state"  # names all columns side by side, as LeRobot's `observation.state` does
+RATES = ("max_velocity", "max_acceleration", "max_jerk", "max_jump")  # a column's limits that only targets have
+SAMPLING = ("num_steps", "guidance", "guidance_interval", "shift")
+DEFAULT_SETTINGS = ("action_chunk_size", "conditioning_fps", *SAMPLING)  # that a robot may state; flags override them
 
 
 @dataclass(frozen=True)

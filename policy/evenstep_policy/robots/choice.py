@@ -10,12 +10,13 @@ from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
 from evenstep_policy.json_files import read_json
 from evenstep_policy.robots.base import RobotSpec
 from evenstep_policy.robots.built_in import BUILT_IN, DROID
-from evenstep_policy.robots.description import REQUIRED, parse_robot, read_statistics_file
+from evenstep_policy.robots.description import parse_robot
 from evenstep_policy.robots.domains import domain_id
-from evenstep_policy.robots.normalization import METHODS
+from evenstep_policy.robots.normalization import METHODS, read_statistics_file
 from evenstep_policy.robots.overlay import IMPLIED, SETTING_OF, Flat, flattened, lay_over, nested, refuse_contradictions
 from evenstep_policy.values import setting
 
+_REQUIRED = ("domain", "cameras", "columns", "actions")  # of a whole description
 _AMENDMENTS = {
     "action_normalization": "actions.normalization",
     "action_stats_path": "actions.statistics",
@@ -56,7 +57,7 @@ class _Source(NamedTuple):
     def stands_alone(self) -> bool:
         """A file that calls itself droid is laid over DROID, so that what `evenstep info` prints stays DROID."""
         parts = {path.partition(".")[0] for path in self.content}
-        return parts >= set(REQUIRED) and self.content.get("name") != "droid"
+        return parts >= set(_REQUIRED) and self.content.get("name") != "droid"
 
 
 def choose_robot(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> RobotSpec | None:
@@ -91,7 +92,7 @@ def laid_over_droid(droid: Mapping[str, Any], stored: Mapping[str, Any], flags: 
     """Where `choose_robot` gave None: DROID's description with the file of `--robot` over it, if there is a file."""
     if (overlay := _sources(stored, flags)[1]) is None:
         return None
-    other = f" (a whole description of another robot has {', '.join(REQUIRED)}, and another name)"
+    other = f" (a whole description of another robot has {', '.join(_REQUIRED)}, and another name)"
     with _blaming(overlay.origin, other * (stored.get("robot") is None)):
         given = _with_statistics(overlay.content, overlay.folder)
         return parse_robot(nested(lay_over(flattened(droid), given, "DROID", flags)), Path())

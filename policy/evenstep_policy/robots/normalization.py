@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evenstep_policy.errors import InvalidInput
+from evenstep_policy.json_files import read_json
 
 # method: the two statistics that it reads. All but meanstd map that range onto -1 to 1.
 METHODS = {
@@ -68,3 +70,8 @@ def read_statistics(field: str, method: str, content: Mapping[str, Any], width: 
         first, second = METHODS[method]
         raise InvalidInput(field, f"{second} is below {0 if method == 'meanstd' else first}")
     return Normalization(method, tuple(rows))
+
+
+def read_statistics_file(name: str, folder: Path) -> dict[str, Any]:
+    """Reads a file that a description names. One written on Windows separates folders with backslashes."""
+    return read_json(folder / Path(name.replace("\\", "/")).expanduser())

@@ -7,14 +7,8 @@ from typing import Any
 import numpy as np
 
 from evenstep_policy.errors import InvalidInput
-from evenstep_policy.robots.base import Column, column_parts
-from evenstep_policy.robots.description import (
-    DEFAULT_SETTINGS,
-    SAMPLING,
-    describe_columns,
-    parse_column,
-    parse_columns,
-)
+from evenstep_policy.robots.base import DEFAULT_SETTINGS, SAMPLING, Column, column_parts
+from evenstep_policy.robots.description import describe_columns, parse_column, parse_columns
 from evenstep_policy.robots.domains import domain_id
 from evenstep_policy.robots.normalization import METHODS, read_statistics
 
@@ -151,7 +145,7 @@ def _regrouped(own: Sequence[Column], given: list[Any], whose: str) -> Sequence[
         if is_as_wide and all(places.get(column.name, part) == part for column, part in column_parts(new)):
             return new
     got = ", ".join(f"{entry['name']} ({entry.get('width', 'no width')})" for entry in given)
-    need = "use those names" + ", or list the whole row with widths" * is_bare
+    need = "use those names, or list the whole row with widths" if is_bare else "use those names"
     raise InvalidInput("columns", f"got {got:.300}, but {whose} has {_layout(own)}; {need}")
 
 
