@@ -6,9 +6,9 @@ import asyncio
 import inspect
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import grpc
 import numpy as np
@@ -16,9 +16,9 @@ import numpy as np
 from evenstep_client._calls import policy_error
 from evenstep_client._encoding import Encoder, refusal
 from evenstep_client._errors import PolicyError
-from evenstep_client.protocol.delivery import Delivery, implied_by_output
-from evenstep_client.protocol.generation import Generation
+from evenstep_client.protocol.generation import Delivery, Generation
 from evenstep_client.protocol.messages import InputError
+from evenstep_client.protocol.result_files import implied_by_output
 from evenstep_client.protocol.world import (
     PARTS,
     SERVICE,
@@ -33,19 +33,44 @@ from evenstep_client.v1 import world_model_pb2 as pb
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_Result = TypeVar("_Result")
 
-_LAST_OPTION_OF_OLD_SERVERS = 20  # its field number
 
-
-class _WorldCalls:
+class _WorldCalls(Generic[_Result]):
     _channel: Any
     _metadata: tuple[tuple[str, str], ...]
+
+    def generate(
+        self, prompt: Prompt, *, image: Any = None, video: Any = None, **options: Unpack[GenerationOptions]
+    ) -> _Result:
+        """Makes a video, or an image (`frames=1`): from text, after an `image` or a `video`, or under `controls`."""
+        return self._generate("Generate", {"prompt": prompt, "image": image, "video": video}, options)
+
+    def forward_dynamics(
+        self, image: Any, actions: Any, prompt: Prompt = "", **options: Unpack[GenerationOptions]
+    ) -> _Result:
+        """Predicts the video that follows `image`, or a video file's first frame, if a robot executes `actions`.
+
+        Needs `domain_name`. `actions` are rows, or an object that holds them, such as the result of `infer`.
+        """
+        return self._generate("ForwardDynamics", {"prompt": prompt, "image": image, "actions": actions}, options)
+
+    def inverse_dynamics(self, video: Any, prompt: Prompt = "", **options: Unpack[GenerationOptions]) -> _Result:
+        """Finds the actions between the frames of `video`. Needs `domain_name`."""
+        return self._generate("InverseDynamics", {"prompt": prompt, "video": video}, options)
+
+    def predict_actions(self, image: Any, prompt: Prompt, **options: Unpack[GenerationOptions]) -> _Result:
+        """Predicts actions in any domain, and their video. No limits are applied, so drive a robot with `infer`."""
+        return self._generate("PredictActions", {"prompt": prompt, "image": image}, options)
+
+    def _generate(self, rpc: str, inputs: dict[str, Any], options: GenerationOptions) -> _Result:
+        raise NotImplementedError
 
     @contextmanager
     def _job(
         self, rpc: str, inputs: dict[str, Any], options: GenerationOptions
     ) -> Iterator[tuple[Any, Receiver, Delivery]]:
-        """Leaving it, however that happens, cancels the job."""
+        """Starts the job. Leaving the block, however that happens, cancels it."""
         if unknown := options.keys() - GenerationOptions.__annotations__.keys():
             known = ", ".join(GenerationOptions.__annotations__)
             raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
@@ -61,43 +86,19 @@ class _WorldCalls:
             method = self._channel.unary_stream(f"/{SERVICE}/{rpc}")
             call = method(message.SerializeToString(), timeout=timeout, metadata=self._metadata)
             try:
-                yield call, Receiver(task, options.get("progress")), delivery
+                yield call, Receiver(options.get("progress")), delivery
             except grpc.RpcError as error:
                 failure = policy_error(error)
                 if failure.code() == grpc.StatusCode.UNIMPLEMENTED:
-                    cause = "this server was started without --world-model" + ", or is older" * (
-                        rpc == "PredictActions"
+                    failure = PolicyError(
+                        failure.code(), "this server was started without --world-model", failure.reason
                     )
-                    failure = PolicyError(failure.code(), cause, failure.reason)
                 raise failure from None
             finally:
                 call.cancel()
 
 
-class WorldCalls(_WorldCalls):
-    def generate(
-        self, prompt: Prompt, *, image: Any = None, video: Any = None, **options: Unpack[GenerationOptions]
-    ) -> Generation:
-        """An image (`frames=1`) or a video: from text alone, after an `image` or a `video`, or under `controls`."""
-        return self._generate("Generate", {"prompt": prompt, "image": image, "video": video}, options)
-
-    def forward_dynamics(
-        self, image: Any, actions: Any, prompt: Prompt = "", **options: Unpack[GenerationOptions]
-    ) -> Generation:
-        """The video that follows `image`, or a video file's first frame, if a robot executes `actions`.
-
-        Needs `domain_name`. `actions` are rows, or an object that holds them, such as the result of `infer`.
-        """
-        return self._generate("ForwardDynamics", {"prompt": prompt, "image": image, "actions": actions}, options)
-
-    def inverse_dynamics(self, video: Any, prompt: Prompt = "", **options: Unpack[GenerationOptions]) -> Generation:
-        """The actions between the frames of `video`. Needs `domain_name`."""
-        return self._generate("InverseDynamics", {"prompt": prompt, "video": video}, options)
-
-    def predict_actions(self, image: Any, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
-        """Actions for a task in any domain, and their video. No limits are applied, so drive a robot with `infer`."""
-        return self._generate("PredictActions", {"prompt": prompt, "image": image}, options)
-
+class WorldCalls(_WorldCalls[Generation]):
     def _generate(self, rpc: str, inputs: dict[str, Any], options: GenerationOptions) -> Generation:
         with self._job(rpc, inputs, options) as (call, receiver, delivery):
             for response in call:
@@ -109,26 +110,8 @@ class WorldCalls(_WorldCalls):
             return delivery.finish()
 
 
-class AsyncWorldCalls(_WorldCalls):
+class AsyncWorldCalls(_WorldCalls[Coroutine[Any, Any, Generation]]):
     """Here `on_stretch` may be a coroutine function."""
-
-    async def generate(
-        self, prompt: Prompt, *, image: Any = None, video: Any = None, **options: Unpack[GenerationOptions]
-    ) -> Generation:
-        return await self._generate("Generate", {"prompt": prompt, "image": image, "video": video}, options)
-
-    async def forward_dynamics(
-        self, image: Any, actions: Any, prompt: Prompt = "", **options: Unpack[GenerationOptions]
-    ) -> Generation:
-        return await self._generate("ForwardDynamics", {"prompt": prompt, "image": image, "actions": actions}, options)
-
-    async def inverse_dynamics(
-        self, video: Any, prompt: Prompt = "", **options: Unpack[GenerationOptions]
-    ) -> Generation:
-        return await self._generate("InverseDynamics", {"prompt": prompt, "video": video}, options)
-
-    async def predict_actions(self, image: Any, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
-        return await self._generate("PredictActions", {"prompt": prompt, "image": image}, options)
 
     async def _generate(self, rpc: str, inputs: dict[str, Any], options: GenerationOptions) -> Generation:
         with self._job(rpc, inputs, options) as (call, receiver, delivery):
@@ -144,15 +127,14 @@ class AsyncWorldCalls(_WorldCalls):
 class Receiver:
     """Puts segments together from the responses of any of the calls, which are laid out alike."""
 
-    def __init__(self, task: pb.GenerationTask, progress: Progress | bool | None) -> None:
+    def __init__(self, progress: Progress | bool | None) -> None:
         self._progress = _draw_bar if progress is True else progress
-        self._newer = [each.name for each, _ in task.options.ListFields() if each.number > _LAST_OPTION_OF_OLD_SERVERS]
         self._header: pb.ResultHeader | None = None
         self._data: dict[int, bytearray] = {}
         self._missing = 0  # bytes of the segment that the header announced
 
     def take(self, response: bytes) -> Generation | None:
-        """The segment that this response completes, if any."""
+        """Returns the segment that this response completes, if any."""
         event = pb.GenerateResponse.FromString(response).event
         if event.HasField("header"):
             self._begin(event.header)
@@ -172,8 +154,6 @@ class Receiver:
     def _begin(self, header: pb.ResultHeader) -> None:
         if self._missing:
             raise _incomplete()
-        if self._newer and not header.output_count:
-            raise refusal(InputError(self._newer[0], "this server is older, and ignored it; upgrade the server"))
         self._header, dtypes = header, dict(PARTS.values())
         shapes = [each for each in header.shapes if each.part in dtypes]
         self._data = {each.part: bytearray() for each in shapes}
@@ -197,7 +177,5 @@ def _incomplete() -> PolicyError:
 
 
 def _draw_bar(stage: str, done: int, total: int) -> None:
-    filled = 30 * done // max(total, 1)
-    print(
-        f"\r{stage:10} [{'#' * filled:30}] {done}/{total}   ", end="\n" * (done == total), file=sys.stderr, flush=True
-    )
+    bar, end = "#" * (30 * done // max(total, 1)), "\n" if done == total else ""
+    print(f"\r{stage:10} [{bar:30}] {done}/{total}   ", end=end, file=sys.stderr, flush=True)

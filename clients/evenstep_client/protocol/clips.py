@@ -38,7 +38,7 @@ def is_video_file(data: bytes | bytearray | memoryview) -> bool:
 
 
 def open_clip(key: str, data: bytes, max_frames: int, check: Callable[[], None]) -> "ArrayClip | FileClip":
-    """An image's file is a video of one frame."""
+    """Opens the bytes of a video's file, or of an image's as a video of one frame."""
     if _HEIF_SIGNATURE.match(data):
         raise InputError(key, "got a HEIC or AVIF file, need an image as JPEG or PNG, or a video as MP4")
     if not is_image_file(data):
@@ -70,7 +70,7 @@ class _Clip:
         return self.frames()
 
     def frames(self, start: int = 0) -> Iterator[NDArray[Any]]:
-        """From frame `start` on, or the last -`start` frames. Reading more than `max_frames` of them is an error."""
+        """Yields the frames from `start` on, or the last -`start`. Reading more than `max_frames` is an error."""
         start, count = max(self.frame_count + start, 0) if start < 0 else start, 0
         for count, frame in enumerate(self._from(start) if start < self.frame_count else (), 1):
             self._check()

@@ -20,7 +20,7 @@ _STATED = {
 
 
 def plan_arguments(plan: Mapping[str, Any]) -> dict[str, Any]:
-    """`actions` as rows, and whatever else the object says about them."""
+    """Returns `actions` as rows, and whatever else the object says about them."""
     if len(keys := [key for key in _ROWS_KEYS if key in plan]) != 1:
         got = f"got an object with the keys {list(plan)!r:.120}"
         raise InputError("actions", f"{got}, need exactly one of {', '.join(_ROWS_KEYS)}, or a list of rows")

@@ -124,7 +124,7 @@ def task_to_proto(values: Mapping[str, Any]) -> pb.GenerationTask:
 
 
 def with_start(rpc: str, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Actions may start from a video, so a video file that came as their `image` is sent as one."""
+    """Moves a video file that came as `image` to `video`, in the calls whose actions may start from one."""
     if rpc not in ("ForwardDynamics", "PredictActions") or inputs.get("video") is not None:
         return inputs
     start = _file_or("image", inputs.get("image"))
@@ -213,7 +213,7 @@ class StoredFrames(NamedTuple):
 def result_events(
     result: Generation, output_count: int, stored: StoredFrames | None = None
 ) -> Iterator[pb.GenerationEvent]:
-    """One header and its pieces. `stored` stands for `result.video`."""
+    """Yields one header and its pieces. `stored` stands for `result.video`."""
     parts: dict[Any, tuple[tuple[int, ...], Iterator[bytes]]] = {pb.RESULT_PART_VIDEO: stored} if stored else {}
     for name, (part, dtype) in PARTS.items():
         if (array := getattr(result, name)) is not None:

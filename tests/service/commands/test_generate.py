@@ -17,8 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from evenstep_client import Generation
 from evenstep_client.protocol.clips import FileClip
-from evenstep_client.protocol.delivery import Delivery
-from evenstep_client.protocol.generation import joined
+from evenstep_client.protocol.generation import Delivery, joined
 from evenstep_client.protocol.messages import InputError
 from evenstep_engines.loading.video_codecs import DiffusersCodecs
 from evenstep_policy.checkpoint import open_checkpoint

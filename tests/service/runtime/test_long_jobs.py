@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from evenstep_client import Generation
-from evenstep_client.protocol.delivery import Delivery
+from evenstep_client.protocol.generation import Delivery
 from evenstep_client.protocol.world import task_to_proto
 from evenstep_engines.loading.world import load_world
 from evenstep_engines.observer import Observer, run_here

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_client import PolicyError
-from evenstep_client.protocol.delivery import implied_by_output
 from evenstep_client.protocol.messages import InputError
-from evenstep_client.protocol.result_files import numbered
+from evenstep_client.protocol.result_files import implied_by_output, numbered
 from evenstep_client.protocol.world import GenerationOptions
 from evenstep_policy.errors import SettingsError
 from evenstep_service.commands._outputs import check_writable

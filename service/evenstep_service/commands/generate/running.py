@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from evenstep_client import Generation, PolicyClient
-from evenstep_client.protocol.delivery import Delivery
+from evenstep_client.protocol.generation import Delivery
 from evenstep_client.protocol.world import task_to_proto, with_start
 from evenstep_engines.observer import run_here
 from evenstep_policy.errors import EvenstepError

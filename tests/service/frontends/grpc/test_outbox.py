@@ -12,7 +12,7 @@ import pytest
 from evenstep_client import Generation, PolicyError
 from evenstep_client._world_calls import Receiver
 from evenstep_client.protocol.generation import joined
-from evenstep_client.protocol.world import result_events, task_to_proto
+from evenstep_client.protocol.world import result_events
 from evenstep_client.v1 import world_model_pb2 as pb
 from evenstep_service.errors import ServingError
 from evenstep_service.frontends.grpc.outbox import Outbox
@@ -44,7 +44,7 @@ def response(event):
 
 
 async def read_all(outbox):
-    receiver, read = Receiver(pb.GenerationTask(), None), []
+    receiver, read = Receiver(None), []
     while (event := await outbox.next_event()) is not None:
         read += filter(None, [receiver.take(response(event))])
     receiver.check_end()
@@ -114,15 +114,8 @@ def test_the_guardrail_sees_each_frame_once_before_it_leaves_and_never_a_few_alo
 
 @pytest.mark.parametrize(("output_count", "events"), [(1, 0), (1, 2), (2, 3)])
 def test_a_result_that_ends_early_is_no_result(output_count, events):
-    receiver = Receiver(pb.GenerationTask(), None)
+    receiver = Receiver(None)
     for event in list(result_events(next(segments(1)), output_count))[:events]:
         receiver.take(response(event))
     with pytest.raises(PolicyError, match="ended before it was whole"):
         receiver.check_end()
-
-
-def test_an_older_server_may_answer_in_one_segment_but_not_ignore_an_option():
-    events = [response(each) for each in result_events(next(segments(1)), output_count=0)]
-    assert list(map(Receiver(task_to_proto({"view": "ego_view"}), None).take, events))[-1].video.shape == (2, *FRAME)
-    with pytest.raises(PolicyError, match="robot_units: this server is older"):
-        Receiver(task_to_proto({"robot_units": True}), None).take(events[0])
