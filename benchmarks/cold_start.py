@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from evenstep_policy.checkpoint.synthetic import synthetic_checkpoint
+from evenstep_policy.cosmos3.checkpoint.synthetic import synthetic_checkpoint
 from scripts.gpu_parts.weights import write_checkpoint
 from tests.null_gpu.card import ON_NULL_GPU
 from tests.support.server import Server

@@ -15,9 +15,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from evenstep_engines import calibration
 from evenstep_engines.backends import get_backend
 from evenstep_engines.build_spec import chosen_settings, make_build_spec
+from evenstep_engines.cosmos3 import calibration
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity import compare, gate, probes

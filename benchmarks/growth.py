@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.policy import load_policy
 from evenstep_service.bench.workload import open_workload
 from evenstep_service.config.source import PolicySource
 from evenstep_service.runtime.allocator import keep_freed_memory

@@ -34,16 +34,16 @@ def load(settings, cache):
     from evenstep_engines.options import EngineOptions
 
     try:
-        from evenstep_engines.loading import launch as starting
-        from evenstep_engines.loading.policy import load_policy
+        from evenstep_engines.startup import launch as starting
+        from evenstep_engines.startup.policy import load_policy
         from evenstep_service.runtime.allocator import keep_freed_memory
 
         backend = "torch-uncompiled"
     except ImportError:  # as 0258285 has them
-        from evenstep_engines.startup import load_policy
         from evenstep_service.allocator import keep_freed_memory
 
         from evenstep_engines import launch as starting
+        from evenstep_engines.startup import load_policy
 
         backend, blocks = "torch", import_module("evenstep_engines.backends.torch.blocks")
         blocks._compiled_block = lambda: lambda layer, *tensors: layer(*tensors)  # it has no uncompiled backend

@@ -8,9 +8,9 @@ from statistics import median
 import numpy as np
 import torch
 
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.checkpoint.synthetic import synthetic_checkpoint, tiny_checkpoint
+from evenstep_engines.startup.policy import load_policy
+from evenstep_policy.cosmos3.checkpoint.synthetic import synthetic_checkpoint, tiny_checkpoint
 from evenstep_policy.observation import Observation
 from evenstep_service.config.flags import PRESETS
 

@@ -34,8 +34,8 @@ from evenstep_client.protocol.proto import reply_from_proto, request_to_proto
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
 from evenstep_engines.options import EngineOptions
+from evenstep_policy.cosmos3.settings import MAX_STEPS, Sampling
 from evenstep_policy.observation import Observation
-from evenstep_policy.settings import MAX_STEPS, Sampling
 from tests.support.cases import ROOT, TINY_EDGE, TOLERANCE, relative_error
 from tests.support.server import Server
 from tests.support.sleeping import POSE
@@ -287,7 +287,7 @@ def load(server, count, point_at, on_answer):
 @cache
 def references(folder):
     """The weights before and after the swap, without a server, a scheduler or shared calls."""
-    from evenstep_engines.loading.policy import load_policy
+    from evenstep_engines.startup.policy import load_policy
 
     options = EngineOptions(**ENGINE, cache_dir=folder)
     paths = {"old": TINY_EDGE, "new": folder / "other"}

@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 
 from evenstep_engines import store
-from evenstep_engines.loading.policy import build_engines
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.checkpoint.synthetic import PUBLISHED, synthetic_checkpoint
+from evenstep_engines.startup.policy import build_engines
+from evenstep_policy.cosmos3.checkpoint.synthetic import PUBLISHED, synthetic_checkpoint
 
 _SAMPLE_SECONDS = 0.2
 _GIB = 2**30

@@ -98,8 +98,8 @@ class Local:
     """The demo policy in this process. It keeps what it was asked, and each request's seed is its number."""
 
     def __init__(self, checkpoint: str, backend: str, preset: str | None, seen: list[Any]) -> None:
-        from evenstep_engines.loading.policy import load_policy
         from evenstep_engines.options import EngineOptions
+        from evenstep_engines.startup.policy import load_policy
         from evenstep_service.config.flags import PRESETS, PolicyFlags
 
         settings, chosen = PRESETS[preset] if preset else ({}, {})

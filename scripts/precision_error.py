@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.observation import Observation
 
 DATA = Path(__file__).resolve().parents[1] / "tests/data/conformance"

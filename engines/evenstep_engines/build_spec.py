@@ -6,19 +6,19 @@ from typing import Any
 
 from evenstep_engines.backends.base import Backend, GraphSpec, Scales
 from evenstep_engines.cache.identity import Identity, execution_identity
-from evenstep_engines.fp8_export import with_precision_decided
+from evenstep_engines.cosmos3.fp8_export import with_precision_decided
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.plan import Plan
 from evenstep_policy.checkpoint import Checkpoint
-from evenstep_policy.checkpoint.config import FRAMES_PER_LATENT
+from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT
+from evenstep_policy.cosmos3.policy import policy_geometry
+from evenstep_policy.cosmos3.settings import PolicySettings, resolve_settings, settings_warnings
+from evenstep_policy.cosmos3.variants.pruning import pruned_geometry
 from evenstep_policy.errors import CheckpointError, SettingsError
 from evenstep_policy.graphs import PRUNED, TRIMMED, UNROUNDED, Geometry, Shape, VariantPlan
 from evenstep_policy.model.fp8 import exported_scales, layer_paths
 from evenstep_policy.model.weight_pool import WeightPool
-from evenstep_policy.policy import policy_geometry
 from evenstep_policy.robots.registry import robot_for
-from evenstep_policy.settings import PolicySettings, resolve_settings, settings_warnings
-from evenstep_policy.variants.pruning import pruned_geometry
 
 _SHORT_ROW_TOKENS, _SHORT_ROWS = 512, 8  # LIBERO's rows have 266 tokens, and DROID's 3,093
 

@@ -11,7 +11,7 @@ import torch
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import GraphSpec
-from evenstep_policy.checkpoint import schema
+from evenstep_policy.cosmos3.checkpoint import schema
 from evenstep_policy.errors import EvenstepError
 from evenstep_policy.model import fp8
 

@@ -6,9 +6,9 @@ from functools import cached_property
 from itertools import groupby, product
 from typing import NamedTuple
 
+from evenstep_policy.cosmos3.settings import MAX_PROMPT_TOKENS
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.graphs import TRIMMED, Shape, VariantPlan
-from evenstep_policy.settings import MAX_PROMPT_TOKENS
 
 _LENGTHS = range(1, MAX_PROMPT_TOKENS + 1)
 _TRIMMED_ROWS = 2  # one guided request; wider calls would add shapes to save a hundredth of their time

@@ -13,10 +13,11 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from evenstep_engines.backends import cuda, get_backend
-from evenstep_engines.loading.kernel_trials import time_kernels
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.checkpoint import Checkpoint, synthetic
+from evenstep_engines.startup.kernel_trials import time_kernels
+from evenstep_engines.startup.policy import load_policy
+from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.cosmos3.checkpoint import synthetic
 from evenstep_policy.model import fp8
 from evenstep_service.bench import requests
 from evenstep_service.bench.kernels import floor

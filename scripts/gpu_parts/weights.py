@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import save_file
 
 from evenstep_policy.checkpoint import Checkpoint
-from evenstep_policy.checkpoint.synthetic import RandomWeights
 from evenstep_policy.checkpoint.weights import SINGLE_FILE, Weights
+from evenstep_policy.cosmos3.checkpoint.synthetic import RandomWeights
 
 CONFORMANCE = Path(__file__).resolve().parents[2] / "tests/data/conformance"
 

@@ -22,13 +22,13 @@ from evenstep_client.protocol.messages import (
 )
 from evenstep_client.protocol.proto import ACTION_SPACES, ON_LIMIT, column_to_dict
 from evenstep_client.v1 import policy_pb2 as pb
+from evenstep_policy.cosmos3.settings import MAX_PROMPT_BYTES, MAX_PROMPT_TOKENS, MAX_STEPS, PolicySettings
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.base import Array, Cameras, Column, RobotSpec
-from evenstep_policy.settings import MAX_PROMPT_BYTES, MAX_PROMPT_TOKENS, MAX_STEPS, PolicySettings
 
 if TYPE_CHECKING:
-    from evenstep_engines.loading.policy import LoadedPolicy
-    from evenstep_engines.loading.world import LoadedWorld
+    from evenstep_engines.cosmos3.world.loading import LoadedWorld
+    from evenstep_engines.startup.policy import LoadedPolicy
 
 # A folder's own name, and the folders below it that trainers name alike in every run.
 _OWN_NAME = re.compile(r"[^/]+(/(checkpoints|(iter_)?\d+|pretrained_model(_ema)?|export|model))*$")

@@ -10,7 +10,7 @@ import torch
 
 from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.build_spec import chosen_settings
-from evenstep_engines.calibration import find_scales
+from evenstep_engines.cosmos3.calibration import find_scales
 from evenstep_engines.errors import CacheError
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions

@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 from evenstep_engines.costs import measure_costs, read_costs, write_costs
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.graphs import Shape
 from evenstep_service.bench.capacity import Capacity, capacity

@@ -9,7 +9,7 @@ from evenstep_engines.backends import get_backend
 from evenstep_engines.build_spec import policy_plan
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.plan import Plan, Route
-from evenstep_policy.denoising import Branch, Denoiser
+from evenstep_policy.cosmos3.denoising import Branch, Denoiser
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.graphs import Shape
 

@@ -21,12 +21,13 @@ from evenstep_engines.build_spec import chosen_settings
 from evenstep_engines.observer import Observer
 from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
-from evenstep_policy.checkpoint import open_checkpoint, schema
-from evenstep_policy.checkpoint.synthetic import PUBLISHED, PUBLISHED_VAE, RandomWeights
+from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.checkpoint.weights import SINGLE_FILE
-from evenstep_policy.kv_cache import PromptCache
-from evenstep_policy.policy import Policy, policy_geometry
-from evenstep_policy.tokenizer import load_tokenizer
+from evenstep_policy.cosmos3.checkpoint import schema
+from evenstep_policy.cosmos3.checkpoint.synthetic import PUBLISHED, PUBLISHED_VAE, RandomWeights
+from evenstep_policy.cosmos3.kv_cache import PromptCache
+from evenstep_policy.cosmos3.policy import Policy, policy_geometry
+from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 from tests.null_gpu import card
 
 pytestmark = pytest.mark.gpu

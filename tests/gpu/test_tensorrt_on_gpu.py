@@ -4,12 +4,12 @@ import pytest
 
 from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.torch.runners import EagerEngine
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.runner import GraphRunner
-from evenstep_policy.kv_cache import PromptCache
-from evenstep_policy.policy import Policy
+from evenstep_engines.startup.policy import load_policy
+from evenstep_policy.cosmos3.kv_cache import PromptCache
+from evenstep_policy.cosmos3.policy import Policy
 
 pytestmark = pytest.mark.gpu
 

@@ -10,14 +10,14 @@ import torch
 
 from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.cuda import specialisations
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.plan import Plan
-from evenstep_policy.checkpoint.synthetic import tiny_checkpoint
+from evenstep_engines.startup.policy import load_policy
+from evenstep_policy.cosmos3.checkpoint.synthetic import tiny_checkpoint
+from evenstep_policy.cosmos3.settings import MAX_PROMPT_TOKENS
 from evenstep_policy.model.fp8 import layer_paths
 from evenstep_policy.observation import Observation
-from evenstep_policy.settings import MAX_PROMPT_TOKENS
 from tests.support.parity import compare
 
 pytestmark = pytest.mark.gpu

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 
-from evenstep_policy.settings import resolve_settings
+from evenstep_policy.cosmos3.settings import resolve_settings
 from evenstep_service.storage.datasets.features import Robot
 from evenstep_service.storage.datasets.lerobot import Dataset
 from evenstep_service.storage.datasets.moments import FrameIndices, Moments

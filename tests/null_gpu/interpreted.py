@@ -20,12 +20,13 @@ from evenstep_engines.parity.probes import Call, engine_feed, probe
 from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
 from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.cosmos3.kv_cache import PromptCache
+from evenstep_policy.cosmos3.model import generation
+from evenstep_policy.cosmos3.policy import Policy, policy_geometry
+from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 from evenstep_policy.graphs import TRIMMED, Geometry, Shape
-from evenstep_policy.kv_cache import PromptCache
-from evenstep_policy.model import fp8, generation
+from evenstep_policy.model import fp8
 from evenstep_policy.model.weight_pool import WeightPool
-from evenstep_policy.policy import Policy, policy_geometry
-from evenstep_policy.tokenizer import load_tokenizer
 from tests.support import sabotage
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
 from tests.support.parity import compare

@@ -18,11 +18,11 @@ import numpy as np
 import torch
 
 from evenstep_engines import memory
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity import compare, probes
 from evenstep_engines.parity.distances import Errors
-from evenstep_policy.checkpoint.synthetic import RandomWeights, synthetic_checkpoint
+from evenstep_engines.startup.policy import load_policy
+from evenstep_policy.cosmos3.checkpoint.synthetic import RandomWeights, synthetic_checkpoint
 from evenstep_policy.graphs import Shape
 from evenstep_policy.observation import Observation
 from tests.null_gpu import card

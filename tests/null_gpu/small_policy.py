@@ -1,7 +1,7 @@
 """A small policy on the torch backend, for the tests and for the processes that they start."""
 
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.policy import load_policy
 from tests.support.cases import case
 
 EXAMPLE = case("edge-small")

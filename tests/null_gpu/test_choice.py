@@ -4,11 +4,11 @@ import json
 
 from evenstep_engines.backends import get_backend
 from evenstep_engines.build_spec import chosen_settings, make_build_spec
-from evenstep_engines.loading import kernel_trials
-from evenstep_engines.loading.kernel_choice import choice_path, with_chosen_kernels
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.checkpoint.synthetic import synthetic_checkpoint
+from evenstep_engines.startup import kernel_trials
+from evenstep_engines.startup.kernel_choice import choice_path, with_chosen_kernels
+from evenstep_policy.cosmos3.checkpoint.synthetic import synthetic_checkpoint
 from tests.null_gpu import card
 
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from evenstep_engines.cache.verdict import open_verdicts
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.memory import DoesNotFit
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.checkpoint.synthetic import synthetic_checkpoint
+from evenstep_engines.startup.policy import load_policy
+from evenstep_policy.cosmos3.checkpoint.synthetic import synthetic_checkpoint
 from evenstep_policy.errors import SettingsError
 from tests.null_gpu import card
 from tests.support.cases import case

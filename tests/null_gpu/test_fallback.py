@@ -11,10 +11,10 @@ from evenstep_engines import backends
 from evenstep_engines.backends import torch as torch_backend
 from evenstep_engines.backends.cuda import CudaDevice
 from evenstep_engines.backends.torch.layouts import gpu_module
-from evenstep_engines.loading import fallback
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup import fallback
+from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.graphs import Shape
 from tests.null_gpu import card
 from tests.support.cases import TINY_EDGE, case

@@ -17,7 +17,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.torch import operations
 from evenstep_engines.backends.torch.layouts import gpu_module
-from evenstep_policy.checkpoint.synthetic import synthetic_checkpoint
+from evenstep_policy.cosmos3.checkpoint.synthetic import synthetic_checkpoint
 from evenstep_policy.graphs import Geometry, Shape
 from evenstep_policy.model import fp8
 from tests.null_gpu.glue_bytes import SETUPS, layer_megabytes

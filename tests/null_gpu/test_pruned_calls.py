@@ -1,7 +1,7 @@
 """Tokens are chosen on the device, between two captured calls."""
 
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.policy import load_policy
 from tests.null_gpu import card
 from tests.support.cases import case
 

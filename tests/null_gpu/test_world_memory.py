@@ -15,14 +15,14 @@ import pytest
 import torch
 
 from evenstep_engines.backends import cuda
+from evenstep_engines.cosmos3.world.memory_budget import MemoryBudget
+from evenstep_engines.cosmos3.world.video_codecs import _GAPS, DiffusersCodecs
 from evenstep_engines.errors import OverBudget
-from evenstep_engines.loading.memory_budget import MemoryBudget
-from evenstep_engines.loading.policy import load_policy
-from evenstep_engines.loading.video_codecs import _GAPS, DiffusersCodecs
 from evenstep_engines.memory import graph_weight_bytes
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.checkpoint.synthetic import PUBLISHED_VAE
-from evenstep_policy.model.generation import GenerationTower
+from evenstep_engines.startup.policy import load_policy
+from evenstep_policy.cosmos3.checkpoint.synthetic import PUBLISHED_VAE
+from evenstep_policy.cosmos3.model.generation import GenerationTower
 from tests.null_gpu import card
 from tests.null_gpu.memory_table import blank_checkpoint, blank_probes, serve_largest_calls
 from tests.support.cases import TINY_NANO

@@ -3,11 +3,11 @@ from functools import cache
 import numpy as np
 import pytest
 
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.kv_cache import PromptCache
+from evenstep_engines.startup.policy import load_policy
+from evenstep_policy.cosmos3.kv_cache import PromptCache
+from evenstep_policy.cosmos3.policy import Policy
 from evenstep_policy.observation import Observation
-from evenstep_policy.policy import Policy
 from tests.support.cases import TINY_EDGE
 
 SMALL = {"resolution": "128x96", "image_height": 96, "image_width": 128}

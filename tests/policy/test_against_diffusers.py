@@ -7,11 +7,11 @@ from diffusers import AutoencoderKLWan, Cosmos3OmniTransformer, UniPCMultistepSc
 from safetensors.torch import load_file
 
 from evenstep_policy.checkpoint import open_checkpoint
-from evenstep_policy.denoising import Branch, Denoiser, Trajectory
+from evenstep_policy.cosmos3.denoising import Branch, Denoiser, Trajectory
+from evenstep_policy.cosmos3.layout import patchify
+from evenstep_policy.cosmos3.model import load_module
+from evenstep_policy.cosmos3.sampler import UniPC
 from evenstep_policy.graphs import Geometry
-from evenstep_policy.layout import patchify
-from evenstep_policy.model import load_module
-from evenstep_policy.sampler import UniPC
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, relative_error
 
 FPS, DOMAIN, CLEAN_ROWS, TIMESTEP = 10, 7, 2, 937.0

@@ -7,12 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from evenstep_policy.checkpoint import open_checkpoint, schema
+from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.checkpoint.weights import INDEX_FILE, SINGLE_FILE
+from evenstep_policy.cosmos3.checkpoint import schema
+from evenstep_policy.cosmos3.policy import policy_layout
+from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 from evenstep_policy.errors import CheckpointError
-from evenstep_policy.policy import policy_layout
-from evenstep_policy.settings import PolicySettings
-from evenstep_policy.tokenizer import load_tokenizer
 from tests.support.cases import TINY_EDGE
 
 SHARD = "transformer/diffusion_pytorch_model-00002-of-00003.safetensors"

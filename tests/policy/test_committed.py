@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.errors import InvalidInput
 from tests.support.cases import case, relative_error
 

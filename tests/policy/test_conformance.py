@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.policy import load_policy
 from tests.support.cases import REAL_FRAMES, TOLERANCE, case, load_cases, relative_error
 
 SMALL = case("edge-small")

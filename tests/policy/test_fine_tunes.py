@@ -13,11 +13,12 @@ from safetensors.torch import load_file, save_file
 from evenstep_client import PolicyClient
 from evenstep_engines.build_spec import chosen_settings, warnings_about
 from evenstep_engines.cache.identity import weights_digest
-from evenstep_engines.loading.diagnosis import diagnose
-from evenstep_engines.loading.policy import load_policy
-from evenstep_engines.loading.video_codecs import DiffusersCodecs
+from evenstep_engines.cosmos3.world.video_codecs import DiffusersCodecs
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.checkpoint import open_checkpoint, schema
+from evenstep_engines.startup.doctor import diagnose
+from evenstep_engines.startup.policy import load_policy
+from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.cosmos3.checkpoint import schema
 from evenstep_policy.errors import CheckpointError, SettingsError
 from evenstep_policy.observation import Observation
 from tests.support.cases import CONFORMANCE, TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error

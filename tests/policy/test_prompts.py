@@ -6,12 +6,12 @@ import torch
 
 from evenstep_engines.plan import Plan
 from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.cosmos3.kv_cache import Prefill, PromptCache, PromptKV
+from evenstep_policy.cosmos3.model import load_module
+from evenstep_policy.cosmos3.rope import Rope
+from evenstep_policy.cosmos3.settings import MAX_PROMPT_BYTES, Sampling
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.graphs import Geometry, Shape
-from evenstep_policy.kv_cache import Prefill, PromptCache, PromptKV
-from evenstep_policy.model import load_module
-from evenstep_policy.rope import Rope
-from evenstep_policy.settings import MAX_PROMPT_BYTES, Sampling
 from tests.support.cases import TINY_EDGE, TINY_NANO
 
 EDGES = {*Plan().buckets, *range(0, 4098, Plan().prefill_chunk)}

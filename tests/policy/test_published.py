@@ -6,16 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from evenstep_policy.checkpoint import Checkpoint, schema
-from evenstep_policy.checkpoint.config import read_model_config, read_vae_config
-from evenstep_policy.checkpoint.synthetic import PUBLISHED, PUBLISHED_VAE
+from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.checkpoint.weights import INDEX_FILE, Header, check_tensors
+from evenstep_policy.cosmos3.checkpoint import schema
+from evenstep_policy.cosmos3.checkpoint.config import read_model_config, read_vae_config
+from evenstep_policy.cosmos3.checkpoint.synthetic import PUBLISHED, PUBLISHED_VAE
+from evenstep_policy.cosmos3.model import load_module
+from evenstep_policy.cosmos3.model.signatures import signature
+from evenstep_policy.cosmos3.policy import policy_geometry
+from evenstep_policy.cosmos3.settings import resolve_settings
 from evenstep_policy.graphs import Shape
 from evenstep_policy.json_files import read_json
-from evenstep_policy.model import load_module
-from evenstep_policy.model.signatures import signature
-from evenstep_policy.policy import policy_geometry
-from evenstep_policy.settings import resolve_settings
 from tests.support.cases import PUBLISHED_CONFIGS
 
 pytestmark = pytest.mark.skipif(not PUBLISHED_CONFIGS.exists(), reason="needs the published checkpoints' configs")

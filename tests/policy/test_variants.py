@@ -12,19 +12,19 @@ from evenstep_client import PolicyClient, PolicyError
 from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.torch.runners import EagerEngine
 from evenstep_engines.build_spec import chosen_settings, largest_specs
+from evenstep_engines.cosmos3.policy_geometries import PolicyGeometries
 from evenstep_engines.costs import measure_costs, read_costs
-from evenstep_engines.loading.policy import load_policy
-from evenstep_engines.loading.policy_geometries import PolicyGeometries
 from evenstep_engines.memory import graph_weight_bytes, memory_needs
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity.probes import probe
+from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
-from evenstep_policy.checkpoint.synthetic import synthetic_checkpoint
+from evenstep_policy.cosmos3.checkpoint.synthetic import synthetic_checkpoint
+from evenstep_policy.cosmos3.model.token_major import KernelLayout, TokenMajorLayer, apply_layout
+from evenstep_policy.cosmos3.settings import Sampling
+from evenstep_policy.cosmos3.variants.pruning import choose_positions
 from evenstep_policy.errors import InvalidInput, SettingsError
-from evenstep_policy.model.token_major import KernelLayout, TokenMajorLayer, apply_layout
-from evenstep_policy.settings import Sampling
-from evenstep_policy.variants.pruning import choose_positions
 from evenstep_service.config.flags import PRESETS
 from evenstep_service.runtime.rollout import check_rollout
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, case, load_cases, relative_error

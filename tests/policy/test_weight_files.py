@@ -9,7 +9,7 @@ import torch
 from numpy import s_ as at
 from safetensors.torch import load_file, save_file
 
-from evenstep_engines.loading.video_codecs import DiffusersCodecs
+from evenstep_engines.cosmos3.world.video_codecs import DiffusersCodecs
 from evenstep_policy.checkpoint import open_checkpoint, weights
 from evenstep_policy.checkpoint.weights import TensorFiles
 from evenstep_policy.errors import CheckpointError

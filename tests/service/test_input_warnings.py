@@ -14,13 +14,13 @@ from typer.testing import CliRunner
 from evenstep_client.protocol.messages import ALL_BLANK, EXTERIOR_1, EXTERIOR_2, GRIPPER, IMAGE, JOINTS, WRIST
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.protocol.proto import request_from_proto, request_to_proto
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.policy import load_policy
+from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.registry import robot_for
 from evenstep_policy.robots.warnings import WARNING_KINDS, observation_warnings
-from evenstep_policy.settings import PolicySettings
 from evenstep_service.commands import app
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.errors import ServingError

@@ -12,9 +12,9 @@ from evenstep_engines.backends import get_backend
 from evenstep_engines.build_spec import chosen_settings, make_build_spec
 from evenstep_engines.cache.identity import policy_id
 from evenstep_engines.kernel_names import TRADES
-from evenstep_engines.loading.kernel_choice import _with_kernels
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.kernel_choice import _with_kernels
+from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.model.fp8 import layer_paths
 from evenstep_service.frontends.openpi.codec import pack

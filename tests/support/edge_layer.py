@@ -7,9 +7,9 @@ import torch
 from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.build_spec import chosen_settings
 from evenstep_engines.plan import Plan
-from evenstep_policy.checkpoint.synthetic import RandomWeights, synthetic_checkpoint
+from evenstep_policy.cosmos3.checkpoint.synthetic import RandomWeights, synthetic_checkpoint
+from evenstep_policy.cosmos3.policy import policy_geometry
 from evenstep_policy.graphs import Shape
-from evenstep_policy.policy import policy_geometry
 
 SHAPE = Shape("denoise", 1, 192)
 MB = 1e6

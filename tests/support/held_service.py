@@ -13,7 +13,7 @@ from evenstep_client.protocol.messages import Request
 from evenstep_client.protocol.proto import request_to_proto
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_client.v1 import policy_pb2_grpc
-from evenstep_policy.settings import PolicySettings
+from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.frontends.grpc.server import GrpcFrontend

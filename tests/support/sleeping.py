@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.graphs import Shape
 from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.built_in import DROID
 from evenstep_policy.robots.description import parse_robot
-from evenstep_policy.settings import PolicySettings
 
 POSE = [0.0, -0.5, 0.0, -2.2, 0.0, 1.8, 0.0]
 

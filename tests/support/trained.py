@@ -18,13 +18,13 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 from evenstep_engines.backends.base import Engine
-from evenstep_policy.checkpoint import schema
-from evenstep_policy.checkpoint.config import ModelConfig
-from evenstep_policy.checkpoint.synthetic import RandomWeights, tiny_checkpoint
+from evenstep_policy.cosmos3.checkpoint import schema
+from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
+from evenstep_policy.cosmos3.checkpoint.synthetic import RandomWeights, tiny_checkpoint
+from evenstep_policy.cosmos3.model.generation import GenerationTower
+from evenstep_policy.cosmos3.model.text import TextTower
 from evenstep_policy.model import fp8
-from evenstep_policy.model.generation import GenerationTower
 from evenstep_policy.model.layers import Linear
-from evenstep_policy.model.text import TextTower
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG = ModelConfig(

@@ -2,7 +2,7 @@
 
 from evenstep_client.protocol.generation import joined
 from evenstep_client.protocol.world import task_to_proto
-from evenstep_engines.loading.world import load_world
+from evenstep_engines.cosmos3.world.loading import load_world
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.checkpoint import open_checkpoint

@@ -14,13 +14,13 @@ from evenstep_engines.kernel_names import Kernels
 from evenstep_engines.options import CPU_BACKENDS
 from evenstep_engines.plan import Plan
 from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.cosmos3.model import load_module
+from evenstep_policy.cosmos3.model.signatures import TensorSpec as TensorSpec
+from evenstep_policy.cosmos3.model.signatures import signature
+from evenstep_policy.cosmos3.model.variants import ScoringTower, TrimmedTower
 from evenstep_policy.graphs import TRIMMED, Geometry, GraphName, Shape, Tensors
-from evenstep_policy.model import load_module
 from evenstep_policy.model.fp8 import Scales as Scales
 from evenstep_policy.model.layers import Attention, folded_attention
-from evenstep_policy.model.signatures import TensorSpec as TensorSpec
-from evenstep_policy.model.signatures import signature
-from evenstep_policy.model.variants import ScoringTower, TrimmedTower
 from evenstep_policy.model.weight_pool import WeightPool
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

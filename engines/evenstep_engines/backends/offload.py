@@ -25,7 +25,7 @@ class StreamedTower:
     """
 
     def __init__(self, spec: GraphSpec, device: torch.device, triton: bool = False) -> None:
-        self._fused = import_module(f"{__package__}.torch.fused") if triton else None
+        self._fused = import_module("evenstep_engines.cosmos3.fused") if triton else None
         self._tower = cast(Tower, spec.module(device, resident=False))
         self._window = torch.empty(0, dtype=torch.uint8, device=device)
         self._layers: list[tuple[nn.Module, Tensor]] = []

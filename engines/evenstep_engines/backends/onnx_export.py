@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from evenstep_engines.backends.base import GraphSpec
+from evenstep_policy.cosmos3.model.token_major import KernelLayout, apply_layout
 from evenstep_policy.graphs import Shape
 from evenstep_policy.model.layers import Attention, grouped_attention
-from evenstep_policy.model.token_major import KernelLayout, apply_layout
 
 MODEL_FILE = "model.onnx"
 OPSET = 25  # the first whose Attention takes a [batch, 1, 1, keys] mask in both TensorRT and ONNX Runtime

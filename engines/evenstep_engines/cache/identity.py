@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from evenstep_engines.kernel_names import TRADES
 from evenstep_engines.store import digest, file_digest, try_to_store
+from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.errors import CheckpointError
-from evenstep_policy.settings import PolicySettings
 
 if TYPE_CHECKING:
     from evenstep_engines.backends.base import Backend, GraphSpec

@@ -14,7 +14,7 @@ from evenstep_engines.observer import Observer, OnDevice
 from evenstep_engines.parity.compare import compare_graphs, prepare_shapes
 from evenstep_engines.parity.requests import compare_requests
 from evenstep_engines.store import digest
-from evenstep_policy.tokenizer import load_tokenizer
+from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 

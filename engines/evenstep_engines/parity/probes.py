@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from evenstep_engines.backends.base import GraphSpec
+from evenstep_policy.cosmos3.rope import Rope
 from evenstep_policy.graphs import Shape
 from evenstep_policy.robots.domains import DOMAIN_IDS
-from evenstep_policy.rope import Rope
 
 Feed = dict[str, Tensor]
 

@@ -22,13 +22,13 @@ from evenstep_engines.parity.distances import distance
 from evenstep_engines.parity.limits import is_exact, request_limit
 from evenstep_engines.parity.probes import generator, random_image
 from evenstep_engines.parity.reference import run_reference
+from evenstep_policy.cosmos3.kv_cache import PromptCache, PromptKV
+from evenstep_policy.cosmos3.policy import Job, Policy
+from evenstep_policy.cosmos3.rope import Rope
+from evenstep_policy.cosmos3.settings import MAX_PROMPT_TOKENS, MAX_SEED, Sampling
+from evenstep_policy.cosmos3.tokenizer import Tokenizer
 from evenstep_policy.graphs import Shape, Tensors, TextPlan, VariantPlan
-from evenstep_policy.kv_cache import PromptCache, PromptKV
 from evenstep_policy.observation import Observation
-from evenstep_policy.policy import Job, Policy
-from evenstep_policy.rope import Rope
-from evenstep_policy.settings import MAX_PROMPT_TOKENS, MAX_SEED, Sampling
-from evenstep_policy.tokenizer import Tokenizer
 
 PROMPTS = (
     "Put the marker in the cup.",

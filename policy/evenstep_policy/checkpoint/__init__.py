@@ -5,11 +5,11 @@ import shlex
 from pathlib import Path
 
 from evenstep_policy.checkpoint import files, hub
-from evenstep_policy.checkpoint.base import Checkpoint as Checkpoint
-from evenstep_policy.checkpoint.base import Opening
-from evenstep_policy.checkpoint.export import open_export
-from evenstep_policy.checkpoint.lerobot import open_lerobot
-from evenstep_policy.checkpoint.published import open_published
+from evenstep_policy.cosmos3.checkpoint.base import Checkpoint as Checkpoint
+from evenstep_policy.cosmos3.checkpoint.base import Opening
+from evenstep_policy.cosmos3.checkpoint.export import open_export
+from evenstep_policy.cosmos3.checkpoint.lerobot import open_lerobot
+from evenstep_policy.cosmos3.checkpoint.published import open_published
 from evenstep_policy.errors import CheckpointError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from evenstep_policy.checkpoint.config import require_values
-from evenstep_policy.checkpoint.schema import TRANSFORMER_UNREAD, Shapes
 from evenstep_policy.checkpoint.weights import TensorFiles, check_tensors
+from evenstep_policy.cosmos3.checkpoint.config import require_values
+from evenstep_policy.cosmos3.checkpoint.schema import TRANSFORMER_UNREAD, Shapes
 from evenstep_policy.errors import CheckpointError
 
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"

@@ -16,7 +16,7 @@ from typing import BinaryIO, NamedTuple, Protocol
 import torch
 
 from evenstep_policy.checkpoint import zeros
-from evenstep_policy.checkpoint.schema import Shapes
+from evenstep_policy.cosmos3.checkpoint.schema import Shapes
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.json_files import read_json
 

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from evenstep_policy.checkpoint import Checkpoint
-from evenstep_policy.checkpoint.config import ModelConfig
-from evenstep_policy.checkpoint.modelopt import ModelOptWeights
+from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
+from evenstep_policy.cosmos3.checkpoint.modelopt import ModelOptWeights
 from evenstep_policy.model.layers import Linear, Module, Source
 
 E4M3 = torch.float8_e4m3fn

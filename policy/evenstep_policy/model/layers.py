@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from evenstep_policy.checkpoint.config import ModelConfig
 from evenstep_policy.checkpoint.weights import Weights
+from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
 from evenstep_policy.model.weight_pool import WeightPool
 
 # Added to the logits of hidden keys. Finite in float16, so that no kernel meets infinity minus infinity.

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from evenstep_policy.checkpoint.config import ModelConfig
+from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
 from evenstep_policy.graphs import Tensors
 from evenstep_policy.model.layers import Module, Source
 

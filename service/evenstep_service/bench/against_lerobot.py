@@ -18,12 +18,13 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from evenstep_engines.loading.policy import LoadedPolicy
-from evenstep_policy.checkpoint import Checkpoint, names, schema
-from evenstep_policy.checkpoint.config import FRAMES_PER_LATENT
+from evenstep_engines.startup.policy import LoadedPolicy
+from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.cosmos3.checkpoint import names, schema
+from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT
+from evenstep_policy.cosmos3.policy import Job, Policy
+from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.errors import EvenstepError, SettingsError
-from evenstep_policy.policy import Job, Policy
-from evenstep_policy.settings import PolicySettings
 from evenstep_service.bench.timing import SEED, Result, ratio, summary
 from evenstep_service.bench.workload import Workload
 

@@ -20,12 +20,13 @@ from PIL import Image
 from transformers import PreTrainedTokenizerFast
 
 from evenstep_engines.costs import Clock
-from evenstep_engines.loading.policy import LoadedPolicy
-from evenstep_policy.checkpoint import Checkpoint, schema
-from evenstep_policy.layout import media_time
+from evenstep_engines.startup.policy import LoadedPolicy
+from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.cosmos3.checkpoint import schema
+from evenstep_policy.cosmos3.layout import media_time
+from evenstep_policy.cosmos3.policy import Policy
+from evenstep_policy.cosmos3.sampler import UniPC
 from evenstep_policy.observation import Observation
-from evenstep_policy.policy import Policy
-from evenstep_policy.sampler import UniPC
 from evenstep_service.bench.timing import SEED, Result, alternate, first_calls, ratio
 from evenstep_service.bench.workload import Workload
 

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 
 from evenstep_engines.costs import Clock
-from evenstep_engines.loading.policy import LoadedPolicy
-from evenstep_policy.checkpoint import schema
-from evenstep_policy.checkpoint.config import LATENT_SCALE, ModelConfig, VaeConfig
+from evenstep_engines.startup.policy import LoadedPolicy
+from evenstep_policy.cosmos3.checkpoint import schema
+from evenstep_policy.cosmos3.checkpoint.config import LATENT_SCALE, ModelConfig, VaeConfig
 from evenstep_policy.graphs import Geometry
 from evenstep_service.bench.timing import Result, alternate, first_calls, ratio
 from evenstep_service.bench.workload import Workload

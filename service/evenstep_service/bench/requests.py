@@ -8,7 +8,7 @@ import grpc
 
 from evenstep_client.protocol import proto
 from evenstep_client.protocol.openpi import request_from_dict
-from evenstep_policy.policy import policy_geometry
+from evenstep_policy.cosmos3.policy import policy_geometry
 from evenstep_service.bench import echo
 from evenstep_service.bench.kernels import denoise_flops, encode_flops, prefill_flops
 from evenstep_service.bench.server import Served

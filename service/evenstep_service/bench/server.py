@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_engines.costs import Clock
-from evenstep_engines.loading.policy import LoadedPolicy
 from evenstep_engines.observer import Observer
+from evenstep_engines.startup.policy import LoadedPolicy
 from evenstep_policy.errors import EvenstepError
 from evenstep_policy.graphs import Shape, Tensors
 from evenstep_service.config.source import PolicySource

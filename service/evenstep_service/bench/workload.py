@@ -19,14 +19,14 @@ from evenstep_client.protocol.messages import (
     state_key,
 )
 from evenstep_engines.build_spec import chosen_settings
-from evenstep_policy.captions import robot_caption
 from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.cosmos3.captions import robot_caption
+from evenstep_policy.cosmos3.policy import policy_canvas
+from evenstep_policy.cosmos3.settings import MAX_PROMPT_TOKENS, PolicySettings
+from evenstep_policy.cosmos3.tokenizer import Tokenizer, load_tokenizer
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.observation import Observation
-from evenstep_policy.policy import policy_canvas
 from evenstep_policy.robots.registry import robot_for
-from evenstep_policy.settings import MAX_PROMPT_TOKENS, PolicySettings
-from evenstep_policy.tokenizer import Tokenizer, load_tokenizer
 from evenstep_service.config.source import PolicySource
 from evenstep_service.storage.observations import read_calibration
 

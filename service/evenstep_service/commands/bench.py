@@ -117,7 +117,7 @@ def _source(policy: PolicyFlags, shape: str | None, layers: int | None) -> Polic
         return policy.source()
     if {"checkpoint", "revision", "base_checkpoint"} & set(policy.typed):
         raise SettingsError("--shape stands in for a checkpoint; leave out --checkpoint and --revision")
-    from evenstep_policy.checkpoint.synthetic import PUBLISHED, synthetic_checkpoint
+    from evenstep_policy.cosmos3.checkpoint.synthetic import PUBLISHED, synthetic_checkpoint
 
     if shape not in PUBLISHED:
         raise SettingsError(f"--shape: got {shape!r:.40}, need {' or '.join(PUBLISHED)}")

@@ -19,10 +19,10 @@ def build(policy: PolicyFlags, world: WorldSizes, http: HttpOptions) -> None:
     from evenstep_service.runtime.loader import calibration_of
 
     calibration = calibration_of(source)
-    from evenstep_engines.loading.launch import fetch_engines
-    from evenstep_engines.loading.policy import build_engines
-    from evenstep_engines.loading.policy_geometries import planned_geometry_builds
-    from evenstep_engines.loading.world import world_builds
+    from evenstep_engines.cosmos3.policy_geometries import planned_geometry_builds
+    from evenstep_engines.cosmos3.world.loading import world_builds
+    from evenstep_engines.startup.launch import fetch_engines
+    from evenstep_engines.startup.policy import build_engines
 
     geometries, checkpoint, entries = world.planned(), source.open(), []
     with StartupProgress() as progress:

@@ -38,7 +38,7 @@ def capacity(
     from evenstep_service.runtime.loader import calibration_of
 
     calibration = calibration_of(source)
-    from evenstep_engines.loading.policy import outline_policy
+    from evenstep_engines.startup.policy import outline_policy
 
     outline, table = outline_policy(source.open(), source.settings, source.options, calibration=calibration)
     assert table is not None

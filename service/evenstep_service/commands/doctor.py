@@ -13,7 +13,7 @@ from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import one_line
 
 if TYPE_CHECKING:
-    from evenstep_engines.loading.diagnosis import Diagnosis
+    from evenstep_engines.startup.doctor import Diagnosis
 
 _REPORT_VERSION = 1
 
@@ -26,7 +26,7 @@ def doctor(
     """Say whether this machine can serve, and how to fix it. Downloads no weights. Exits 1 if a start would fail."""
     source = policy.source() if policy.checkpoint else None
     configure_logging()
-    from evenstep_engines.loading.diagnosis import diagnose
+    from evenstep_engines.startup.doctor import diagnose
     from evenstep_service.runtime.loader import calibration_of
 
     checkpoint, calibration = (str(source.checkpoint), partial(calibration_of, source)) if source else (None, tuple)

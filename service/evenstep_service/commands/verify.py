@@ -15,7 +15,7 @@ def verify(policy: PolicyFlags) -> None:
     from evenstep_service.runtime.loader import calibration_of
 
     calibration = calibration_of(source)
-    from evenstep_engines.loading.policy import verify_engines
+    from evenstep_engines.startup.policy import verify_engines
 
     with StartupProgress() as progress:
         build, verdicts = verify_engines(

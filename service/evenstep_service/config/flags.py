@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 import typer
 
 from evenstep_engines.options import EngineOptions
+from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.robots.choice import RobotFlags
-from evenstep_policy.settings import PolicySettings
 from evenstep_service.config.config_file import DEMO as DEMO
 from evenstep_service.config.source import PolicySource
 from evenstep_service.config.variables import variable_name

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from evenstep_policy.cosmos3.settings import PolicySettings, resolution_for, resolve_settings
 from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
 from evenstep_policy.json_files import read_json
 from evenstep_policy.robots.base import WHOLE_STATE, Cameras, Caption, Column, RobotSpec
 from evenstep_policy.robots.choice import ROBOT_FLAGS
 from evenstep_policy.robots.domains import domain_id
 from evenstep_policy.robots.normalization import METHODS, Normalization, read_statistics
-from evenstep_policy.settings import PolicySettings, resolution_for, resolve_settings
 from evenstep_policy.values import setting
 
 if TYPE_CHECKING:

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from evenstep_policy.cosmos3.settings import MAX_SEED
+from evenstep_policy.cosmos3.world.task import Limits
 from evenstep_policy.errors import SettingsError
-from evenstep_policy.settings import MAX_SEED
 from evenstep_policy.values import setting
-from evenstep_policy.world.task import Limits
 
 if TYPE_CHECKING:
-    from evenstep_policy.world.geometries import JobGeometry
+    from evenstep_policy.cosmos3.world.geometries import JobGeometry
 
 _MIN_RECORD_BYTES = 2**20
 GUARDRAIL_CHOICES = "cosmos, none, or your own as MODULE:CLASS"
@@ -60,7 +60,7 @@ class WorldSizes:
         return Limits(self.max_pixels, self.max_frames)
 
     def planned(self) -> "list[JobGeometry]":
-        from evenstep_policy.world.geometries import parse_geometry
+        from evenstep_policy.cosmos3.world.geometries import parse_geometry
 
         planned = [parse_geometry(name) for name in (self.geometries or "").replace(",", " ").split()]
         for each in planned:

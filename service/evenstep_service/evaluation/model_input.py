@@ -6,9 +6,9 @@ from typing import Any
 
 from PIL import Image
 
+from evenstep_policy.cosmos3.policy import Policy
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import Observation
-from evenstep_policy.policy import Policy
 from evenstep_policy.robots.base import Array
 from evenstep_service.observability.terminal import one_line
 

@@ -15,12 +15,12 @@ from evenstep_client.protocol.proto import ACTION_SPACE_NAMES, request_from_prot
 from evenstep_client.v1.recording_pb2 import RecordedPolicy, RecordedRequest
 from evenstep_engines.cache.identity import weights_identity
 from evenstep_engines.observer import Observer
+from evenstep_policy.cosmos3.settings import Sampling
 from evenstep_policy.errors import EvenstepError, NonFiniteOutput
 from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.base import Column, RobotSpec
 from evenstep_policy.robots.choice import ROBOT_FLAGS
 from evenstep_policy.robots.description import parse_robot
-from evenstep_policy.settings import Sampling
 from evenstep_service.config.source import PolicySource
 from evenstep_service.errors import ServingError
 from evenstep_service.messages import observation_of
@@ -31,7 +31,7 @@ from evenstep_service.storage.recording import messages
 from evenstep_service.storage.recording.reading import Entry, Recording
 
 if TYPE_CHECKING:
-    from evenstep_engines.loading.policy import LoadedPolicy
+    from evenstep_engines.startup.policy import LoadedPolicy
     from evenstep_policy.checkpoint import Checkpoint
 
 # The settings that follow from a robot's description.

@@ -13,13 +13,13 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 from evenstep_client.protocol.proto import LIMIT_KINDS
 from evenstep_engines.observer import FALLBACK_REASONS, REBUILD_REASONS, Observer
 from evenstep_engines.options import BACKENDS
+from evenstep_policy.cosmos3.settings import MAX_PROMPT_TOKENS
 from evenstep_policy.robots.warnings import WARNING_KINDS
-from evenstep_policy.settings import MAX_PROMPT_TOKENS
 from evenstep_service.errors import CODES
 
 if TYPE_CHECKING:
-    from evenstep_engines.loading.policy import LoadedPolicy
-    from evenstep_engines.loading.world import LoadedWorld
+    from evenstep_engines.cosmos3.world.loading import LoadedWorld
+    from evenstep_engines.startup.policy import LoadedPolicy
     from evenstep_policy.graphs import Shape
 
 logger = logging.getLogger(__name__)

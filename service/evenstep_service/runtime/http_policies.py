@@ -10,8 +10,8 @@ from evenstep_service.config.http import HttpSettings, RequestGeometry
 from evenstep_service.runtime.batching import Estimates
 
 if TYPE_CHECKING:
-    from evenstep_engines.loading.policy import LoadedPolicy
-    from evenstep_engines.loading.policy_geometries import PolicyGeometries
+    from evenstep_engines.cosmos3.policy_geometries import PolicyGeometries
+    from evenstep_engines.startup.policy import LoadedPolicy
 
 logger = logging.getLogger(__name__)
 

@@ -28,8 +28,8 @@ from evenstep_service.runtime.swap_checks import check_same_robot
 from evenstep_service.storage.observations import read_calibration
 
 if TYPE_CHECKING:
-    from evenstep_engines.loading.policy import LoadedPolicy
-    from evenstep_engines.loading.world import LoadedWorld
+    from evenstep_engines.cosmos3.world.loading import LoadedWorld
+    from evenstep_engines.startup.policy import LoadedPolicy
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ class Loader:
         observer = CountingObserver(self._metrics, display)
         if self._http.http_port is None:
             return *self._load_models(source, observer), None
-        from evenstep_engines.loading.policy_geometries import PolicyGeometries
+        from evenstep_engines.cosmos3.policy_geometries import PolicyGeometries
 
         checkpoint, on_limit = source.open(), self._service.options.on_limit
         settings = HttpSettings(checkpoint, source.settings)
@@ -137,7 +137,7 @@ class Loader:
         if not self._world.world_model:
             return self._load_policy(source, observer), None
         from evenstep_engines.build_spec import why_no_policy
-        from evenstep_engines.loading.world import load_world
+        from evenstep_engines.cosmos3.world.loading import load_world
 
         geometries, checkpoint = self._world.planned(), source.open()
         if cause := why_no_policy(checkpoint, source.settings):
@@ -185,7 +185,7 @@ def load_source(
     time_kernels: bool = True,
 ) -> "LoadedPolicy":
     calibration, started = calibration_of(source), time.perf_counter()
-    from evenstep_engines.loading.policy import load_policy
+    from evenstep_engines.startup.policy import load_policy
 
     imports = time.perf_counter() - started
     loaded = load_policy(

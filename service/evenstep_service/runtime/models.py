@@ -12,8 +12,8 @@ from evenstep_service.runtime.batching import Estimates
 from evenstep_service.runtime.http_policies import HttpPolicies, HttpPolicy
 
 if TYPE_CHECKING:
-    from evenstep_engines.loading.policy import LoadedPolicy
-    from evenstep_engines.loading.world import LoadedWorld
+    from evenstep_engines.cosmos3.world.loading import LoadedWorld
+    from evenstep_engines.startup.policy import LoadedPolicy
 
 
 @dataclass(eq=False)

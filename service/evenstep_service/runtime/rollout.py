@@ -15,8 +15,8 @@ from evenstep_service.runtime.batching import ScheduledRequest
 from evenstep_service.runtime.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from evenstep_engines.loading.policy import LoadedPolicy
-    from evenstep_policy.policy import Policy
+    from evenstep_engines.startup.policy import LoadedPolicy
+    from evenstep_policy.cosmos3.policy import Policy
 
 _MAX_VIDEO_BYTES = MAX_MESSAGE_BYTES - 2**20  # the rest is for the actions
 

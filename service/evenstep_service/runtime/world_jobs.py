@@ -18,7 +18,7 @@ from evenstep_client.protocol.messages import InputError
 from evenstep_client.protocol.proto import read_image, read_video
 from evenstep_client.protocol.world import OPTION_FIELDS
 from evenstep_client.v1 import world_model_pb2 as pb
-from evenstep_policy.world.task import Clip, Task
+from evenstep_policy.cosmos3.world.task import Clip, Task
 from evenstep_service.config.options import WorldOptions
 from evenstep_service.errors import ServingError
 from evenstep_service.runtime.background import JobTurns, in_thread
@@ -26,10 +26,10 @@ from evenstep_service.runtime.guardrails import Guardrail, checked
 from evenstep_service.runtime.service import InferenceService
 
 if TYPE_CHECKING:
-    from evenstep_engines.loading.policy import LoadedPolicy
-    from evenstep_engines.loading.world import LoadedWorld
-    from evenstep_policy.world.model import Turn
-    from evenstep_policy.world.run import Progress
+    from evenstep_engines.cosmos3.world.loading import LoadedWorld
+    from evenstep_engines.startup.policy import LoadedPolicy
+    from evenstep_policy.cosmos3.world.model import Turn
+    from evenstep_policy.cosmos3.world.run import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class WorldJob:
         guardrail: Guardrail | None,
         stopped: threading.Event | None = None,
     ) -> None:
-        from evenstep_policy.world.selection import accept
+        from evenstep_policy.cosmos3.world.selection import accept
 
         self._model, self._guardrail, self._wants_latents = world.model, guardrail, message.return_latents
         self._engine, self._may_delay_robots = world.graphs.engine, options.jobs_may_delay_robots
@@ -118,7 +118,7 @@ class WorldJob:
             yield from segments if self._guardrail is None else checked(self._guardrail, segments)
 
     def _check_texts(self) -> None:
-        from evenstep_policy.world.captions import without_escapes
+        from evenstep_policy.cosmos3.world.captions import without_escapes
 
         task, settings = self._order.task, self._order.settings
         texts = {"prompt": without_escapes(task.prompt), "system_text": task.options.get("system_text", "")}
@@ -130,7 +130,7 @@ class WorldJob:
                 raise ServingError("GUARDRAIL_BLOCKED", "the guardrail refused it", name)
 
     def _unchecked(self, request_id: str, turn: "Turn", progress: "Progress") -> Generator[Generation, None, None]:
-        from evenstep_policy.world.run import Run
+        from evenstep_policy.cosmos3.world.run import Run
 
         task, mode, settings, sound = self._order.task, self._order.mode, self._order.settings, self._model.sound
         run = Run(self._model, settings, task.seed, turn, progress)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from rich.progress import track
 
-from evenstep_policy.tokenizer import ChatTokenizer
+from evenstep_policy.cosmos3.tokenizer import ChatTokenizer
 from evenstep_sim.training.design import MODEL
 from evenstep_sim.training.encoder import train_encoder
 from evenstep_sim.training.expert import collect

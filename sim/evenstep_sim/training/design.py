@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from evenstep_policy.checkpoint.config import ModelConfig, VaeConfig
-from evenstep_policy.settings import resolve_settings
+from evenstep_policy.cosmos3.checkpoint.config import ModelConfig, VaeConfig
+from evenstep_policy.cosmos3.settings import resolve_settings
 from evenstep_sim.scene import RATE_HZ
 
 MODEL = ModelConfig(

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from evenstep_policy.checkpoint.config import LATENT_SCALE, VaeConfig
-from evenstep_policy.checkpoint.schema import encoder_shapes
-from evenstep_policy.model.encoder import FrameEncoder
+from evenstep_policy.cosmos3.checkpoint.config import LATENT_SCALE, VaeConfig
+from evenstep_policy.cosmos3.checkpoint.schema import encoder_shapes
+from evenstep_policy.cosmos3.model.encoder import FrameEncoder
 from evenstep_policy.model.layers import Source
 from evenstep_sim.training.design import VAE
 from evenstep_sim.training.learner import Learner

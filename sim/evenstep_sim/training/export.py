@@ -8,7 +8,7 @@ from pathlib import Path
 import diffusers
 from torch import Tensor
 
-from evenstep_policy.checkpoint.config import VaeConfig
+from evenstep_policy.cosmos3.checkpoint.config import VaeConfig
 from evenstep_sim.training.design import MODEL, STORED_SETTINGS
 
 _COMPONENTS = {

@@ -7,8 +7,8 @@ import numpy as np
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from evenstep_policy.captions import robot_caption
-from evenstep_policy.policy import policy_canvas
+from evenstep_policy.cosmos3.captions import robot_caption
+from evenstep_policy.cosmos3.policy import policy_canvas
 from evenstep_policy.robots.registry import robot_for
 from evenstep_sim.scene import COLOURS, random_sentence
 from evenstep_sim.training.design import MODEL, SETTINGS

@@ -9,17 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from evenstep_policy.checkpoint.schema import transformer_shapes
+from evenstep_policy.cosmos3.checkpoint.schema import transformer_shapes
+from evenstep_policy.cosmos3.layout import patchify
+from evenstep_policy.cosmos3.model.generation import GenerationTower
+from evenstep_policy.cosmos3.model.text import TextTower
+from evenstep_policy.cosmos3.policy import policy_layout
+from evenstep_policy.cosmos3.rope import Rope
+from evenstep_policy.cosmos3.tokenizer import Tokenizer, Tokens
 from evenstep_policy.graphs import Tensors
-from evenstep_policy.layout import patchify
-from evenstep_policy.model.generation import GenerationTower
 from evenstep_policy.model.layers import Source, additive_mask
-from evenstep_policy.model.text import TextTower
 from evenstep_policy.model.tower import State, Tower
-from evenstep_policy.policy import policy_layout
 from evenstep_policy.robots.domains import DOMAIN_IDS
-from evenstep_policy.rope import Rope
-from evenstep_policy.tokenizer import Tokenizer, Tokens
 from evenstep_sim.scene import COLOURS
 from evenstep_sim.training.design import MODEL, SETTINGS
 from evenstep_sim.training.learner import Learner

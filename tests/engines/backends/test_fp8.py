@@ -14,9 +14,9 @@ from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.onnx_export import MODEL_FILE
 from evenstep_engines.backends.tensorrt.bindings import TensorRTError
 from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE, LOG_FILE
-from evenstep_engines.loading.policy import build_engines, load_policy
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.plan import Plan
+from evenstep_engines.startup.policy import build_engines, load_policy
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.graphs import Geometry
 from evenstep_policy.model import fp8

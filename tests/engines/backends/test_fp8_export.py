@@ -17,13 +17,13 @@ from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.onnx_export import export_onnx
 from evenstep_engines.backends.tensorrt.builder import LOG_FILE
 from evenstep_engines.build_spec import chosen_settings, largest_specs
-from evenstep_engines.fp8_export import report_precision, with_precision_decided
-from evenstep_engines.loading.policy import load_policy
+from evenstep_engines.cosmos3.fp8_export import report_precision, with_precision_decided
 from evenstep_engines.memory import graph_weight_bytes
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity.compare import run_from_host
 from evenstep_engines.parity.probes import probe, unpadded
 from evenstep_engines.plan import Plan
+from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.checkpoint.weights import SINGLE_FILE
 from evenstep_policy.errors import CheckpointError

@@ -16,7 +16,7 @@ from evenstep_engines.cache.identity import differing_field, execution_identity
 from evenstep_engines.observer import Observer
 from evenstep_engines.plan import Plan
 from evenstep_policy.checkpoint import open_checkpoint
-from evenstep_policy.policy import policy_geometry
+from evenstep_policy.cosmos3.policy import policy_geometry
 from tests.support.cases import TINY_EDGE, TINY_NANO
 from tests.support.server import run_evenstep
 from tests.support.tensorrt_build import build

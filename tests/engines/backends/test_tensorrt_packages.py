@@ -11,10 +11,10 @@ import torch
 from evenstep_engines.backends import cuda, tensorrt
 from evenstep_engines.backends.tensorrt import BACKEND, packages
 from evenstep_engines.backends.tensorrt.bindings import find_bindings
-from evenstep_engines.loading.diagnosis import diagnose
-from evenstep_engines.loading.fallback import candidate_backends
-from evenstep_engines.loading.policy import build_engines, load_policy
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.doctor import diagnose
+from evenstep_engines.startup.fallback import candidate_backends
+from evenstep_engines.startup.policy import build_engines, load_policy
 from evenstep_policy.errors import EvenstepError
 from tests.support.cases import TINY_EDGE
 from tests.support.fake_cuda import FakeCuda
@@ -56,7 +56,7 @@ def machine(tmp_path, monkeypatch):
 @pytest.fixture
 def doctor(monkeypatch):
     # The card's own description needs a real torch.cuda; tests/null_gpu has that.
-    monkeypatch.setattr("evenstep_engines.loading.diagnosis._find_gpu", lambda found: None)
+    monkeypatch.setattr("evenstep_engines.startup.doctor._find_gpu", lambda found: None)
     return lambda: diagnose(None, None, {}, EngineOptions("tensorrt"))
 
 

@@ -15,9 +15,9 @@ from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
 from evenstep_policy.checkpoint import open_checkpoint
-from evenstep_policy.kv_cache import PromptCache
-from evenstep_policy.policy import Policy, policy_geometry
-from evenstep_policy.tokenizer import load_tokenizer
+from evenstep_policy.cosmos3.kv_cache import PromptCache
+from evenstep_policy.cosmos3.policy import Policy, policy_geometry
+from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 from tests.support.cases import TOLERANCE, case, relative_error
 from tests.support.fake_cuda import FakeCuda
 from tests.support.parity import compare

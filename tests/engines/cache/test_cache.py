@@ -128,7 +128,7 @@ def identify(tmp_path):
     from evenstep_engines.build_spec import chosen_settings
     from evenstep_engines.plan import Plan
     from evenstep_policy.checkpoint import open_checkpoint
-    from evenstep_policy.policy import policy_geometry
+    from evenstep_policy.cosmos3.policy import policy_geometry
 
     shutil.copytree(TINY_EDGE, tmp_path / "checkpoint")
 

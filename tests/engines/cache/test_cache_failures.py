@@ -13,8 +13,8 @@ from evenstep_engines.cache import failed_builds, prune
 from evenstep_engines.cache.build_process import BuildError
 from evenstep_engines.errors import CacheError, EngineError
 from evenstep_engines.plan import Plan
-from evenstep_policy.checkpoint.synthetic import synthetic_checkpoint
-from evenstep_policy.policy import policy_geometry
+from evenstep_policy.cosmos3.checkpoint.synthetic import synthetic_checkpoint
+from evenstep_policy.cosmos3.policy import policy_geometry
 from tests.support.server import run_evenstep
 from tests.support.toy_cache import IDENTITY, TOY_BACKEND, fetch, toy_spec
 

@@ -10,9 +10,9 @@ import pytest
 from evenstep_engines.build_spec import BuildSpec
 from evenstep_engines.cache.verdict import Check, Verdict, open_verdicts, read_verdict, write_verdict
 from evenstep_engines.errors import ParityError
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity import gate
+from evenstep_engines.startup.policy import load_policy
 from tests.support.cases import ROOT, TINY_EDGE
 
 SMALL = {"resolution": "128x96", "image_height": 96, "image_width": 128, "action_chunk_size": 8}

@@ -17,14 +17,14 @@ from evenstep_engines.backends.torch import attention
 from evenstep_engines.backends.torch.layouts import with_its_kernels
 from evenstep_engines.build_spec import chosen_settings, make_build_spec
 from evenstep_engines.cache.prune import list_items, prune
-from evenstep_engines.loading import kernel_choice
-from evenstep_engines.loading.kernel_choice import choice_path, kernels_in, reject_choice, with_chosen_kernels
-from evenstep_engines.loading.kernel_trials import Sizes, Trial, candidate_kernels, fastest, judged, run_trial
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup import kernel_choice
+from evenstep_engines.startup.kernel_choice import choice_path, kernels_in, reject_choice, with_chosen_kernels
+from evenstep_engines.startup.kernel_trials import Sizes, Trial, candidate_kernels, fastest, judged, run_trial
+from evenstep_engines.startup.policy import load_policy
 from evenstep_engines.worker import CallFailed, Worker
-from evenstep_policy.checkpoint.synthetic import tiny_checkpoint
+from evenstep_policy.cosmos3.checkpoint.synthetic import tiny_checkpoint
 from evenstep_policy.errors import SettingsError
 from tests.support.cases import TINY_EDGE, TOLERANCE, case, relative_error
 from tests.support.denoise_feed import spec_and_feed, worst_distance

@@ -12,10 +12,10 @@ from evenstep_engines.parity.compare import compare_graphs
 from evenstep_engines.parity.probes import planned_calls
 from evenstep_engines.parity.requests import compare_requests
 from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 from evenstep_policy.graphs import Shape
 from evenstep_policy.model import fp8
 from evenstep_policy.model.tower import Tower
-from evenstep_policy.tokenizer import load_tokenizer
 from tests.support import sabotage
 from tests.support.cases import TINY_EDGE, TINY_NANO
 from tests.support.parity import compare

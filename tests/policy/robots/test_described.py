@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.policy import load_policy
+from evenstep_policy.cosmos3.settings import resolve_settings, settings_warnings
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.built_in import DROID
 from evenstep_policy.robots.choice import StoredRobot
 from evenstep_policy.robots.registry import robot_for
-from evenstep_policy.settings import resolve_settings, settings_warnings
 from tests.support.cases import CONFORMANCE, TINY_EDGE, TOLERANCE, case, relative_error
 from tests.support.robot_cases import LEROBOT_CASES, lerobot_description, lerobot_observation, two_arms
 
@@ -77,7 +77,7 @@ def test_a_domain_without_a_description_keeps_droids_conventions_and_warns(tmp_p
     chunk = policy.infer(example.typed_observation, 0)
     assert (chunk.actions.shape[1], chunk.action_space) == (8, "joint_pos")
     assert chunk.warnings[0].endswith("pass --robot libero")
-    assert ("evenstep_engines.loading.policy", logging.WARNING, chunk.warnings[0]) in caplog.record_tuples
+    assert ("evenstep_engines.startup.policy", logging.WARNING, chunk.warnings[0]) in caplog.record_tuples
 
 
 def test_settings_survive_their_json_form():

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.registry import robot_for
-from evenstep_policy.settings import PolicySettings
 
 DROID = robot_for(PolicySettings(image_height=3, image_width=4))  # the size of VIEWS once tiled
 HALF = 0.5**0.5

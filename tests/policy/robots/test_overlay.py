@@ -9,15 +9,15 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from evenstep_engines.build_spec import chosen_settings, why_no_policy
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.cosmos3.settings import resolve_settings
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.base import Column
 from evenstep_policy.robots.choice import StoredRobot, with_files_inline
 from evenstep_policy.robots.overlay import IMPLIED, flattened, nested
-from evenstep_policy.settings import resolve_settings
 from tests.support.cases import TINY_EDGE
 from tests.support.robot_cases import LEROBOT_CASES, ROBOTS, lerobot_observation, two_arms
 

@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 
 from evenstep_client import PolicyClient
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.checkpoint.synthetic import tiny_checkpoint
+from evenstep_policy.cosmos3.checkpoint.synthetic import tiny_checkpoint
+from evenstep_policy.cosmos3.model import load_module
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.graphs import Geometry, Shape
-from evenstep_policy.model import load_module
 from evenstep_service.bench.capacity import ServerCosts, capacity
 from evenstep_service.bench.kernels import encode_flops
 from evenstep_service.bench.report import print_report

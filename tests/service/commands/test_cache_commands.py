@@ -109,7 +109,7 @@ def test_a_missing_cache_is_empty_and_a_bad_age_is_refused(tmp_path):
 
 
 def test_serve_counts_a_flipped_byte_and_no_build_refuses_it(tmp_path, engine_cache):
-    from evenstep_engines.loading.policy import build_engines
+    from evenstep_engines.startup.policy import build_engines
 
     for entry in build_engines(TINY_EDGE, {}, EngineOptions("onnxruntime", cache_dir=engine_cache)):
         shutil.copytree(entry.path, tmp_path / "engines" / entry.path.name, ignore=shutil.ignore_patterns("verdict.*"))

@@ -19,7 +19,7 @@ from evenstep_client import Generation
 from evenstep_client.protocol.clips import FileClip
 from evenstep_client.protocol.generation import Delivery, joined
 from evenstep_client.protocol.messages import InputError
-from evenstep_engines.loading.video_codecs import DiffusersCodecs
+from evenstep_engines.cosmos3.world.video_codecs import DiffusersCodecs
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.errors import CheckpointError, EvenstepError
 from evenstep_service.commands import app

@@ -13,9 +13,9 @@ from websockets.asyncio.client import connect
 
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_client.protocol.messages import Request
+from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import ActionChunk
-from evenstep_policy.settings import PolicySettings
 from evenstep_service.commands.infer import _print_table
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import ServingOptions

@@ -10,7 +10,7 @@ import torch
 from evenstep_client import Generation
 from evenstep_client.protocol.generation import Delivery
 from evenstep_client.protocol.world import task_to_proto
-from evenstep_engines.loading.world import load_world
+from evenstep_engines.cosmos3.world.loading import load_world
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.checkpoint import open_checkpoint

@@ -5,10 +5,10 @@ from bisect import bisect_left
 import pytest
 
 from evenstep_client import PolicyClient
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.plan import Plan
+from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.graphs import Shape
 from evenstep_service.observability.metrics import CountingObserver, Metrics
 from tests.support.cases import case

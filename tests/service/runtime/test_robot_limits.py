@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenstep_client.protocol.messages import Request
+from evenstep_policy.cosmos3.settings import PolicySettings, resolve_settings
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import ActionChunk
-from evenstep_policy.settings import PolicySettings, resolve_settings
 from evenstep_service.cluster.options import ReplicaOptions
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.config.source import PolicySource

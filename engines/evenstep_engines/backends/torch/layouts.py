@@ -13,9 +13,9 @@ from evenstep_engines.backends.base import Backend, GraphSpec, Loaded
 from evenstep_engines.backends.devices import selected
 from evenstep_engines.backends.torch import attention
 from evenstep_engines.kernel_names import FP8_ATTENTION, Kernels, attention_in
+from evenstep_policy.cosmos3.model.token_major import KernelLayout, apply_layout
 from evenstep_policy.graphs import Tensors
 from evenstep_policy.model.layers import HIDDEN_LOGIT, folded_attention
-from evenstep_policy.model.token_major import KernelLayout, apply_layout
 
 Forward = Callable[[Tensors], Tensors]
 
@@ -27,7 +27,9 @@ def has_our_kernels(backend: Backend, device: torch.device) -> bool:
 def gpu_module(spec: GraphSpec, device: torch.device, loaded: Loaded | None = None, triton: bool = True) -> Forward:
     """Without `triton` it is the plain module."""
     module = spec.module(device, aligned_attention, loaded=loaded)
-    return partial(_run, device, import_module(f"{__package__}.fused").fused(spec, module) if triton else module)
+    return partial(
+        _run, device, import_module("evenstep_engines.cosmos3.fused").fused(spec, module) if triton else module
+    )
 
 
 def with_its_kernels(spec: GraphSpec, module: nn.Module) -> nn.Module:

@@ -32,7 +32,7 @@ def run_alone(
     source, task = policy.source(), task_to_proto(with_start(job.rpc, job.inputs) | job.options)
     options = WorldOptions(**asdict(sizes), world_model=True, guardrail=guardrail or "none")
     checker = load_guardrail(guardrail or "none")
-    from evenstep_engines.loading.world import load_world
+    from evenstep_engines.cosmos3.world.loading import load_world
     from evenstep_service.runtime.world_jobs import WorldJob
 
     engines = source.options

@@ -11,9 +11,9 @@ from evenstep_client import PolicyClient, PolicyError
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, image_key, state_key
 from evenstep_engines.build_spec import chosen_settings
 from evenstep_engines.observer import Observer
+from evenstep_policy.cosmos3.policy import Job, Policy
 from evenstep_policy.errors import EvenstepError, InvalidInput, NonFiniteOutput
 from evenstep_policy.observation import Observation
-from evenstep_policy.policy import Job, Policy
 from evenstep_policy.robots.base import Array, Column
 from evenstep_service.config.source import PolicySource
 from evenstep_service.observability.terminal import one_line

@@ -21,7 +21,7 @@ from evenstep_service.runtime.service import InferenceService
 from evenstep_service.runtime.world_jobs import WorldJob
 
 if TYPE_CHECKING:
-    from evenstep_engines.loading.world import LoadedWorld
+    from evenstep_engines.cosmos3.world.loading import LoadedWorld
 
 logger = logging.getLogger(__name__)
 

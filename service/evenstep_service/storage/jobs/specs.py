@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from evenstep_client.protocol.messages import InputError
 from evenstep_client.protocol.plans import plan_arguments
+from evenstep_policy.cosmos3.world.task import CONTROLS
 from evenstep_policy.errors import InvalidInput
-from evenstep_policy.world.task import CONTROLS
 from evenstep_service.storage.user_files import parse_json, read_json_object, read_text
 
 # key in a spec: our argument

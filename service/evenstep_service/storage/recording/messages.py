@@ -20,7 +20,7 @@ from evenstep_service.errors import ServingError
 from evenstep_service.messages import policy_info
 
 if TYPE_CHECKING:
-    from evenstep_engines.loading.policy import LoadedPolicy
+    from evenstep_engines.startup.policy import LoadedPolicy
 
 # Version 2 is for described robots: a reader of version 1 would skip their images, state and rows.
 FORMAT_VERSIONS = ("1", "2")

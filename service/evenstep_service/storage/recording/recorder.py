@@ -22,7 +22,7 @@ from evenstep_service.storage.recording.files import OverSizeCap, RotatingFiles
 from evenstep_service.storage.recording.messages import Exchange, exchange_to_proto, policy_to_proto
 
 if TYPE_CHECKING:
-    from evenstep_engines.loading.policy import LoadedPolicy
+    from evenstep_engines.startup.policy import LoadedPolicy
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from evenstep_engines.loading.world import load_world
+from evenstep_engines.cosmos3.world.loading import load_world
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.runner import GraphRunner

@@ -11,13 +11,13 @@ import pytest
 import torch
 
 from evenstep_engines.backends.base import Engine
+from evenstep_engines.cosmos3.world import memory_budget
 from evenstep_engines.errors import OverBudget
-from evenstep_engines.loading import memory_budget
-from evenstep_engines.loading.policy import load_policy
 from evenstep_engines.memory import working_bytes
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.model.generation import GenerationTower
-from evenstep_policy.model.token_major import KernelLayout, apply_layout
+from evenstep_engines.startup.policy import load_policy
+from evenstep_policy.cosmos3.model.generation import GenerationTower
+from evenstep_policy.cosmos3.model.token_major import KernelLayout, apply_layout
 from evenstep_service.errors import describe
 from evenstep_service.runtime import background
 from tests.support.cases import TINY_NANO, relative_error

@@ -5,9 +5,9 @@ from concurrent.futures import CancelledError
 import pytest
 import torch
 
+from evenstep_engines.cosmos3.world import memory_budget
+from evenstep_engines.cosmos3.world.video_codecs import DiffusersCodecs
 from evenstep_engines.errors import OverBudget
-from evenstep_engines.loading import memory_budget
-from evenstep_engines.loading.video_codecs import DiffusersCodecs
 from evenstep_policy.checkpoint import open_checkpoint
 from tests.support.cases import TINY_NANO, relative_error
 from tests.support.world import clip

@@ -14,8 +14,8 @@ from evenstep_engines.cache.identity import differing_field, execution_identity
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.plan import Plan
 from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.cosmos3.world.geometries import parse_geometry
 from evenstep_policy.graphs import Geometry
-from evenstep_policy.world.geometries import parse_geometry
 from tests.support.cases import TINY_NANO, relative_error
 from tests.support.parity import compare
 from tests.support.sabotage import Sabotaged

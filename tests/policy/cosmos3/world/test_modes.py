@@ -9,8 +9,8 @@ from diffusers.pipelines.cosmos.pipeline_cosmos3_omni import CosmosActionConditi
 from PIL import Image
 
 from evenstep_client import PolicyError
+from evenstep_policy.cosmos3.world import controls
 from evenstep_policy.robots.built_in import DROID
-from evenstep_policy.world import controls
 from tests.support.cases import TINY_EDGE, case, relative_error
 from tests.support.world import FRAMES, HEIGHT, SIZE, WIDTH, Oracle, clip, pil
 from tests.support.world_server import (

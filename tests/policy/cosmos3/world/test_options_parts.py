@@ -7,13 +7,13 @@ import pytest
 
 from evenstep_client.protocol.clips import ArrayClip
 from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.cosmos3.settings import resolve_settings
+from evenstep_policy.cosmos3.tokenizer import load_tokenizer
+from evenstep_policy.cosmos3.world.frames import bounced, chunk_count, in_chunks, read_bouncing
+from evenstep_policy.cosmos3.world.modes import actions
+from evenstep_policy.cosmos3.world.task import Settings, Task
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.robots.registry import robot_for
-from evenstep_policy.settings import resolve_settings
-from evenstep_policy.tokenizer import load_tokenizer
-from evenstep_policy.world.frames import bounced, chunk_count, in_chunks, read_bouncing
-from evenstep_policy.world.modes import actions
-from evenstep_policy.world.task import Settings, Task
 from tests.support.cases import TINY_NANO
 
 IN_ROBOT_UNITS = Task("", 0, options={"robot_units": True})

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from evenstep_policy.sampler import UniPC
-from evenstep_policy.world.step_cache import StepCache, _signal
+from evenstep_policy.cosmos3.sampler import UniPC
+from evenstep_policy.cosmos3.world.step_cache import StepCache, _signal
 from tests.support.world import SIZE, clip
 from tests.support.world_jobs import generate, world
 

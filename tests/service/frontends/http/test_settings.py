@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from evenstep_engines.loading.policy import load_policy
-from evenstep_engines.loading.policy_geometries import PolicyGeometries
+from evenstep_engines.cosmos3.policy_geometries import PolicyGeometries
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.cosmos3.settings import resolve_settings
 from evenstep_policy.errors import InvalidInput, SettingsError
-from evenstep_policy.settings import resolve_settings
 from evenstep_service.config.http import HttpOptions, HttpSettings, RequestGeometry
 from evenstep_service.frontends.http.codec import batch_items, read_item
 from evenstep_service.runtime.http_policies import MAX_GEOMETRIES, HttpPolicies

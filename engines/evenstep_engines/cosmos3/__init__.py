@@ -1,0 +1,1 @@
+"""How Cosmos3 runs on the backends. `family.py` is the way in."""

@@ -1,0 +1,184 @@
+"""Finds FP8 input scales by running the eager policy on the user's observations, and keeps them in the cache."""
+
+import gc
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor, nn
+
+from evenstep_engines.backends import cuda
+from evenstep_engines.backends.base import Backend, GraphSpec, Scales
+from evenstep_engines.backends.offload import StreamedTower
+from evenstep_engines.cache.identity import weights_digest
+from evenstep_engines.errors import CacheError
+from evenstep_engines.memory import require_memory
+from evenstep_engines.observer import Observer, OnDevice
+from evenstep_engines.options import CalibrationSample, EngineOptions
+from evenstep_engines.plan import Plan
+from evenstep_engines.store import digest, read_versioned, try_to_store
+from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.cosmos3.kv_cache import PromptCache
+from evenstep_policy.cosmos3.policy import Job, Policy, policy_geometry
+from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.tokenizer import Tokenizer, load_tokenizer
+from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
+from evenstep_policy.graphs import GRAPH_VERSION, GraphName, Shape, Tensors
+from evenstep_policy.model import fp8
+from evenstep_policy.observation import Observation
+
+logger = logging.getLogger(__name__)
+
+# Raise this when the format or the method changes: every stored calibration is then done again.
+CALIBRATION_VERSION = 1
+HEADROOM = 2.0  # inputs at least this many times the largest seen still fit
+
+_PROMPT_CACHE_BYTES = 2**28
+
+
+def find_scales(
+    checkpoint: Checkpoint,
+    settings: PolicySettings,
+    options: EngineOptions,
+    backend: Backend,
+    observations: Sequence[Observation],
+    observer: Observer,
+    on_device: OnDevice,
+) -> Scales:
+    """An export's own scales, the stored ones, or new ones. The observations' order and file names do not count."""
+    exported = fp8.exported_scales(checkpoint)
+    if not observations and not exported:
+        raise SettingsError("precision: fp8 needs --calibration, a folder of observations from your robot")
+    capability = cuda.compute_capability() if backend.uses_gpu else None
+    if capability is not None and capability < fp8.FIRST_CAPABILITY:
+        raise SettingsError(f"precision: fp8 needs SM89 or later, and this GPU is {cuda.gpu_name()}; use bf16")
+    if exported:
+        return exported
+    tokenizer, samples = load_tokenizer(checkpoint), {_content_digest(each): each for each in observations}
+    weights = [weights_digest(part, options.cache_folder) for part in (checkpoint.transformer, checkpoint.vae)]
+    model = weights, checkpoint.config, checkpoint.vae_config, tokenizer.digest
+    key = digest(CALIBRATION_VERSION, GRAPH_VERSION, model, settings.as_json(), sorted(samples))
+    path = options.cache_folder / "calibrations" / f"{key[:20]}.json"
+    if scales := _read(path, key):
+        return scales
+    if not options.build:
+        raise CacheError(
+            f"{path.parent} has no usable FP8 calibration for this checkpoint, these settings and these observations, "
+            "and --no-build forbids making one; run `evenstep build` with the same flags"
+        )
+    with ExitStack() as lock:
+        with suppress(OSError):  # `try_to_store` reports an unwritable cache
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock.enter_context(FileLock(path.with_suffix(".lock")))
+        if scales := _read(path, key):  # another process was first
+            return scales
+        if path.exists():
+            logger.warning("%s is damaged; calibrating again", path)
+        device = torch.device("cpu" if capability is None else "cuda")
+        with closing(_Recorder(checkpoint, settings, device, bool(options.offload_text))) as recorder:
+            scales = _calibrate(recorder, tokenizer, samples, observer, on_device)
+        content = {"version": CALIBRATION_VERSION, "checksum": digest(key, scales), "scales": scales}
+        try_to_store(path, json.dumps(content, indent=1), "the next start will calibrate again")
+    gc.collect()
+    torch.cuda.empty_cache()  # TensorRT cannot use what torch's allocator keeps
+    return scales
+
+
+class _Recorder:
+    """The three graphs, run eagerly, noting the largest input of each layer that FP8 will replace."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: PolicySettings, device: torch.device, offload: bool) -> None:
+        self.config, self.settings, self.device, self.plan = checkpoint.config, settings, device, Plan()
+        geometry, precision = policy_geometry(self.config, settings), "fp32" if device.type == "cpu" else "bf16"
+        specs = [
+            GraphSpec(graph, checkpoint, geometry, self.plan, precision, offloaded=offload and graph == "prefill")
+            for graph in get_args(GraphName)
+        ]
+        self.dtype = specs[0].dtype
+        require_memory(specs, on_gpu=device.type == "cuda")
+        with cuda.loading(device.type == "cuda"):
+            self._modules: dict[str, Any] = {
+                spec.graph: StreamedTower(spec, device) if spec.offloaded else spec.module(device) for spec in specs
+            }
+        self._largest: dict[str, Tensor] = {}
+        for path in fp8.layer_paths(self.config.num_hidden_layers):
+            self._modules["denoise"].get_submodule(path).register_forward_pre_hook(partial(self._note, path))
+
+    def run(self, shape: Shape, feed: Tensors) -> Tensors:
+        result = self._modules[shape.graph](feed)
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()  # a robot's next call must not queue behind this one
+        return result
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    def close(self) -> None:
+        if isinstance(text := self._modules["prefill"], StreamedTower):
+            text.close()
+        self._modules.clear()
+
+    def largest(self) -> dict[str, float]:
+        return {path: float(value) for path, value in self._largest.items()}
+
+    def _note(self, path: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        magnitude = inputs[0].abs().max()
+        self._largest[path] = torch.maximum(self._largest.get(path, magnitude), magnitude)  # keeps a NaN
+
+
+def _calibrate(
+    recorder: _Recorder,
+    tokenizer: Tokenizer,
+    samples: Mapping[str, Observation],
+    observer: Observer,
+    on_device: OnDevice,
+) -> Scales:
+    cache = PromptCache(_PROMPT_CACHE_BYTES)
+    policy = on_device(partial(Policy, recorder.config, recorder.settings, tokenizer, recorder, cache))
+    observer.progress("calibrating", 0, len(samples))
+    for done, (content, observation) in enumerate(samples.items(), 1):
+        job = _prepare(policy, observation, seed=int(content[:7], 16), number=done)
+        while not job.done:
+            on_device(partial(policy.step, [job]))
+        observer.progress("calibrating", done, len(samples))
+    largest = on_device(recorder.largest)
+    if broken := [path for path, value in largest.items() if not math.isfinite(value)]:
+        raise CheckpointError(f"the weights give NaN or infinity at the input of {broken[0]}, so FP8 has no scale")
+    return {path: fp8.scale_for(value * HEADROOM) for path, value in largest.items()}
+
+
+def _prepare(policy: Policy, observation: Observation, seed: int, number: int) -> Job:
+    try:
+        return policy.prepare(observation, seed)
+    except InvalidInput as error:
+        origin = observation.origin if isinstance(observation, CalibrationSample) else f"observation {number}"
+        raise SettingsError(f"calibration: {origin}: {error}") from None
+
+
+def _content_digest(observation: Observation) -> str:
+    def described(value: object) -> object:
+        if value is None or isinstance(value, str):
+            return value
+        if isinstance(value, Mapping):
+            return {name: described(each) for name, each in value.items()}
+        array = np.asarray(value)
+        return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).hexdigest()
+
+    parts = {part.name: described(getattr(observation, part.name)) for part in fields(Observation)}
+    return digest({name: part for name, part in parts.items() if part != {}})  # stored keys predate the named ones
+
+
+def _read(path: Path, key: str) -> Scales | None:
+    """None if there is nothing to trust."""
+    stored = read_versioned(path, CALIBRATION_VERSION)
+    return stored.get("scales") if stored.get("checksum") == digest(key, stored.get("scales")) else None

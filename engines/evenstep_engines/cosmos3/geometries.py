@@ -1,0 +1,103 @@
+"""Other geometries beside one text tower: an engine for each planned one, and torch's modules for the rest."""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from evenstep_engines.backends import cuda
+from evenstep_engines.backends.base import Backend, Engine, GraphSpec
+from evenstep_engines.backends.devices import SpreadEngine, selected
+from evenstep_engines.backends.torch.layouts import Forward, gpu_module, has_our_kernels
+from evenstep_engines.build_spec import BuildSpec, identities_of
+from evenstep_engines.cache.verdict import Verdict
+from evenstep_engines.memory import require_memory
+from evenstep_engines.options import EngineOptions
+from evenstep_engines.plan import Plan
+from evenstep_engines.runner import GraphRunner
+from evenstep_engines.startup.launch import Launcher
+from evenstep_policy.graphs import Geometry, GraphName, Shape, Tensors, VariantPlan
+
+logger = logging.getLogger(__name__)
+
+
+class JoinedGraphs:
+    """`text` runs the prefill graph, and `media` the others. `plan` may differ from the text's in rows and variants."""
+
+    def __init__(self, text: GraphRunner, media: Callable[[Shape, Tensors], Tensors], plan: Plan | None = None) -> None:
+        self._text, self._media = text, media
+        self.plan = plan or replace(text.plan, variants=VariantPlan())
+        self.device, self.dtype, self.upload = text.device, text.dtype, text.upload
+
+    def run(self, shape: Shape, feed: Tensors) -> Tensors:
+        return (self._text.run if shape.graph == "prefill" else self._media)(shape, feed)
+
+
+class Geometries:
+    """Engines for the geometries of `builds`. Any other runs on one module of each graph in `eager`, loaded on demand.
+
+    Those take any size, and compile nothing. Where `backend` has our kernels they use those, which the text tower has
+    warmed, and so share its engines' weights. Each of the `further` devices takes its share of the rows of a call.
+    """
+
+    def __init__(
+        self,
+        text: GraphRunner,
+        backend: Backend,
+        launcher: Launcher,
+        builds: Sequence[BuildSpec],
+        eager: list[GraphSpec],
+        further: Sequence[torch.device] = (),
+        together: Plan | None = None,
+    ) -> None:
+        self._text, self._specs, self._devices, self._plan = text, eager, [text.device, *further], together
+        self.has_our_kernels = has_our_kernels(backend, text.device)
+        self.runners: dict[Geometry, GraphRunner] = {}
+        self.verdicts: dict[Geometry, dict[str, Verdict]] = {}
+        self._eager: list[Engine] = []
+        self._loading = threading.Lock()
+        with ExitStack() as stack:
+            for build in builds:
+                geometry = build.specs[0].geometry
+                self.runners[geometry], self.verdicts[geometry] = launcher.launch(build, together)
+                stack.callback(self.runners[geometry].engine.close)
+            self._engines = stack.pop_all()
+        self.failed_graphs = {graph for each in self.verdicts.values() for graph in each if not each[graph].passed}
+
+    def graphs_for(self, geometry: Geometry) -> JoinedGraphs:
+        """Any thread but the device's may call it. The first geometry that was not planned waits for weights."""
+        if runner := self.runners.get(geometry):
+            return JoinedGraphs(self._text, runner.run, runner.plan)
+        with self._loading:
+            engines = self._eager = self._eager or [self._load(device) for device in self._devices]
+        return JoinedGraphs(self._text, (SpreadEngine(engines) if engines[1:] else engines[0]).run, self._plan)
+
+    def close(self) -> None:
+        self._eager = []
+        self._engines.close()
+
+    def _load(self, device: torch.device) -> Engine:
+        logger.info("loading the generation tower for geometries that were not planned")
+        on_gpu = device.type == "cuda"
+        load: Callable[..., Forward] = gpu_module if self.has_our_kernels else GraphSpec.module
+        with selected(device):
+            require_memory(self._specs, on_gpu)  # or the kernel would end the robots' server
+            with cuda.loading(on_gpu):
+                modules = {spec.graph: load(spec, device, loaded={}) for spec in self._specs}
+        return _Modules(device, modules)
+
+
+class _Modules(Engine):
+    def __init__(self, device: torch.device, modules: Mapping[GraphName, Forward]) -> None:
+        self.device, self._modules = device, modules
+
+    def run(self, shape: Shape, feed: Tensors) -> Tensors:
+        return self._modules[shape.graph](feed)
+
+
+def geometry_build(specs: list[GraphSpec], options: EngineOptions, backend: Backend) -> BuildSpec:
+    identities = identities_of(specs, options, backend)
+    return BuildSpec(specs[0].checkpoint, options, backend, specs[0].precision, specs, identities)

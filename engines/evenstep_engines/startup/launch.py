@@ -1,0 +1,121 @@
+"""From a build spec to graphs that are ready to serve: build, load, verify, and run every planned shape once."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from evenstep_engines.backends import cuda
+from evenstep_engines.backends.base import Engine
+from evenstep_engines.backends.devices import SpreadEngine, closed_on_failure, selected
+from evenstep_engines.backends.offload import OffloadingEngine
+from evenstep_engines.backends.torch.layouts import has_our_kernels
+from evenstep_engines.build_spec import BuildSpec
+from evenstep_engines.cache.build_process import Builder
+from evenstep_engines.cache.engines import EngineCache, Entry
+from evenstep_engines.cache.verdict import Verdict
+from evenstep_engines.memory import require_memory
+from evenstep_engines.observer import Observer, OnDevice, run_here
+from evenstep_engines.parity.gate import judge, require_passed
+from evenstep_engines.plan import Plan
+from evenstep_engines.runner import GraphRunner
+from evenstep_engines.startup.devices import on_selected, other_devices, with_checks_of
+from evenstep_engines.startup.fallback import blamed_on
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    observer: Observer
+    warm: bool = True
+    on_device: OnDevice = run_here
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase, over all of its launches
+
+    def launch(self, build: BuildSpec, together: Plan | None = None) -> tuple[GraphRunner, dict[str, Verdict]]:
+        """Starts `build` on every device, each with its own memory check and gate. The caller closes the engine.
+
+        `together` is the plan of several devices as one, where that has more rows than each engine's own.
+        """
+        backend, specs, others = build.backend, build.specs, list(other_devices(build))
+        if others and not backend.uses_gpu:
+            logger.warning(
+                "--devices: this backend runs on the CPU, so its engines take turns and are no faster than one"
+            )
+        with ExitStack() as stack:
+            engine, verdicts = self._verified(build, self.on_device, stack)
+            engines = [engine]
+            for device, part in others:
+                with selected(device):
+                    further, own = self._verified(part, partial(on_selected, self.on_device, device), stack)
+                engines.append(further)
+                verdicts = with_checks_of(verdicts, own)
+            if others:
+                engine, specs = SpreadEngine(engines), [replace(spec, plan=together or spec.plan) for spec in specs]
+            graphs = GraphRunner(engine, specs, self.observer)
+            with self.timed("warm"), blamed_on(backend, "warm up"):
+                shapes = [shape for spec in specs for shape in spec.plan.shapes(spec.name)] if self.warm else []
+                for done, shape in enumerate(shapes, 1):
+                    self.on_device(partial(graphs.warm, shape))
+                    self.observer.progress("warming shapes", done, len(shapes))
+            if backend.uses_gpu:
+                # Small requests would cut up the longest prompt's blocks, and a small card could never get them back.
+                self.on_device(torch.cuda.empty_cache)
+        return graphs, verdicts
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - started
+
+    def _verified(self, build: BuildSpec, on_device: OnDevice, stack: ExitStack) -> tuple[Engine, dict[str, Verdict]]:
+        """Loads and judges the current device's engine, which `stack` closes after a failure."""
+        backend = build.backend
+        require_memory(build.specs, backend.uses_gpu)
+        with self.timed("engines"), blamed_on(backend, "build its engines"):
+            entries = fetch_engines(build, self.observer)
+        with self.timed("load"):
+            engine = load_engine(build, entries)
+        stack.enter_context(closed_on_failure(engine))
+        with self.timed("verify"), blamed_on(backend, "get through the parity gate"):
+            is_reference = backend.is_eager and build.precision == "fp32"
+            verdicts = {} if is_reference else judge(build, engine, entries, self.observer, on_device)
+            require_passed(build, verdicts)
+        return engine, verdicts
+
+
+def fetch_engines(build: BuildSpec, observer: Observer, retry_failed: bool = False) -> list[Entry]:
+    if not build.backend.builds:
+        return []
+    cache = EngineCache(build.options.cache_folder, observer, build.options.build, retry_failed)
+    specs, entries = [spec for spec in build.specs if not spec.offloaded], []
+    phase = "building engines" if build.options.build else "finding engines"
+    with ExitStack() as stack:
+        builder = Builder(stack)
+        observer.progress(phase, 0, len(specs))
+        for spec in specs:
+            entries.append(cache.fetch(spec, build.identities[spec.name], builder))
+            observer.progress(phase, len(entries), len(specs))
+    return entries
+
+
+def load_engine(build: BuildSpec, entries: list[Entry]) -> Engine:
+    backend, folders = build.backend, {entry.graph: entry.path for entry in entries}
+    built = [(spec, folders.get(spec.name, Path())) for spec in build.specs if not spec.offloaded]
+    with blamed_on(backend, "load its engines"), ExitStack() as stack:
+        with cuda.loading(backend.uses_gpu):
+            engine = backend.load(built)
+            stack.enter_context(closed_on_failure(engine))
+            for spec in build.specs:
+                if spec.offloaded:
+                    engine = OffloadingEngine(engine, spec, has_our_kernels(backend, engine.device))
+        torch.cuda.empty_cache()  # what the loader's stream has freed, no other stream can reuse
+    return engine

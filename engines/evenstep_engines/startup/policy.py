@@ -1,0 +1,212 @@
+"""From a checkpoint to a warm policy, on the best backend that works."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evenstep_engines.backends import cuda
+from evenstep_engines.backends.base import Engine
+from evenstep_engines.backends.devices import closed_on_failure, selected
+from evenstep_engines.build_spec import BuildSpec, PolicyBuildSpec, chosen_settings, warnings_about
+from evenstep_engines.cache.engines import Entry
+from evenstep_engines.cache.identity import Identity, policy_fingerprint, policy_id
+from evenstep_engines.cache.verdict import Verdict
+from evenstep_engines.cosmos3.world.memory_budget import MemoryBudget
+from evenstep_engines.cosmos3.world.video_codecs import DiffusersCodecs
+from evenstep_engines.costs import Costs, CostTable, read_costs
+from evenstep_engines.kernel_names import kernels_text
+from evenstep_engines.memory import require_memory
+from evenstep_engines.observer import Observer, OnDevice, run_here
+from evenstep_engines.options import EngineOptions
+from evenstep_engines.parity.gate import judge
+from evenstep_engines.runner import GraphRunner
+from evenstep_engines.startup.candidates import PolicyCandidate, candidates
+from evenstep_engines.startup.devices import other_devices, with_checks_of
+from evenstep_engines.startup.fallback import blamed_on, candidate_backends, runnable, start_first
+from evenstep_engines.startup.kernel_choice import kernels_in
+from evenstep_engines.startup.launch import Launcher, fetch_engines, load_engine
+from evenstep_policy.checkpoint import Checkpoint, open_checkpoint
+from evenstep_policy.cosmos3.kv_cache import PromptCache
+from evenstep_policy.cosmos3.policy import Policy
+from evenstep_policy.cosmos3.tokenizer import Tokenizer, load_tokenizer
+from evenstep_policy.observation import Observation
+
+logger = logging.getLogger(__name__)
+
+_SILENT = Observer()
+_SMALLEST_PROMPT_CACHE_BYTES = 2**27  # a few short prompts
+
+CheckpointSource = Checkpoint | Path | str
+
+
+@dataclass(frozen=True)
+class LoadedPolicy:
+    policy: Policy
+    checkpoint: Checkpoint
+    graphs: GraphRunner
+    backend: str
+    precision: str
+    device_name: str
+    identities: Mapping[str, Identity]  # by `GraphSpec.name`
+    verdicts: Mapping[str, Verdict]  # by graph; empty where the backend is the reference itself
+    costs: Costs | None
+    codecs: DiffusersCodecs  # loads nothing until it is used
+    fingerprint: str
+    startup_seconds: Mapping[str, float]  # by phase
+
+    @cached_property
+    def policy_id(self) -> str:
+        return policy_id(self.identities, self.policy.tokenizer.digest, self.policy.settings)
+
+    def close(self) -> None:
+        self.policy.cache.clear()
+        self.codecs.close()
+        self.graphs.engine.close()
+
+
+def load_policy(
+    checkpoint: CheckpointSource,
+    settings: Mapping[str, Any],
+    options: EngineOptions,
+    observer: Observer = _SILENT,
+    revision: str | None = None,
+    warm: bool = True,
+    calibration: Sequence[Observation] = (),
+    on_device: OnDevice = run_here,
+    base: str | None = None,
+    time_kernels: bool = True,
+) -> LoadedPolicy:
+    """Starts the first of the policy's `candidates` that works. `settings` override the checkpoint's.
+
+    Without `warm`, the first call of each shape counts as a recompile. All computing on the device goes through
+    `on_device` in short pieces, so another policy can serve meanwhile; timing kernels would slow that one.
+    """
+    backends, launcher = candidate_backends(options), Launcher(observer, warm, on_device)
+    runnable(backends[0])
+    with launcher.timed("open"):
+        opened = _open(checkpoint, revision, base)
+        tokenizer = load_tokenizer(opened)  # before the build, which may take minutes
+    for warning in warnings_about(opened, settings):
+        logger.warning("%s", warning)
+
+    def start(candidate: PolicyCandidate) -> LoadedPolicy:
+        # Hashing the weights takes minutes, so refuse first. FP8's needs are known only once its scales are.
+        if options.precision != "fp8":
+            require_memory(candidate.largest_specs, candidate.backend.uses_gpu)
+        with launcher.timed("identity"):
+            build = candidate.build_spec(calibration, observer, on_device, time_kernels and warm)
+        loaded = _load(build, tokenizer, launcher)
+        if candidate.instead_of:
+            candidate.instead_of.reject_kernels()
+        return loaded
+
+    return start_first(candidates(opened, chosen_settings(opened, settings), options, backends), start, observer)
+
+
+def build_engines(
+    checkpoint: CheckpointSource,
+    settings: Mapping[str, Any],
+    options: EngineOptions,
+    observer: Observer = _SILENT,
+    calibration: Sequence[Observation] = (),
+) -> list[Entry]:
+    """Builds and stores the first candidate's engines. The backend need not be able to run them here."""
+    candidate = _first_candidate(checkpoint, settings, options, runs=False)
+    return fetch_engines(candidate.build_spec(calibration, observer), observer, retry_failed=True)
+
+
+def verify_engines(
+    checkpoint: CheckpointSource,
+    settings: Mapping[str, Any],
+    options: EngineOptions,
+    observer: Observer = _SILENT,
+    calibration: Sequence[Observation] = (),
+) -> tuple[BuildSpec, dict[str, Verdict]]:
+    """Judges the first candidate's engines, whatever verdicts are stored, and stores the new ones."""
+    build = _first_candidate(checkpoint, settings, options, runs=True).build_spec(calibration, observer)
+    require_memory(build.specs, build.backend.uses_gpu)
+
+    def judged(part: BuildSpec) -> dict[str, Verdict]:
+        entries = fetch_engines(part, observer)
+        with blamed_on(part.backend, "get through the parity gate"), closing(load_engine(part, entries)) as engine:
+            return judge(part, engine, entries, observer, run_here, again=True)
+
+    others, verdicts = list(other_devices(build)), judged(build)
+    for device, part in others:
+        with selected(device):
+            verdicts = with_checks_of(verdicts, judged(part))
+    return build, verdicts
+
+
+def outline_policy(
+    checkpoint: CheckpointSource,
+    settings: Mapping[str, Any],
+    options: EngineOptions,
+    calibration: Sequence[Observation] = (),
+) -> tuple[Policy, CostTable | None]:
+    """A policy without engines, which can say what calls a request would make but cannot make them."""
+    build = _first_candidate(checkpoint, settings, options, runs=False).build_spec(calibration, _SILENT)
+    graphs, tokenizer = GraphRunner(Engine(), build.specs, _SILENT), load_tokenizer(build.checkpoint)
+    return Policy(build.checkpoint.config, build.settings, tokenizer, graphs, PromptCache(0)), _costs(build)
+
+
+def _first_candidate(
+    checkpoint: CheckpointSource, settings: Mapping[str, Any], options: EngineOptions, runs: bool
+) -> PolicyCandidate:
+    backends = candidate_backends(options)
+    if runs:
+        runnable(backends[0])
+    opened = _open(checkpoint)
+    return next(candidates(opened, chosen_settings(opened, settings), options, backends, by_free_memory=runs))
+
+
+def _load(build: PolicyBuildSpec, tokenizer: Tokenizer, launcher: Launcher) -> LoadedPolicy:
+    costs = _costs(build)
+    graphs, verdicts = launcher.launch(build)
+    with closed_on_failure(graphs.engine):
+        cache = PromptCache(_prompt_cache_bytes(build))
+        policy = launcher.on_device(partial(Policy, build.checkpoint.config, build.settings, tokenizer, graphs, cache))
+    if build.backend.uses_gpu:
+        logger.info("kernels: %s", kernels_text(kernels_in(build)))
+    return LoadedPolicy(
+        policy=policy,
+        checkpoint=build.checkpoint,
+        graphs=graphs,
+        backend=build.backend.label,
+        precision=build.precision,
+        device_name=build.backend.device_name(),
+        identities=build.answering,
+        verdicts=verdicts,
+        costs=costs.seconds if costs else None,
+        codecs=DiffusersCodecs(
+            build.checkpoint, graphs.device, graphs.dtype, MemoryBudget(graphs.device, build.specs, cache)
+        ),
+        fingerprint=policy_fingerprint(list(build.answering.values()), tokenizer.digest, build.settings),
+        startup_seconds=launcher.seconds,
+    )
+
+
+def _costs(build: PolicyBuildSpec) -> CostTable | None:
+    table = build.options.costs
+    return None if table is None else read_costs(table, build.answering, build.specs[0].plan.shapes())
+
+
+def _prompt_cache_bytes(build: PolicyBuildSpec) -> int:
+    """On a small card, a cache of the size asked for would make requests run out of memory once it had filled."""
+    asked = build.options.prompt_cache_bytes
+    if not build.backend.uses_gpu or cuda.shares_host_memory():
+        return asked
+    room = max(torch.cuda.mem_get_info()[0] // 2, _SMALLEST_PROMPT_CACHE_BYTES)  # the rest is for requests
+    if room < asked:
+        logger.info("the GPU has room for %d MiB of cached prompts, not %d", room // 2**20, asked // 2**20)
+    return min(asked, room)
+
+
+def _open(source: CheckpointSource, revision: str | None = None, base: str | None = None) -> Checkpoint:
+    return source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, base)

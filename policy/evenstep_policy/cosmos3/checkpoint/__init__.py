@@ -1,0 +1,1 @@
+"""Reads the folders that Cosmos3's trainers write."""

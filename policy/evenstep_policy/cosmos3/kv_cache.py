@@ -1,0 +1,103 @@
+"""A prompt's keys and values: computed a chunk at a time, and kept across requests."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
+from evenstep_policy.cosmos3.rope import Rope
+from evenstep_policy.cosmos3.tokenizer import Tokens
+from evenstep_policy.graphs import Graphs, Shape, TextPlan
+
+_MAX_CACHED_PROMPTS = 128  # so that a small model's cache also stops growing soon
+
+
+class PromptKV(NamedTuple):
+    """Each tensor is [layers, KV heads, capacity, head size], and zero past the prompt's length."""
+
+    keys: Tensor
+    values: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+    def padded(self, capacity: int) -> "PromptKV":
+        extra = capacity - self.keys.shape[2]
+        return PromptKV(*(F.pad(tensor, (0, 0, 0, extra)) for tensor in self)) if extra else self
+
+
+def prefill_shapes(plan: TextPlan, length: int, written: int = 0) -> list[Shape]:
+    """The KV cache grows with the text, so that a long prompt's first chunks do not attend to all its padding."""
+    chunk = plan.prefill_chunk
+    return [Shape("prefill", 1, plan.capacity(min(start + chunk, length))) for start in range(written, length, chunk)]
+
+
+class Prefill:
+    """One prompt on its way through the text tower."""
+
+    def __init__(self, tokens: Tokens, config: ModelConfig, graphs: Graphs, rope: Rope) -> None:
+        self._tokens, self._graphs, self._rope = tokens, graphs, rope
+        size = (
+            config.num_hidden_layers,
+            config.num_key_value_heads,
+            prefill_shapes(graphs.plan, len(tokens))[0].capacity,
+            config.head_dim,
+        )
+        names = ("text_keys", "keys", "values")
+        self._kv = {name: torch.zeros(size, dtype=graphs.dtype, device=graphs.device) for name in names}
+        self.written = 0
+
+    def advance(self) -> PromptKV | None:
+        """Runs the next chunk, and returns the KV cache once it is complete."""
+        graphs, start, chunk = self._graphs, self.written, self._graphs.plan.prefill_chunk
+        tokens = self._tokens[start : start + chunk]
+        end = start + len(tokens)  # the valid length counts this chunk too
+        host = {"tokens": tokens + (0,) * (chunk - len(tokens)), "write_index": [start], "valid_length": [end]}
+        feed = {name: graphs.upload(torch.tensor(values)) for name, values in host.items()}
+        feed["rope_cos"], feed["rope_sin"] = self._rope.text(start, chunk)
+        shape = prefill_shapes(graphs.plan, end, start)[0]
+        if extra := shape.capacity - self._kv["keys"].shape[2]:
+            for name in self._kv:  # one at a time, so that a small card never holds all three twice
+                self._kv[name] = F.pad(self._kv[name], (0, 0, 0, extra))
+        result = graphs.run(shape, feed | {name: self._kv[name] for name in ("text_keys", "values")})
+        for name, tensor in self._kv.items():
+            tensor[:, :, start:end] = result[f"new_{name}"][:, :, : len(tokens)]
+        self.written = end
+        return PromptKV(self._kv["keys"], self._kv["values"]) if end == len(self._tokens) else None
+
+
+class PromptCache:
+    """Drops the least recently used. A job that holds a dropped prompt can still use it."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._prompts: OrderedDict[Tokens, PromptKV] = OrderedDict()
+        self.nbytes = 0
+
+    @property
+    def unfilled_bytes(self) -> int:
+        return max(self._max_bytes - self.nbytes, 0)
+
+    def __contains__(self, tokens: Tokens) -> bool:
+        return tokens in self._prompts
+
+    def get(self, tokens: Tokens) -> PromptKV | None:
+        if tokens in self._prompts:
+            self._prompts.move_to_end(tokens)
+        return self._prompts.get(tokens)
+
+    def clear(self) -> None:
+        self._prompts.clear()
+        self.nbytes = 0
+
+    def put(self, tokens: Tokens, kv: PromptKV) -> None:
+        if tokens in self._prompts or kv.nbytes > self._max_bytes:
+            return
+        self._prompts[tokens] = kv
+        self.nbytes += kv.nbytes
+        while self.nbytes > self._max_bytes or len(self._prompts) > _MAX_CACHED_PROMPTS:
+            self.nbytes -= self._prompts.popitem(last=False)[1].nbytes

@@ -1,0 +1,128 @@
+"""A generation layer in layouts that move fewer bytes on a GPU. It computes what `GenerationLayer` does.
+
+Heads stay behind tokens, as the products write and read them, so nothing is transposed. Text keys come last, so the
+keys that count are a prefix of each row, and a kernel needs only its length instead of a mask.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
+from evenstep_policy.cosmos3.model.generation import GenerationLayer
+from evenstep_policy.model.layers import RMSNorm, additive_mask
+
+Pair = tuple[Tensor, Tensor]
+Heads = tuple[Tensor, Tensor, Tensor]  # queries [B, N, H, d], then keys and values [B, K, KV, d]
+# (scaled queries [B, Q, H or KV, d], keys, values, int32 key lengths [B], N) -> shaped as the queries
+LengthAttention = Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
+
+
+def masked_attention(queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, tokens: int) -> Tensor:
+    """For kernels that take no lengths."""
+    visible = torch.arange(keys.shape[1], device=keys.device)[None] < lengths[:, None]
+    mixed = F.scaled_dot_product_attention(
+        queries.transpose(1, 2),
+        keys.transpose(1, 2),
+        values.transpose(1, 2),
+        additive_mask(visible, queries.dtype)[:, None, None],
+        scale=1.0,
+        enable_gqa=queries.shape[2] != keys.shape[2],
+    )
+    return mixed.transpose(1, 2)
+
+
+def rotate_by_halves(layer: GenerationLayer, x: Tensor, cos: Tensor, sin: Tensor) -> Pair:
+    """Norm and RoPE of [B, N, H + KV, d]. Each half is sliced before its cast, which TensorRT then does not store."""
+    count, half, factor = layer.config.num_attention_heads, x.shape[-1] // 2, _norm_factor(x, layer.key_norm)
+    weight = torch.cat(
+        [layer.query_norm.weight.expand(count, -1), layer.key_norm.weight.expand(x.shape[2] - count, -1)]
+    )
+    first = x[..., :half].float() * factor * weight[:, :half]
+    second = x[..., half:].float() * factor * weight[:, half:]
+    turned = torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)], -1)
+    return turned[:, :, :count], turned[:, :, count:]
+
+
+def _norm_factor(x: Tensor, norm: RMSNorm) -> Tensor:
+    wide = x.float()
+    return ((wide * wide).mean(-1, keepdim=True) + norm.eps).rsqrt()
+
+
+def make_heads(
+    layer: "TokenMajorLayer", qkv: Tensor, cos: Tensor, sin: Tensor, text_keys: Tensor, text_values: Tensor
+) -> Heads:
+    """qkv is [B, N, H + 2 KV, d], the tables are [B, N, 1, d / 2], and the text is [B, capacity, KV, d]."""
+    layout, shared = layer.layout, text_keys.shape[2]
+    (queries, keys), values = rotate_by_halves(layer, qkv[:, :, :-shared], cos, sin), qkv[:, :, -shared:]
+    if layout.folded:
+        queries = queries.unflatten(2, (shared, -1)).transpose(2, 3).flatten(2, 3)
+    keys = torch.cat([keys, text_keys], 1)
+    values = torch.cat([values, text_values], 1)
+    if layout.key_alignment > 1 and (extra := -keys.shape[1] % layout.key_alignment):
+        keys, values = (F.pad(x, (0, 0, 0, 0, 0, extra)) for x in (keys, values))
+    return queries, keys, values
+
+
+@dataclass(frozen=True)
+class KernelLayout:
+    """The attention kernel, and the layout that it needs."""
+
+    attend: LengthAttention = masked_attention
+    # Heads that share keys become extra queries, which fills a GPU's waves better. Query heads are then ordered
+    # (group, KV head), so that folding them, and unfolding the result, are views.
+    folded: bool = True
+    key_alignment: int = 1  # zero keys pad each row to a multiple of this
+
+
+class TokenMajorLayer(GenerationLayer):
+    """`apply_layout` turns a stock layer into one."""
+
+    out: Any
+
+    def adopt(self, layout: KernelLayout) -> None:
+        self.layout, self._stock_attend = layout, self.__dict__.pop("attend")
+        if layout.folded:
+            self.out.weight = with_columns_by_group(self.out.weight, self.config)
+
+    def forward(  # type: ignore[override]  # only the policy's tower takes a layout, and it has no controls
+        self, x: Tensor, cos: Tensor, sin: Tensor, text_keys: Tensor, text_values: Tensor, mask: Tensor
+    ) -> Tensor:
+        layout, (rows, tokens, _), size = self.layout, x.shape, self.config.head_dim
+        qkv = self.qkv(self.input_norm(x)).unflatten(-1, (-1, size))
+        queries, keys, values = make_heads(
+            self, qkv, *(each.transpose(1, 2) for each in (cos, sin, text_keys, text_values))
+        )
+        if layout.folded:
+            queries = queries.reshape(rows, -1, keys.shape[2], size)
+        lengths = (mask[:, 0, 0] == 0).sum(-1).to(torch.int32)
+        mixed = layout.attend(queries, keys, values, lengths, tokens).reshape(rows, tokens, -1)
+        return self._add(x, mixed)
+
+    def attend(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
+        """For the inherited methods, which compute parts of a layer in the stock way."""
+        mixed = self._stock_attend(*inputs)
+        return _by_group(mixed, self.config) if self.layout.folded else mixed
+
+
+def _by_group(x: Tensor, config: ModelConfig) -> Tensor:
+    """Reorders a last axis of (KV head, group, rest) as (group, KV head, rest)."""
+    heads, shared = config.num_attention_heads, config.num_key_value_heads
+    return x.unflatten(-1, (shared, heads // shared, -1)).transpose(-3, -2).flatten(-3)
+
+
+def with_columns_by_group(weight: Tensor, config: ModelConfig) -> Tensor:
+    """The output projection's weight for folded heads. Other towers may share `weight`, so it stays as it is."""
+    return _by_group(weight.view(torch.uint8), config).view(weight.dtype)  # FP8 has few operators of its own
+
+
+def apply_layout(tower: nn.Module, layout: KernelLayout) -> None:
+    """Gives a loaded tower's stock layers this layout. In place, since other towers may wrap the same layers."""
+    for layer in tower.modules():
+        if type(layer) is GenerationLayer:
+            layer.__class__ = TokenMajorLayer
+            cast(TokenMajorLayer, layer).adopt(layout)

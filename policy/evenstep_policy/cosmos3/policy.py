@@ -1,0 +1,249 @@
+"""An observation in, a chunk of actions out, in steps small enough for a scheduler to reorder and batch."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from evenstep_policy.cosmos3.canvas import Canvas, choose_canvas
+from evenstep_policy.cosmos3.captions import robot_caption
+from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT, ModelConfig
+from evenstep_policy.cosmos3.denoising import Denoiser, Row, Trajectory, guided_branches
+from evenstep_policy.cosmos3.kv_cache import PromptCache
+from evenstep_policy.cosmos3.layout import Layout, media_time, patchify, row_segment, unpatchify, video_segment
+from evenstep_policy.cosmos3.noise import Noise
+from evenstep_policy.cosmos3.sampler import UniPC
+from evenstep_policy.cosmos3.settings import MAX_PROMPT_BYTES, MAX_SEED, PolicySettings, Sampling
+from evenstep_policy.cosmos3.tokenizer import Tokenizer, Tokens
+from evenstep_policy.cosmos3.variants.denoiser import VariantDenoiser
+from evenstep_policy.errors import CheckpointError, InvalidInput, NonFiniteOutput, SettingsError
+from evenstep_policy.graphs import Geometry, Graphs, Shape
+from evenstep_policy.observation import ActionChunk, Observation
+from evenstep_policy.robots.registry import robot_for
+from evenstep_policy.values import check_number
+
+_AS_SET = Sampling()
+
+
+class _Start(NamedTuple):
+    """What the first state is made from, besides the image. Rows have the model's full width."""
+
+    noise: Future[torch.Tensor]
+    clean_rows: torch.Tensor
+    committed_rows: torch.Tensor
+
+
+@dataclass(eq=False)
+class Job:
+    """One request, between `prepare` and `finish`."""
+
+    seed: int
+    caption: str
+    tokens: Tokens
+    canvas: NDArray[Any] | None  # None once it is encoded
+    trajectory: Trajectory
+    origin: NDArray[Any] | None  # see `RobotAdapter.origin`
+    start: _Start
+
+    @property
+    def done(self) -> bool:
+        return self.trajectory.done
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def prompt_cached(self) -> bool:
+        return all(branch.cached for branch in self.trajectory.branches)
+
+    @property
+    def forward_passes(self) -> int:
+        return len(self.trajectory.timesteps_run)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of one graph, and the jobs that it advances."""
+
+    shape: Shape
+    jobs: list[Job]
+    rows: list[Row] = field(default_factory=list)
+
+
+def policy_canvas(settings: PolicySettings) -> Canvas:
+    return choose_canvas(settings.resolution, settings.image_height, settings.image_width)
+
+
+def policy_layout(config: ModelConfig, settings: PolicySettings) -> Layout:
+    """The present image and state are clean; the video that follows and the actions are generated together."""
+    if not config.action_gen:
+        raise CheckpointError("this checkpoint has no action weights, so it is not a policy")
+    width, domains = robot_for(settings).row_width, config.num_embodiment_domains
+    if settings.domain_id >= domains or width > config.action_dim:
+        has = f"it has {domains} domains and up to {config.action_dim} columns"
+        raise SettingsError(f"this checkpoint has no weights for {settings.domain_name} with {width} columns; {has}")
+    fps, chunk = settings.conditioning_fps, settings.action_chunk_size
+    clean_frames = [True] + [False] * (chunk // FRAMES_PER_LATENT)
+    video = video_segment(config, clean_frames, *policy_canvas(settings).latent_size, fps)
+    ticks = torch.arange(1 - settings.history_length, chunk + 1)  # 0 is the moment of the image
+    return Layout((video, row_segment("action", media_time(config, ticks, fps), ticks > 0, width, config.action_dim)))
+
+
+def policy_geometry(config: ModelConfig, settings: PolicySettings) -> Geometry:
+    canvas = policy_canvas(settings)
+    return Geometry(canvas.height, canvas.width, policy_layout(config, settings).tokens)
+
+
+class Policy:
+    """Any thread may call `prepare`. The other methods belong to the one thread that owns the device."""
+
+    def __init__(
+        self, config: ModelConfig, settings: PolicySettings, tokenizer: Tokenizer, graphs: Graphs, cache: PromptCache
+    ) -> None:
+        self.config, self.settings, self.tokenizer, self.graphs, self.cache = config, settings, tokenizer, graphs, cache
+        self.robot, self.canvas = robot_for(settings), policy_canvas(settings)
+        self.layout = policy_layout(config, settings)
+        self._denoiser = (VariantDenoiser if graphs.plan.variants.names else Denoiser)(
+            config, self.layout, graphs, cache
+        )
+        self._unconditional = tokenizer.encode("")
+        frames = settings.action_chunk_size // FRAMES_PER_LATENT + 1
+        video = (config.latent_channel, frames, *self.canvas.latent_size)
+        self._noise = Noise(video, self.layout.shapes["action"], on_host=graphs.device.type == "cpu")
+        state_bytes, canvas_bytes = self.layout.free.nbytes, 3 * self.canvas.height * self.canvas.width
+        self.job_bytes = state_bytes + max(state_bytes, self._noise.drawn_bytes) + canvas_bytes  # held while it waits
+
+    def infer(self, observation: Observation, seed: int, sampling: Sampling = _AS_SET) -> ActionChunk:
+        job = self.prepare(observation, seed, sampling, actions_only=True)
+        while not job.done:
+            self.step([job])
+        return self.finish(job)
+
+    def prepare(
+        self, observation: Observation, seed: int, sampling: Sampling = _AS_SET, actions_only: bool = False
+    ) -> Job:
+        """Checks the request, and does all the work that needs no device. `actions_only` forgoes the video."""
+        robot = self.robot
+        check_number("seed", seed, 0, MAX_SEED, whole=True)
+        image = robot.image(observation)
+        rows, origin = robot.clean_rows(observation), robot.origin(observation)
+        caption = self._caption(observation.prompt)
+        tokens = self.tokenizer.encode(caption)
+        committed = robot.committed_rows(observation, origin)
+        trajectory = self._trajectory(tokens, sampling, actions_only)
+        canvas = self.canvas.paint(image)
+        start = _Start(self._noise.draw(int(seed)), self._widened(rows), self._widened(committed))
+        return Job(int(seed), caption, tokens, canvas, trajectory, origin, start)
+
+    def expect_seed(self, seed: int) -> None:
+        """Draws the noise of a request that has not arrived yet."""
+        self._noise.draw_ahead(seed)
+
+    def usual_shapes(self, prompt: str) -> list[Shape]:
+        """The calls of a request whose prompt is cached, as it is for all but the first of an episode."""
+        trajectory = self._trajectory(self.tokenizer.encode(self._caption(prompt)), _AS_SET, actions_only=True)
+        shapes = self._denoiser.remaining_shapes(trajectory)
+        return [Shape("encode"), *(shape for shape in shapes if shape.graph != "prefill")]
+
+    def next_step(self, jobs: Sequence[Job]) -> Step:
+        """What `step` would do: advance the first job, and with it any others that can share its denoise call."""
+        first, denoiser = jobs[0], self._denoiser
+        if first.canvas is not None:
+            return Step(Shape("encode"), [first])
+        if unfilled := denoiser.unfilled(first.trajectory):
+            return Step(denoiser.prefill_shapes(unfilled[0])[0], [first], [(first.trajectory, unfilled[0])])
+        ready = {job.trajectory: job for job in jobs if job.canvas is None and not denoiser.unfilled(job.trajectory)}
+        rows = denoiser.choose_rows(denoiser.ready_rows(ready))
+        return Step(denoiser.denoise_shape(rows), list(dict.fromkeys(ready[each] for each, _ in rows)), rows)
+
+    @torch.no_grad()
+    def step(self, jobs: Sequence[Job]) -> Step:
+        """One call of one graph. None of `jobs` may be done."""
+        step = self.next_step(jobs)
+        if step.shape.graph == "encode":
+            self._encode(jobs[0])
+        elif step.shape.graph == "prefill":
+            self._denoiser.prefill(step.rows[0][1])
+        else:
+            self._denoiser.denoise(step.rows)
+        return step
+
+    def shared_shape(self, jobs: Sequence[Job]) -> Shape | None:
+        """The one call that would hold the next denoise pass of all `jobs`, if the plan has one."""
+        rows = self._denoiser.ready_rows(job.trajectory for job in jobs)
+        return self._denoiser.denoise_shape(rows) if len(self._denoiser.choose_rows(rows)) == len(rows) else None
+
+    def remaining_shapes(self, job: Job) -> list[Shape]:
+        """The calls that `job` still needs if it shares none."""
+        return [Shape("encode")] * (job.canvas is not None) + self._denoiser.remaining_shapes(job.trajectory)
+
+    def finish(self, job: Job) -> ActionChunk:
+        """Waits for the device."""
+        settings = self.settings
+        block = self.layout.split(job.trajectory.state)["action"].cpu().numpy()
+        rows = block[settings.history_length :, : self.robot.row_width]
+        if not np.isfinite(rows).all() or not np.isfinite(actions := self.robot.actions(rows, job.origin)).all():
+            raise NonFiniteOutput("the model produced NaN or infinity")
+        return ActionChunk(actions, settings.action_space, settings.conditioning_fps, job.seed, self.robot.warnings)
+
+    def require_video(self) -> None:
+        if self.graphs.plan.variants.kept_share is not None:
+            raise InvalidInput("return_video", "this policy prunes video tokens (--keep-tokens), so it has no video")
+
+    def predicted_latents(self, job: Job) -> torch.Tensor:
+        """The video that a finished job expects, as [C, T, h, w] on the host."""
+        self.require_video()
+        assert not job.trajectory.actions_only
+        return unpatchify(self.layout.split(job.trajectory.state)["video"].cpu(), *self.canvas.latent_size)
+
+    def _caption(self, prompt: str) -> str:
+        return robot_caption(checked_prompt(prompt), self.robot.spec.caption, self.settings, self.canvas)
+
+    def _trajectory(self, tokens: Tokens, sampling: Sampling, actions_only: bool) -> Trajectory:
+        """Its state comes with the encoded image."""
+        settings = self.settings
+        solver = UniPC(int(sampling.num_steps or settings.num_steps), sampling.shift or settings.shift)
+        guidance = settings.guidance if sampling.guidance is None else sampling.guidance
+        low, high = settings.guidance_interval or (-np.inf, np.inf)
+        scales = [guidance if low < timestep < high else 1.0 for timestep in solver.timesteps]
+        branches = guided_branches(tokens, self._unconditional, scales)
+        trajectory = Trajectory(torch.empty(0), branches, solver, settings.domain_id)
+        trajectory.actions_only = actions_only
+        return trajectory
+
+    def _widened(self, rows: NDArray[Any]) -> torch.Tensor:
+        widened = np.zeros((len(rows), self.config.action_dim), np.float32)
+        widened[:, : rows.shape[1]] = rows
+        return torch.from_numpy(widened)
+
+    def _encode(self, job: Job) -> None:
+        assert job.canvas is not None
+        upload, settings, start = self.graphs.upload, self.settings, job.start
+        latent = self.graphs.run(Shape("encode"), {"canvas": upload(torch.from_numpy(job.canvas)[None])})["latent"]
+        height, width = self.canvas.latent_size
+        first_frame = patchify(latent[0, :, None, :height, :width])
+        state = job.trajectory.state = self._noise.state(upload(start.noise.result()))
+        video, actions = self.layout.split(state).values()
+        video[: len(first_frame)] = first_frame
+        if settings.history_length:
+            actions[: settings.history_length] = upload(start.clean_rows)
+        actions[:, self.robot.row_width :] = 0
+        if len(start.committed_rows):
+            first_action = len(state) - settings.action_chunk_size * self.config.action_dim
+            job.trajectory.pin(first_action, upload(start.committed_rows).flatten())
+        job.canvas = None
+
+
+def checked_prompt(prompt: str) -> str:
+    try:
+        size = len(prompt.encode())
+    except UnicodeError:
+        raise InvalidInput("prompt", "got text that is not valid Unicode, need UTF-8") from None
+    if size > MAX_PROMPT_BYTES:
+        raise InvalidInput("prompt", f"got {size} bytes, need at most {MAX_PROMPT_BYTES}")
+    return prompt

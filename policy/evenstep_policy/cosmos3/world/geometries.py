@@ -1,0 +1,70 @@
+"""Names for the sizes that a job can have, such as `video:832x480x189`, and the token counts that each one needs."""
+
+import re
+from dataclasses import dataclass
+
+from evenstep_policy.cosmos3.checkpoint.config import LATENT_SCALE, PATCH
+from evenstep_policy.cosmos3.world.frames import latent_count, whole_latents
+from evenstep_policy.cosmos3.world.model import SoundFormat
+from evenstep_policy.cosmos3.world.task import CONTROLS
+from evenstep_policy.errors import SettingsError
+from evenstep_policy.graphs import Geometry, TokenCounts
+
+FORMS = "image:WxH, video:WxHxFRAMES, sound:WxHxFRAMES@FPS, dynamics:WxHxFRAMES+ACTIONS or transfer:WxHxFRAMES+CONTROLS"
+_SIZE = r"(?P<width>\d{2,5})x(?P<height>\d{2,5})"
+_CLIP = _SIZE + r"x(?P<frames>[1-9]\d{0,4})"
+_PATTERNS = {
+    "image": _SIZE,
+    "video": _CLIP,
+    "sound": _CLIP + r"(@(?P<extra>[1-9]\d{0,2}(\.\d+)?))?",
+    "dynamics": _CLIP + r"(\+(?P<extra>[1-9]\d{0,4}))?",
+    "transfer": _CLIP + rf"(\+(?P<extra>[1-{len(CONTROLS)}]))?",
+}
+
+
+@dataclass(frozen=True)
+class JobGeometry:
+    kind: str  # a key of _PATTERNS
+    width: int
+    height: int
+    frames: int = 1
+    extra: float = 0  # frames a second for sound, rows for dynamics, and controls for transfer
+
+    def __str__(self) -> str:
+        frames = "" if self.kind == "image" else f"x{self.frames}"
+        extra = f"{'@' if self.kind == 'sound' else '+'}{self.extra:g}" if self.extra else ""
+        return f"{self.kind}:{self.width}x{self.height}{frames}{extra}"
+
+    def token_counts(self, sound: SoundFormat | None) -> list[TokenCounts]:
+        """One for each denoise engine."""
+        rows, columns = (-(-(side // LATENT_SCALE) // PATCH) for side in (self.height, self.width))
+        count = latent_count(self.frames) * rows * columns
+        video = ("video", count)
+        if self.kind == "sound" and sound is not None:
+            return [(video, ("sound", sound.tokens(self.frames, self.extra)))]
+        if self.kind == "dynamics":
+            return [(video, ("action", int(self.extra)))]
+        if self.kind == "transfer":
+            return [(("video", count * (int(self.extra) + 1)),), (video,)]
+        return [(video,)]
+
+    def graph_geometries(self, sound: SoundFormat | None) -> list[Geometry]:
+        """One for each denoise engine. A single control needs no attention of its own."""
+        controls = int(self.extra) if self.kind == "transfer" and self.extra > 1 else 0
+        full, *others = self.token_counts(sound)
+        return [Geometry(0, 0, full, controls), *(Geometry(0, 0, tokens) for tokens in others)]
+
+
+def parse_geometry(name: str) -> JobGeometry:
+    kind, _, sizes = name.lower().partition(":")
+    found = re.fullmatch(_PATTERNS[kind], sizes) if kind in _PATTERNS else None
+    if found is None:
+        raise SettingsError(f"--geometries: got {name!r:.60}, need {FORMS}")
+    numbers = {key: float(value) for key, value in found.groupdict().items() if value}
+    width, height, frames = int(numbers["width"]), int(numbers["height"]), whole_latents(int(numbers.get("frames", 1)))
+    if min(width, height) < LATENT_SCALE or (kind != "dynamics" and (width % LATENT_SCALE or height % LATENT_SCALE)):
+        raise SettingsError(f"--geometries: got {name!r}, need a width and a height in multiples of {LATENT_SCALE}")
+    if frames == 1 and kind in ("sound", "dynamics"):
+        raise SettingsError(f"--geometries: got {name!r}, need more than one frame")
+    usual = {"sound": 24, "dynamics": frames - 1, "transfer": 1}.get(kind, 0)
+    return JobGeometry(kind, width, height, frames, numbers.get("extra", usual))
