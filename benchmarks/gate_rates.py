@@ -16,12 +16,13 @@ from unittest.mock import patch
 import numpy as np
 
 from evenstep_engines.backends import get_backend
-from evenstep_engines.build_spec import chosen_settings, make_build_spec
-from evenstep_engines.cosmos3 import calibration
+from evenstep_engines.build_spec import make_build_spec
+from evenstep_engines.cosmos3 import calibration, family
+from evenstep_engines.cosmos3.family import Cosmos3Family
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity import compare, gate, probes
-from evenstep_engines.plan import Plan
 from evenstep_policy.graphs import Shape
 from evenstep_policy.observation import Observation
 from tests.support import sabotage, trained
@@ -33,7 +34,7 @@ SETTINGS |= {"num_steps": 2, "guidance_interval": (960, 1001)}
 ONE_SHAPE = Shape("denoise", 1, 8)
 
 
-class SmallPlan(Plan):
+class SmallPlan(Cosmos3Plan):
     """Both routes, batches, and a one-token last chunk, with prompts of at most 16 tokens."""
 
     def _route_ends(self):
@@ -88,13 +89,13 @@ class Study:
     """One precision. Use it inside `surroundings`."""
 
     def __init__(self, checkpoint, precision, folder):
-        settings, backend = chosen_settings(checkpoint, SETTINGS), get_backend("torch")
+        settings, backend = checkpoint.resolve_settings(SETTINGS), get_backend("torch")
         options, scales = EngineOptions("torch", "bf16", folder), None
         if precision == "fp8":
             scales = calibration.find_scales(
                 checkpoint, settings, options, backend, _observations(), Observer(), run_here
             )
-        build = make_build_spec(checkpoint, settings, options, backend, scales)
+        build = make_build_spec(Cosmos3Family(checkpoint, settings), options, backend, scales)
         self.build = replace(build, specs=[replace(spec, plan=PLAN) for spec in build.specs])
         self.engine = trained.SplitProductEngine(self.build.specs)
 
@@ -123,7 +124,9 @@ class Study:
 
     @cached_property
     def _stale(self):
-        stale = replace(self.build.checkpoint, transformer=sabotage.Drifted(self.build.checkpoint.transformer))
+        stale = replace(
+            self.build.family.checkpoint, transformer=sabotage.Drifted(self.build.family.checkpoint.transformer)
+        )
         return trained.SplitProductEngine([replace(spec, checkpoint=stale) for spec in self.build.specs[1:]])
 
 
@@ -132,7 +135,7 @@ def surroundings():
     tokenizer = cache(lambda: trained.ShortTokenizer(PLAN.buckets[-1]))
     with ExitStack() as stack:
         stack.enter_context(trained.emulated_products())
-        for module in (gate, calibration):
+        for module in (family, calibration):
             stack.enter_context(patch.object(module, "load_tokenizer", lambda checkpoint: tokenizer()))
         yield
 

@@ -34,8 +34,8 @@ from evenstep_client.protocol.proto import reply_from_proto, request_to_proto
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.cosmos3.settings import MAX_STEPS, Sampling
 from evenstep_policy.observation import Observation
+from evenstep_policy.settings import MAX_STEPS, Sampling
 from tests.support.cases import ROOT, TINY_EDGE, TOLERANCE, relative_error
 from tests.support.server import Server
 from tests.support.sleeping import POSE

@@ -16,7 +16,7 @@ import torch
 
 from evenstep_engines.cache.identity import Identity, differing_field
 from evenstep_engines.observer import Observer
-from evenstep_engines.parity.probes import Call, engine_feed, probe
+from evenstep_engines.parity.probes import Call, engine_feed
 from evenstep_engines.runner import GraphRunner
 from evenstep_engines.store import write_whole
 from evenstep_policy.errors import SettingsError
@@ -177,5 +177,5 @@ def processor_name() -> str:
 def _feed(graphs: GraphRunner, shape: Shape) -> Tensors:
     """Not zeros, which draw less power and so let a GPU run faster than it would in service."""
     spec, length = graphs.specs[shape.name], shape.capacity
-    feed = engine_feed(spec, Call(shape, (length,) * shape.rows), {length: probe(spec, length, loud=False)})
+    feed = engine_feed(spec, Call(shape, (length,) * shape.rows), {length: spec.probe(length, loud=False)})
     return {name: graphs.upload(tensor) for name, tensor in feed.items()}

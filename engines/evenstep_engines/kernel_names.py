@@ -1,6 +1,7 @@
 """The names of the kernels that can replace the stock ones. Importing this does not import torch."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from evenstep_policy.errors import SettingsError
 
@@ -18,6 +19,21 @@ FLASH3_MODULE = "flash_attn_interface"
 ANY_ATTENTION = tuple(dict.fromkeys(name for names in ATTENTIONS.values() for name in names))
 _PINNABLE = (*ANY_ATTENTION, FUSED_UP)
 _ALL = (*_PINNABLE, *TRADES)
+USUAL_PROMPT_TOKENS = 160  # at which kernels are timed
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of a usual call of the graph that takes kernels."""
+
+    rows: tuple[int, ...]  # one call of each is timed: an unguided pass, and a guided one
+    tokens: int
+    text_capacity: int
+    heads: int
+    key_value_heads: int
+    head_size: int
+    hidden_size: int
+    intermediate_size: int
 
 
 def ordered(names: Iterable[str]) -> Kernels:

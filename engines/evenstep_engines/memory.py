@@ -10,14 +10,11 @@ from typing import NamedTuple
 import torch
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import GraphSpec
-from evenstep_policy.cosmos3.checkpoint import schema
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_policy.errors import EvenstepError
-from evenstep_policy.model import fp8
 
 _HOST_HEADROOM = 1.25  # for the one layer that is held twice while it loads, and for what the allocator keeps
 _CGROUP = Path("/sys/fs/cgroup")
-_GENERATION_WEIGHT = re.compile(r"moe_gen|add_[qkv]_proj|to_add_out|norm_added|^(?!layers\.|embed_tokens)")
 
 
 class DoesNotFit(EvenstepError):
@@ -30,12 +27,12 @@ class MemoryBytes(NamedTuple):
 
 
 def graph_weight_bytes(spec: GraphSpec) -> int:
-    return sum(_weight_bytes(spec).values())
+    return sum(spec.tensor_bytes().values())
 
 
 def unloaded_bytes(spec: GraphSpec, device: torch.device) -> int:
     """Its weights, less those that torch already holds there for another geometry."""
-    held = spec.pool.held_bytes(spec.checkpoint.transformer, spec.dtype, device) if spec.pool else 0
+    held = spec.pool.held_bytes(spec.weights, spec.dtype, device) if spec.pool else 0
     return max(graph_weight_bytes(spec) - held, 0)
 
 
@@ -81,28 +78,6 @@ def available_host_bytes() -> float:
     return min(limits)
 
 
-def _weight_bytes(spec: GraphSpec) -> dict[str, int]:
-    """By tensor, for those that the graph reads."""
-    config = spec.checkpoint.config
-    if spec.graph == "encode":
-        # One frame meets only the last time slice of each 3D kernel.
-        shapes = {
-            name: shape[:2] + shape[3:] if len(shape) == 5 else shape
-            for name, shape in schema.encoder_shapes(spec.checkpoint.vae_config).items()
-            if "time_conv" not in name
-        }
-    else:
-        unread = re.compile(rf"layers\.{config.num_hidden_layers - 1}\.(mlp\.|self_attn\.to_(q|out)\.)")
-        shapes = {
-            name: shape
-            for name, shape in schema.transformer_shapes(config).items()
-            if bool(_GENERATION_WEIGHT.search(name)) == (spec.graph == "denoise") and not unread.match(name)
-        }
-    layers = fp8.stored_layers(config)
-    in_fp8 = {f"{layer}.weight" for path in spec.scales or () for layer in layers[path]}
-    return {name: math.prod(shape) * (1 if name in in_fp8 else spec.dtype.itemsize) for name, shape in shapes.items()}
-
-
 def _new_bytes(spec: GraphSpec, on_gpu: bool) -> int:
     if not spec.pool:
         return graph_weight_bytes(spec)
@@ -110,16 +85,14 @@ def _new_bytes(spec: GraphSpec, on_gpu: bool) -> int:
 
 
 def _layer_bytes(spec: GraphSpec) -> int:
-    return sum(size for name, size in _weight_bytes(spec).items() if name.startswith("layers.0."))
+    return sum(size for name, size in spec.tensor_bytes().items() if "layers.0." in name)
 
 
 def working_bytes(spec: GraphSpec, activations: bool = True) -> int:
     """The inputs and the widest activations of the largest call. No backend needs less."""
-    config, tokens = spec.checkpoint.config, sum(count for _, count in spec.geometry.tokens)
-    width = config.intermediate_size * (2 if config.hidden_act == "silu" else 1) + 3 * config.hidden_size
     return max(
         sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in spec.inputs(shape).values())
-        + (activations and shape.graph == "denoise") * shape.rows * tokens * width * spec.dtype.itemsize
+        + (spec.activation_bytes(shape) if activations else 0)
         for shape in spec.plan.shapes(spec.name)
     )
 

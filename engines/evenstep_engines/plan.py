@@ -1,17 +1,15 @@
 """The finite set of shapes that covers every prompt length, and the optimization profiles that hold them."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import groupby, product
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, ClassVar, NamedTuple, Self
 
-from evenstep_policy.cosmos3.settings import MAX_PROMPT_TOKENS
+from evenstep_engines.options import EngineOptions
 from evenstep_policy.errors import SettingsError
-from evenstep_policy.graphs import TRIMMED, Shape, VariantPlan
-
-_LENGTHS = range(1, MAX_PROMPT_TOKENS + 1)
-_TRIMMED_ROWS = 2  # one guided request; wider calls would add shapes to save a hundredth of their time
+from evenstep_policy.graphs import Shape
 
 
 class Route(NamedTuple):
@@ -20,9 +18,6 @@ class Route(NamedTuple):
     name: str
     max_rows: int
     captured: bool  # each shape has a profile and a CUDA graph of its own; otherwise one ranged profile holds them all
-
-
-_IMAGE_ROUTE = Route("image", max_rows=1, captured=True)
 
 
 @dataclass(frozen=True)
@@ -37,34 +32,42 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """How text is padded and batched, and so which shapes are built and warmed."""
+class Plan(ABC):
+    """How text is padded and batched, and so which shapes are built and warmed. A family adds its `routes`."""
 
-    buckets: tuple[int, ...] = (32, 192, 256, 1024, 2048, 2560, MAX_PROMPT_TOKENS)  # KV capacities, in tokens
-    max_rows: int = 4  # most rows in one denoise call
+    longest: ClassVar[int]  # prompt, in tokens
+    buckets: tuple[int, ...] = ()  # KV capacities, in tokens
+    max_rows: int = 4  # most rows in one call
     batched_up_to: int = 256  # longest prompt that takes the short route; 0 sends every prompt the long way
-    prefill_chunk: int = 256  # tokens in one prefill call
-    variants: VariantPlan = VariantPlan()
 
     def __post_init__(self) -> None:
         for bucket in self.buckets:
-            _check_count("buckets", bucket, 1, MAX_PROMPT_TOKENS)
-        _check_count("max_rows", self.max_rows, 1, 64)
-        _check_count("batched_up_to", self.batched_up_to, 0, MAX_PROMPT_TOKENS)
-        _check_count("prefill_chunk", self.prefill_chunk, 1, MAX_PROMPT_TOKENS)
+            check_count("buckets", bucket, 1, self.longest)
+        check_count("max_rows", self.max_rows, 1, 64)
+        check_count("batched_up_to", self.batched_up_to, 0, self.longest)
         # The last route ends at the longest prompt, so this also completes the coverage.
         object.__setattr__(self, "buckets", tuple(sorted({*self.buckets, *self._route_ends()})))
 
+    @classmethod
+    def from_options(cls, options: EngineOptions, **defaults: Any) -> Self:
+        chosen: dict[str, Any] = {"buckets": options.prompt_buckets, "max_rows": options.max_rows}
+        return cls(**defaults | {name: value for name, value in chosen.items() if value is not None})
+
+    @property
+    @abstractmethod
+    def routes(self) -> Mapping[Shape, Route]:
+        """Every planned shape, in the order that a request uses them. Cache it."""
+
     def route(self, length: int) -> Route:
         """The only statement of which way a prompt goes. Each route must take one unbroken run of lengths."""
-        _check_length(length)
+        self._check_length(length)
         if length <= self.batched_up_to:
             return Route("short", self.max_rows, captured=True)
         return Route("long", max_rows=1, captured=False)
 
     def capacity(self, length: int) -> int:
         """The KV cache that holds a prompt of `length` tokens."""
-        _check_length(length)
+        self._check_length(length)
         return self.buckets[bisect_left(self.buckets, length)]
 
     def lengths(self, capacity: int) -> range:
@@ -74,17 +77,17 @@ class Plan:
         return range(max((edge for edge in self.buckets if edge < capacity), default=0) + 1, capacity + 1)
 
     def rows_per_call(self, length: int) -> int:
-        """How many rows may share a denoise call whose longest prompt has `length` tokens."""
+        """How many rows may share a call whose longest prompt has `length` tokens."""
         return self.route(length).max_rows
 
     def shapes(self, name: str | None = None) -> list[Shape]:
         """Every planned shape of the engine with this `Shape.name`, or of all in the order that a request uses them."""
-        return [shape for shape in self._routes if name in (None, shape.name)]
+        return [shape for shape in self.routes if name in (None, shape.name)]
 
     def profiles(self, name: str) -> list[Profile]:
         """In the order of their indices in the engine."""
         profiles = []
-        for route, members in groupby(self.shapes(name), key=self._routes.__getitem__):
+        for route, members in groupby(self.shapes(name), key=self.routes.__getitem__):
             shapes = tuple(members)
             for group in [(shape,) for shape in shapes] if route.captured else [shapes]:
                 # Shorter prompts are the likelier, so a range is tuned for its smallest shape.
@@ -92,39 +95,28 @@ class Plan:
         return profiles
 
     def holds(self, shape: Shape) -> bool:
-        return shape in self._routes
+        return shape in self.routes
 
     def is_hot(self, shape: Shape) -> bool:
         """Whether `shape` runs as a CUDA graph. An unplanned shape never does."""
-        return shape in self._routes and self._routes[shape].captured
+        return shape in self.routes and self.routes[shape].captured
 
-    @cached_property
-    def _routes(self) -> dict[Shape, Route]:
-        routes = {Shape("encode"): _IMAGE_ROUTE}
-        routes |= {Shape("prefill", 1, bucket): self.route(bucket) for bucket in self.buckets}
-        for variant, bucket in product(("", *self.variants.names), self.buckets):
-            route = self.route(bucket)
-            most = min(route.max_rows, _TRIMMED_ROWS * route.captured) if variant == TRIMMED else route.max_rows
-            routes |= {Shape("denoise", rows, bucket, variant): route for rows in range(1, most + 1)}
-        return routes
+    def _check_length(self, length: int) -> None:
+        if not 1 <= length <= self.longest:
+            raise ValueError(f"length: got {length} tokens, the plan covers 1 to {self.longest}")
 
     def _route_ends(self) -> list[int]:
         """The last length of each route, found by bisection so that `route` stays the only rule."""
         ends = [0]
-        while ends[-1] < MAX_PROMPT_TOKENS:
+        while ends[-1] < self.longest:
             ends.append(self._route_end(ends[-1] + 1))
         return ends[1:]
 
     def _route_end(self, first: int) -> int:
         route = self.route(first)
-        return bisect_right(_LENGTHS, False, lo=first, key=lambda length: self.route(length) != route)
+        return bisect_right(range(1, self.longest + 1), False, lo=first, key=lambda length: self.route(length) != route)
 
 
-def _check_count(name: str, value: object, lowest: int, highest: int) -> None:
+def check_count(name: str, value: object, lowest: int, highest: int) -> None:
     if not isinstance(value, int) or isinstance(value, bool) or not lowest <= value <= highest:
         raise SettingsError(f"{name}: got {value!r}, need a whole number from {lowest} to {highest}")
-
-
-def _check_length(length: int) -> None:
-    if length not in _LENGTHS:
-        raise ValueError(f"length: got {length} tokens, the plan covers 1 to {MAX_PROMPT_TOKENS}")

@@ -7,8 +7,9 @@ from functools import cache
 
 import torch
 
-from evenstep_engines.backends.base import Engine, GraphSpec
+from evenstep_engines.backends.base import Engine
 from evenstep_engines.backends.cuda import CallTimer, specialisations
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.observer import Observer
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.graphs import Shape, Tensors

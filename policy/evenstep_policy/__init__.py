@@ -1,1 +1,1 @@
-"""What a Cosmos3 policy computes. Internal: only the command, the gRPC API and `evenstep_client` are stable."""
+"""What a policy computes. Internal: only the command, the gRPC API and `evenstep_client` are stable."""

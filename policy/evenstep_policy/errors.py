@@ -6,7 +6,7 @@ class EvenstepError(Exception):
 
 
 class CheckpointError(EvenstepError):
-    """The checkpoint is missing, damaged or not a Cosmos3 model."""
+    """The checkpoint is missing, damaged or of no known family."""
 
 
 class SettingsError(EvenstepError):

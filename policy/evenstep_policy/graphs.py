@@ -1,22 +1,16 @@
-"""The three tensor graphs that a policy drives, and the interface behind which backends run them."""
+"""The tensor graphs that a policy drives, and the interface behind which backends run them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
 Tensors = Mapping[str, torch.Tensor]
-TokenCounts = tuple[tuple[str, int], ...]  # (modality, token count), in sequence order
+# A family names each graph after the stage for which replies and metrics report its time: images, prompt, actions.
 GraphName = Literal["encode", "prefill", "denoise"]
 
-# Raise this when a graph's inputs, outputs or arithmetic change: it outdates every stored engine.
-GRAPH_VERSION = 1
 
-# The variants of the denoise graph.
-PRUNED = "pruned"  # has fewer video tokens
-UNROUNDED = "unrounded"  # has no FP8
-TRIMMED = "trimmed"  # gives only the actions' velocity, and so skips most of the last layer
+PRUNED = "pruned"  # the variant of a graph that has dropped some of its tokens
 
 
 class Shape(NamedTuple):
@@ -24,7 +18,7 @@ class Shape(NamedTuple):
 
     graph: GraphName
     rows: int = 1
-    capacity: int = 0  # text tokens that the padded KV cache can hold; 0 for `encode`
+    capacity: int = 0  # text tokens that the padded KV cache can hold; 0 for a graph that reads no text
     variant: str = ""  # selects another engine for the same graph
 
     @property
@@ -33,60 +27,15 @@ class Shape(NamedTuple):
         return f"{self.graph}-{self.variant}" if self.variant else self.graph
 
     def __str__(self) -> str:
-        return self.name if self.graph == "encode" else f"{self.name} {self.rows}x{self.capacity}"
-
-
-@dataclass(frozen=True)
-class Geometry:
-    """The sizes that are fixed for a policy, and so are built into its engines."""
-
-    canvas_height: int
-    canvas_width: int
-    tokens: TokenCounts
-    controls: int = 0  # that attend apart, as `Layout` explains; 0 where every token attends to every other
-
-
-class VariantPlan(NamedTuple):
-    """Which passes of a request run on a variant of the denoise graph. By default none does."""
-
-    kept_share: float | None = None  # of each future frame's tokens, after the first pass
-    unrounded_steps: tuple[int, int] = (0, 0)  # how many of the first steps, and of the last
-    trimmed: bool = False
-
-    @property
-    def names(self) -> list[str]:
-        used = {PRUNED: self.kept_share is not None, UNROUNDED: any(self.unrounded_steps), TRIMMED: self.trimmed}
-        return [name for name, is_used in used.items() if is_used]
-
-    @property
-    def last(self) -> str:
-        """The variant of a request's last pass, of which the trimmed one is a shorter form."""
-        return PRUNED if self.kept_share is not None else UNROUNDED if self.unrounded_steps[1] else ""
-
-
-class TextPlan(Protocol):
-    """How text is padded and batched, and which variants there are."""
-
-    @property
-    def variants(self) -> VariantPlan: ...
-
-    def holds(self, shape: Shape) -> bool: ...
-
-    @property
-    def prefill_chunk(self) -> int: ...
-
-    def capacity(self, length: int) -> int:
-        """The KV cache that holds a prompt of `length` tokens."""
-
-    def rows_per_call(self, length: int) -> int:
-        """How many rows may share a denoise call whose longest prompt has `length` tokens."""
+        return self.name if (self.rows, self.capacity) == (1, 0) else f"{self.name} {self.rows}x{self.capacity}"
 
 
 class Graphs(Protocol):
     """A backend, ready to run. One thread at a time may use it."""
 
     @property
-    def plan(self) -> TextPlan: ...
+    def plan(self) -> Any:
+        """The family's own, which says how text is padded and batched."""
 
     @property
     def device(self) -> torch.device: ...
@@ -100,3 +49,11 @@ class Graphs(Protocol):
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host tensor on `device`, without waiting for the device's queued work."""
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+
+
+Specs = dict[str, TensorSpec]

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -38,3 +38,18 @@ def misspelling_of(key: str, known: Sequence[str]) -> str | None:
 def unknown_key(key: str, known: Sequence[str]) -> str:
     nearest = get_close_matches(key.lower().replace("-", "_"), known, 1)
     return f"unknown key; did you mean {nearest[0]}?" if nearest else f"unknown key; the keys are {', '.join(known)}"
+
+
+def require_values(path: Path, values: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+    """An absent key has the wanted value."""
+    for name, wanted in fixed.items():
+        if values.get(name, wanted) != wanted:
+            raise CheckpointError(f"{path}: {name} is {values[name]!r}, and only {wanted!r} is supported")
+
+
+def object_at(path: Path, values: Any, keys: str) -> dict[str, Any]:
+    """The object under dotted `keys`; empty if it is absent or null."""
+    for key in keys.split("."):
+        if not isinstance(values := values.get(key) or {}, dict):
+            raise CheckpointError(f"{path}: {key} is {values!r:.60}, need a JSON object")
+    return dict(values)

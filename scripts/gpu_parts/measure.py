@@ -16,8 +16,7 @@ from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.kernel_trials import time_kernels
 from evenstep_engines.startup.policy import load_policy
-from evenstep_policy.checkpoint import Checkpoint
-from evenstep_policy.cosmos3.checkpoint import synthetic
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint, synthetic
 from evenstep_policy.model import fp8
 from evenstep_service.bench import requests
 from evenstep_service.bench.kernels import floor
@@ -139,7 +138,7 @@ class Part:
         settings = LIBERO if self.name == "libero" else SMALL if self.is_tiny else {}
         return PolicySource(self._checkpoint(), None, settings, options)
 
-    def _checkpoint(self) -> Checkpoint | str:
+    def _checkpoint(self) -> Cosmos3Checkpoint | str:
         """Edge is written once for all parts, since a start reads and hashes files. Nano's would be 30 GB."""
         family = "nano" if self.name == "nano" else "edge"
         shape = synthetic.synthetic_checkpoint(family, self.job["layers"])

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.checkpoint.weights import SINGLE_FILE, Weights
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
 from evenstep_policy.cosmos3.checkpoint.synthetic import RandomWeights
 
 CONFORMANCE = Path(__file__).resolve().parents[2] / "tests/data/conformance"
@@ -33,11 +33,11 @@ class HeldWeights(RandomWeights):
         return type(self), (self.shapes, self.seed)  # another process draws its own, if it reads any
 
 
-def held(synthetic: Checkpoint) -> Checkpoint:
+def held(synthetic: Cosmos3Checkpoint) -> Cosmos3Checkpoint:
     return replace(synthetic, transformer=_held(synthetic.transformer))
 
 
-def write_checkpoint(synthetic: Checkpoint, folder: Path) -> None:
+def write_checkpoint(synthetic: Cosmos3Checkpoint, folder: Path) -> None:
     """In the published layout, with the tests' toy tokenizer. The folder appears only once it is whole."""
     draft, config = folder.with_suffix(".draft"), synthetic.config
     without_weights = shutil.ignore_patterns("*.safetensors*")

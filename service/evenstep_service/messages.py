@@ -22,9 +22,9 @@ from evenstep_client.protocol.messages import (
 )
 from evenstep_client.protocol.proto import ACTION_SPACES, ON_LIMIT, column_to_dict
 from evenstep_client.v1 import policy_pb2 as pb
-from evenstep_policy.cosmos3.settings import MAX_PROMPT_BYTES, MAX_PROMPT_TOKENS, MAX_STEPS, PolicySettings
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.base import Array, Cameras, Column, RobotSpec
+from evenstep_policy.settings import MAX_PROMPT_BYTES, MAX_PROMPT_TOKENS, MAX_STEPS, PolicySettings
 
 if TYPE_CHECKING:
     from evenstep_engines.cosmos3.world.loading import LoadedWorld
@@ -57,14 +57,15 @@ def policy_info(
         robot = robot or loaded.policy.robot.spec
         info.robot.CopyFrom(robot_to_proto(robot, loaded.policy.settings))
         info.robot_json = json.dumps(loaded.policy.settings.description(robot))
-        info.modes.extend(["policy", "rollout"])
+        info.modes.extend(loaded.policy.modes)
+        info.limits.max_prompt_tokens = loaded.policy.max_prompt_tokens
         info.failed_parity_graphs.extend(graph for graph, verdict in loaded.verdicts.items() if not verdict.passed)
     if world is not None:
         info.modes.extend(world.modes)
         info.failed_parity_graphs.extend(sorted(world.failed_graphs))
     main = loaded or world
     assert main is not None
-    info.family, info.backend = main.checkpoint.config.family, main.backend
+    info.family, info.backend = main.checkpoint.model_name, main.backend
     info.precision, info.device = main.precision, main.device_name
     info.checkpoint, info.checkpoint_revision = _public_name(main.checkpoint.origin), main.checkpoint.revision or ""
     return info
@@ -77,19 +78,20 @@ def _public_name(name: str) -> str:
 
 
 def _settings_to_proto(settings: PolicySettings) -> pb.PolicySettings:
-    interval = settings.guidance_interval
+    own = settings.as_json()  # a family may lack some of these
+    interval = own.get("guidance_interval")
     return pb.PolicySettings(
         num_steps=settings.num_steps,
-        shift=settings.shift,
+        shift=own.get("shift"),
         guidance=settings.guidance,
         guidance_interval=None if interval is None else pb.GuidanceInterval(low=interval[0], high=interval[1]),
-        prompt_format=settings.prompt_format,
+        prompt_format=own.get("prompt_format"),
         action_chunk_size=settings.action_chunk_size,
         rate_hz=settings.conditioning_fps,
         image_height_px=settings.image_height,
         image_width_px=settings.image_width,
-        resolution=settings.resolution,
-        domain_name=settings.domain_name,
+        resolution=own.get("resolution"),
+        domain_name=own.get("domain_name"),
         action_space=ACTION_SPACES[settings.action_space],
         use_state=settings.use_state,
         history_length=settings.history_length,

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from evenstep_engines.backends import cuda, get_backend
-from evenstep_engines.build_spec import chosen_settings
 from evenstep_engines.cosmos3.calibration import find_scales
 from evenstep_engines.errors import CacheError
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.cosmos3.model.quantised import layer_paths
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.model import fp8
 from evenstep_policy.model.layers import Linear
@@ -49,7 +49,7 @@ def calibrate(tmp_path):
             pieces.append(work)
             return work()
 
-        settings, backend = chosen_settings(checkpoint, settings), get_backend(chosen.backend)
+        settings, backend = checkpoint.resolve_settings(settings), get_backend(chosen.backend)
         scales = find_scales(checkpoint, settings, chosen, backend, observations, Observer(), on_device)
         return scales, len(pieces)
 
@@ -113,7 +113,7 @@ def test_each_scale_leaves_headroom_over_the_largest_input_of_any_step(folder, c
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         scales, _ = calibrate(read_calibration(folder))
     largest = [value for module, value in seen.items() if module.bias is None]
-    assert list(scales) == fp8.layer_paths(3)
+    assert list(scales) == layer_paths(3)
     for scale, value in zip(scales.values(), largest, strict=True):
         assert 2 <= scale * fp8.LARGEST / value < 4
 

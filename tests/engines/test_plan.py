@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from evenstep_engines.backends import get_backend
-from evenstep_engines.build_spec import policy_plan
+from evenstep_engines.cosmos3.plan import Cosmos3Plan, policy_plan
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.plan import Plan, Route
+from evenstep_engines.plan import Route
 from evenstep_policy.cosmos3.denoising import Branch, Denoiser
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.graphs import Shape
@@ -16,7 +16,7 @@ from evenstep_policy.graphs import Shape
 LENGTHS = range(1, 4099)
 
 
-class ThreeRoutes(Plan):
+class ThreeRoutes(Cosmos3Plan):
     """Changes `route` and nothing else, at lengths that appear in no setting."""
 
     def route(self, length):
@@ -26,13 +26,13 @@ class ThreeRoutes(Plan):
 
 
 PLANS = [
-    Plan(),
-    Plan(buckets=(), max_rows=1),
-    Plan(buckets=(1, 2, 4097), batched_up_to=1, max_rows=2),
-    Plan(buckets=(64, 512), batched_up_to=100, max_rows=8),
-    Plan(batched_up_to=0),
-    Plan(batched_up_to=4097),
-    Plan(batched_up_to=4098, max_rows=3),
+    Cosmos3Plan(),
+    Cosmos3Plan(buckets=(), max_rows=1),
+    Cosmos3Plan(buckets=(1, 2, 4097), batched_up_to=1, max_rows=2),
+    Cosmos3Plan(buckets=(64, 512), batched_up_to=100, max_rows=8),
+    Cosmos3Plan(batched_up_to=0),
+    Cosmos3Plan(batched_up_to=4097),
+    Cosmos3Plan(batched_up_to=4098, max_rows=3),
     ThreeRoutes(),
 ]
 
@@ -101,7 +101,7 @@ def test_boundaries_come_from_the_route_function():
 
 
 def test_default_plan():
-    plan = Plan()
+    plan = Cosmos3Plan()
     assert [len(plan.profiles(graph)) for graph in ("encode", "prefill", "denoise")] == [1, 4, 13]
     assert plan.profiles("denoise")[-1].shapes == tuple(Shape("denoise", 1, n) for n in (1024, 2048, 2560, 4098))
     assert plan.is_hot(Shape("encode"))
@@ -109,9 +109,9 @@ def test_default_plan():
 
 
 def test_equivalent_settings_give_one_plan():
-    plan = Plan(buckets=[192, 32, 32], batched_up_to=100)
+    plan = Cosmos3Plan(buckets=[192, 32, 32], batched_up_to=100)
     assert plan.buckets == (32, 100, 192, 4098)
-    assert Plan(**asdict(plan)) == plan
+    assert Cosmos3Plan(**asdict(plan)) == plan
 
 
 @pytest.mark.parametrize(
@@ -128,13 +128,13 @@ def test_equivalent_settings_give_one_plan():
 )
 def test_bad_settings_are_named(name, value):
     with pytest.raises(SettingsError, match=f"{name}: got .*need a whole number"):
-        Plan(**{name: value})
+        Cosmos3Plan(**{name: value})
 
 
 @pytest.mark.parametrize("length", [0, 4099])
 def test_lengths_outside_the_plan_are_refused(length):
     with pytest.raises(ValueError, match="1 to 4098"):
-        Plan().capacity(length)
+        Cosmos3Plan().capacity(length)
 
 
 @pytest.mark.parametrize(

@@ -16,17 +16,16 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from evenstep_engines.backends.base import GraphSpec
-from evenstep_engines.build_spec import chosen_settings
+from evenstep_engines.cosmos3.graphs import graph_spec
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.observer import Observer
-from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.checkpoint.weights import SINGLE_FILE
 from evenstep_policy.cosmos3.checkpoint import schema
 from evenstep_policy.cosmos3.checkpoint.synthetic import PUBLISHED, PUBLISHED_VAE, RandomWeights
 from evenstep_policy.cosmos3.kv_cache import PromptCache
-from evenstep_policy.cosmos3.policy import Policy, policy_geometry
+from evenstep_policy.cosmos3.policy import Cosmos3Policy, policy_geometry
 from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 from tests.null_gpu import card
 
@@ -97,7 +96,7 @@ def test_a_frame_and_15_new_prompt_lengths_are_answered_with_no_recompile(served
     answers = [request.answer for request in served.requests]
     assert all(answer["actions"].shape == (32, 8) and np.isfinite(answer["actions"]).all() for answer in answers)
     lengths = {answer["prompt_tokens"] for answer in answers}
-    assert len(lengths) == 16 and min(lengths) <= Plan().batched_up_to < max(lengths)
+    assert len(lengths) == 16 and min(lengths) <= Cosmos3Plan().batched_up_to < max(lengths)
     assert served.metrics.total("evenstep_requests_total", code="OK") == 16
     assert served.metrics.total("evenstep_recompiles_total") == 0
 
@@ -110,7 +109,7 @@ def test_inductors_cache_stays_empty(served):
 def test_a_request_replays_graphs_and_waits_only_after_its_last_pass(served):
     for request in served.requests:
         counted, answer, syncs = request.after - request.before, request.answer, SYNCS_AFTER_THE_LAST_PASS
-        prefills = math.ceil(answer["prompt_tokens"] / Plan().prefill_chunk)
+        prefills = math.ceil(answer["prompt_tokens"] / Cosmos3Plan().prefill_chunk)
         if prefills > 2:  # bulk work, whose encode, prefills and passes each end before a robot's step could begin
             syncs += 2 * (prefills + answer["forward_passes"])
         assert (counted.host_syncs, counted.captures) == (syncs, 0) and counted.replays > 0
@@ -121,15 +120,17 @@ def test_a_request_replays_graphs_and_waits_only_after_its_last_pass(served):
 def eager_actions(example, precision):
     """From the plain modules, with no kernel of ours and no capture."""
     checkpoint = open_checkpoint(example.checkpoint)
-    settings = chosen_settings(checkpoint, {})
+    settings = checkpoint.resolve_settings({})
     geometry = policy_geometry(checkpoint.config, settings)
-    specs = [GraphSpec(graph, checkpoint, geometry, Plan(), precision) for graph in ("encode", "prefill", "denoise")]
+    specs = [
+        graph_spec(graph, checkpoint, geometry, Cosmos3Plan(), precision) for graph in ("encode", "prefill", "denoise")
+    ]
     modules = {spec.graph: spec.module("cuda") for spec in specs}
     engine = SimpleNamespace(
         device=torch.device("cuda"), upload=torch.Tensor.cuda, run=lambda shape, feed: modules[shape.graph](feed)
     )
     graphs = GraphRunner(engine, specs, Observer())
-    policy = Policy(checkpoint.config, settings, load_tokenizer(checkpoint), graphs, PromptCache(0))
+    policy = Cosmos3Policy(checkpoint.config, settings, load_tokenizer(checkpoint), graphs, PromptCache(0))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         return policy.infer(example.typed_observation, example.seed).actions
 

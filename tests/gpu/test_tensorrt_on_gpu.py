@@ -9,7 +9,7 @@ from evenstep_engines.options import EngineOptions
 from evenstep_engines.runner import GraphRunner
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.cosmos3.kv_cache import PromptCache
-from evenstep_policy.cosmos3.policy import Policy
+from evenstep_policy.cosmos3.policy import Cosmos3Policy
 
 pytestmark = pytest.mark.gpu
 
@@ -26,7 +26,7 @@ def test_tensorrt_is_as_close_to_nvidias_answer_as_bfloat16_allows(name, engine_
     loaded = load_policy(example.checkpoint, example.settings, options)
     policy, specs = loaded.policy, list(loaded.graphs.specs.values())
     on_cpu = GraphRunner(EagerEngine(specs), specs, Observer())
-    eager = Policy(policy.config, policy.settings, policy.tokenizer, on_cpu, PromptCache(0))
+    eager = Cosmos3Policy(policy.config, policy.settings, policy.tokenizer, on_cpu, PromptCache(0))
     error, eager_error = (
         relative_error(each.infer(example.typed_observation, example.seed).actions, example.expected["actions"])
         for each in (policy, eager)

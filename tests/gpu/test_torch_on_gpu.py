@@ -10,14 +10,14 @@ import torch
 
 from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.cuda import specialisations
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.plan import Plan
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.cosmos3.checkpoint.synthetic import tiny_checkpoint
-from evenstep_policy.cosmos3.settings import MAX_PROMPT_TOKENS
-from evenstep_policy.model.fp8 import layer_paths
+from evenstep_policy.cosmos3.model.quantised import layer_paths
 from evenstep_policy.observation import Observation
+from evenstep_policy.settings import MAX_PROMPT_TOKENS
 from tests.support.parity import compare
 
 pytestmark = pytest.mark.gpu
@@ -79,7 +79,9 @@ def test_other_precisions_pass_the_gate(loaded, precision):
     backend = get_backend("torch")
     if precision not in backend.precisions:
         pytest.skip(f"this GPU has no {precision}")
-    spec = replace(loaded.graphs.specs["denoise"], plan=Plan(buckets=(), max_rows=1, batched_up_to=MAX_PROMPT_TOKENS))
+    spec = replace(
+        loaded.graphs.specs["denoise"], plan=Cosmos3Plan(buckets=(), max_rows=1, batched_up_to=MAX_PROMPT_TOKENS)
+    )
     if precision == "fp8":
         spec = replace(spec, scales=dict.fromkeys(layer_paths(spec.checkpoint.config.num_hidden_layers), 0.125))
     else:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from evenstep_engines.backends.torch.layouts import gpu_module
-from evenstep_policy.model.fp8 import layer_paths
+from evenstep_policy.cosmos3.model.quantised import layer_paths
 from tests.support.edge_layer import MB, SHAPE, UnsetWeights, edge_spec
 
 SETUPS = {"bf16": ((), False), "bf16, fused-up": (("fused-up",), False), "fp8": ((), True)}

@@ -8,23 +8,24 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.offload import StreamedTower
 from evenstep_engines.backends.torch import operations
 from evenstep_engines.backends.torch.layouts import gpu_module
 from evenstep_engines.backends.torch.runners import EagerEngine
-from evenstep_engines.build_spec import chosen_settings
+from evenstep_engines.cosmos3.graphs import graph_spec
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.parity.distances import distance
-from evenstep_engines.parity.probes import Call, engine_feed, probe
-from evenstep_engines.plan import Plan
+from evenstep_engines.parity.probes import Call, engine_feed
 from evenstep_engines.runner import GraphRunner
 from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.cosmos3.graphs import TRIMMED, Geometry
 from evenstep_policy.cosmos3.kv_cache import PromptCache
 from evenstep_policy.cosmos3.model import generation
-from evenstep_policy.cosmos3.policy import Policy, policy_geometry
+from evenstep_policy.cosmos3.model.quantised import ROLES, layer_paths
+from evenstep_policy.cosmos3.policy import Cosmos3Policy, policy_geometry
 from evenstep_policy.cosmos3.tokenizer import load_tokenizer
-from evenstep_policy.graphs import TRIMMED, Geometry, Shape
+from evenstep_policy.graphs import Shape
 from evenstep_policy.model import fp8
 from evenstep_policy.model.weight_pool import WeightPool
 from tests.support import sabotage
@@ -80,12 +81,12 @@ class Interpreted(EagerEngine):
 
 
 def spec_of(checkpoint, graph="denoise", precision="fp32", geometry=GEOMETRY, **more):
-    return GraphSpec(graph, open_checkpoint(checkpoint), geometry, Plan(prefill_chunk=16), precision, **more)
+    return graph_spec(graph, open_checkpoint(checkpoint), geometry, Cosmos3Plan(prefill_chunk=16), precision, **more)
 
 
 def feed_of(spec):
     call = CALLS[spec.graph]
-    return engine_feed(spec, call, {length: probe(spec, length) for length in call.lengths})
+    return engine_feed(spec, call, {length: spec.probe(length) for length in call.lengths})
 
 
 def error_of(spec, run=None, reference=None):
@@ -98,8 +99,8 @@ def error_of(spec, run=None, reference=None):
     return max(distance(a, b) for name in expected for a, b in zip(actual[name], expected[name], strict=True))
 
 
-def fp8_scales(spec, scale, roles=fp8.ROLES):
-    paths = fp8.layer_paths(spec.checkpoint.config.num_hidden_layers)
+def fp8_scales(spec, scale, roles=ROLES):
+    paths = layer_paths(spec.checkpoint.config.num_hidden_layers)
     return replace(spec, scales={path: scale for path in paths if path.endswith(roles)})
 
 
@@ -191,9 +192,9 @@ def test_fp8_codes_are_torchs_and_keep_nan():
 
 @pytest.mark.parametrize("fault", [None, "mask_ignored", "length_one_short", "length_one_long", "nan"])
 def test_the_gate_passes_the_kernels_and_catches_planted_faults(fault):
-    class OneShape(Plan):
+    class OneShape(Cosmos3Plan):
         @property
-        def _routes(self):
+        def routes(self):
             return {Shape("denoise", 1, 16): self.route(16)}
 
     spec = replace(spec_of(TINY_EDGE, precision="bf16"), plan=OneShape(buckets=(16,)))
@@ -204,10 +205,10 @@ def test_the_gate_passes_the_kernels_and_catches_planted_faults(fault):
 def test_a_conformance_case_gives_nvidias_actions():
     example = case("edge-small-one-step")
     checkpoint = open_checkpoint(example.checkpoint)
-    settings = chosen_settings(checkpoint, example.settings)
+    settings = checkpoint.resolve_settings(example.settings)
     geometry = policy_geometry(checkpoint.config, settings)
-    specs = [GraphSpec(graph, checkpoint, geometry, Plan(buckets=(224,)), "fp32") for graph in CALLS]
+    specs = [graph_spec(graph, checkpoint, geometry, Cosmos3Plan(buckets=(224,)), "fp32") for graph in CALLS]
     graphs = GraphRunner(Interpreted(*specs), specs, Observer())
-    policy = Policy(checkpoint.config, settings, load_tokenizer(checkpoint), graphs, PromptCache(0))
+    policy = Cosmos3Policy(checkpoint.config, settings, load_tokenizer(checkpoint), graphs, PromptCache(0))
     actions = policy.infer(example.typed_observation, example.seed).actions
     assert relative_error(actions, example.expected["actions"]) < TOLERANCE

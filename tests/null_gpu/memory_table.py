@@ -18,8 +18,9 @@ import numpy as np
 import torch
 
 from evenstep_engines import memory
+from evenstep_engines.cosmos3 import graphs
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.parity import compare, probes
+from evenstep_engines.parity import compare
 from evenstep_engines.parity.distances import Errors
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.cosmos3.checkpoint.synthetic import RandomWeights, synthetic_checkpoint
@@ -94,7 +95,7 @@ def blank_probes():
         return {name: _blank(*tensor) for name, tensor in spec.inputs(call.shape).items()}
 
     with (
-        mock.patch.object(probes, "_kv", lambda shape, *_: _blank(shape)),
+        mock.patch.object(graphs, "_kv", lambda shape, *_: _blank(shape)),
         mock.patch.multiple(compare, engine_feed=engine_feed, errors=lambda *_: Errors(0.0, 0.0, 0.0)),
     ):
         yield

@@ -3,7 +3,8 @@
 import json
 
 from evenstep_engines.backends import get_backend
-from evenstep_engines.build_spec import chosen_settings, make_build_spec
+from evenstep_engines.build_spec import make_build_spec
+from evenstep_engines.family import open_family
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup import kernel_trials
@@ -14,7 +15,7 @@ from tests.null_gpu import card
 
 def edge(cache):
     checkpoint, options = synthetic_checkpoint("edge"), EngineOptions("torch", cache_dir=cache)
-    return make_build_spec(checkpoint, chosen_settings(checkpoint, {}), options, get_backend("torch"), None)
+    return make_build_spec(open_family(checkpoint, {}), options, get_backend("torch"), None)
 
 
 def test_every_candidate_is_captured_at_edges_sizes_and_a_tie_keeps_the_defaults(tmp_path, monkeypatch):

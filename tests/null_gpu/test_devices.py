@@ -1,4 +1,4 @@
-"""`--devices` on two cards. tests/engines/loading/test_devices.py checks the numbers."""
+"""`--devices` on two cards. tests/engines/startup/test_devices.py checks the numbers."""
 
 import os
 import subprocess

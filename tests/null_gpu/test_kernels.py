@@ -17,9 +17,11 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.torch import operations
 from evenstep_engines.backends.torch.layouts import gpu_module
+from evenstep_engines.cosmos3.graphs import graph_spec
 from evenstep_policy.cosmos3.checkpoint.synthetic import synthetic_checkpoint
-from evenstep_policy.graphs import Geometry, Shape
-from evenstep_policy.model import fp8
+from evenstep_policy.cosmos3.graphs import Geometry
+from evenstep_policy.cosmos3.model.quantised import layer_paths
+from evenstep_policy.graphs import Shape
 from tests.null_gpu.glue_bytes import SETUPS, layer_megabytes
 from tests.support.edge_layer import SHAPE, UnsetWeights, edge_spec
 
@@ -57,13 +59,18 @@ def run_published(name, in_fp8):
     checkpoint = synthetic_checkpoint(name, 2)
     blank = {part: UnsetWeights(getattr(checkpoint, part).shapes, 0) for part in ("transformer", "vae")}
     spec = replace(edge_spec(()), checkpoint=replace(checkpoint, **blank))
-    runs = [(spec, SHAPE), (replace(spec, graph="prefill"), Shape("prefill", 1, 128))]
-    runs += [(replace(spec, graph="encode"), Shape("encode"))] * (name == "edge")
+    runs = [
+        (spec, SHAPE),
+        (graph_spec("prefill", spec.checkpoint, spec.geometry, spec.plan, spec.precision), Shape("prefill", 1, 128)),
+    ]
+    runs += [(graph_spec("encode", spec.checkpoint, spec.geometry, spec.plan, spec.precision), Shape("encode"))] * (
+        name == "edge"
+    )
     runs += [(replace(spec, kernels=("fused-up",)), SHAPE)] * (name == "edge")
     for each, shape in runs:
         gpu_module(each, GPU)(each.zeros(shape, GPU))
     if in_fp8:
-        spec, loaded = replace(spec, scales=dict.fromkeys(fp8.layer_paths(2), 1.0)), {}
+        spec, loaded = replace(spec, scales=dict.fromkeys(layer_paths(2), 1.0)), {}
         run = gpu_module(spec, GPU, loaded)
         last = loaded["denoise", False].layers[-1]
         for linear in (last.qkv, last.mlp.up)[: 1 + last.mlp.gated]:  # as an export's fused products have

@@ -6,7 +6,7 @@ import pytest
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.cosmos3.kv_cache import PromptCache
-from evenstep_policy.cosmos3.policy import Policy
+from evenstep_policy.cosmos3.policy import Cosmos3Policy
 from evenstep_policy.observation import Observation
 from tests.support.cases import TINY_EDGE
 
@@ -24,7 +24,9 @@ def small_policy(engine_cache):
     def make(checkpoint=TINY_EDGE, tokenizer=None, cache_bytes=2**30, **settings):
         shared = load(checkpoint, **settings).policy
         graphs = RecordingGraphs(shared.graphs)
-        return Policy(shared.config, shared.settings, tokenizer or shared.tokenizer, graphs, PromptCache(cache_bytes))
+        return Cosmos3Policy(
+            shared.config, shared.settings, tokenizer or shared.tokenizer, graphs, PromptCache(cache_bytes)
+        )
 
     return make
 

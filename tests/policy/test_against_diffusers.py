@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.cosmos3.denoising import Branch, Denoiser, Trajectory
+from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.cosmos3.layout import patchify
-from evenstep_policy.cosmos3.model import load_module
 from evenstep_policy.cosmos3.sampler import UniPC
-from evenstep_policy.graphs import Geometry
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, relative_error
+from tests.support.modules import load_module
 
 FPS, DOMAIN, CLEAN_ROWS, TIMESTEP = 10, 7, 2, 937.0
 # The latent is 5x7, so that both sides are padded to whole patches.

@@ -2,8 +2,8 @@
 
 import pytest
 
-from evenstep_policy.cosmos3.settings import Sampling
 from evenstep_policy.errors import InvalidInput, NonFiniteOutput
+from evenstep_policy.settings import Sampling
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, relative_error
 
 # prompt tokens, seed, sampling

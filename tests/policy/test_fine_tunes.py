@@ -11,7 +11,6 @@ from numpy.testing import assert_array_equal
 from safetensors.torch import load_file, save_file
 
 from evenstep_client import PolicyClient
-from evenstep_engines.build_spec import chosen_settings, warnings_about
 from evenstep_engines.cache.identity import weights_digest
 from evenstep_engines.cosmos3.world.video_codecs import DiffusersCodecs
 from evenstep_engines.options import EngineOptions
@@ -95,7 +94,7 @@ def lerobot_actions(checkpoint, example, cache):
 def test_a_lerobot_folder_gives_lerobots_answer_with_no_flags(name, tmp_path):
     example = LEROBOT_CASES[name]
     checkpoint = pickle.loads(pickle.dumps(open_checkpoint(ROBOTS / "checkpoints" / example["folder"])))
-    assert warnings_about(checkpoint, {}) == []
+    assert checkpoint.warnings({}) == []
     assert relative_error(lerobot_actions(checkpoint, example, tmp_path), example["expected"]["actions"]) <= TOLERANCE
 
 
@@ -136,13 +135,13 @@ def test_a_lerobot_folder_decodes_video_as_the_published_layout_does():
 )
 def test_columns_come_from_the_action_names(so101, names, columns, absolute):
     edit(so101 / "config.json", {"action_feature_names": names})
-    robot = chosen_settings(open_checkpoint(so101), {}).robot
+    robot = open_checkpoint(so101).resolve_settings({}).robot
     assert ([column.name for column in robot.columns], robot.absolute) == (columns, absolute)
 
 
 def test_cameras_have_the_names_that_the_robot_sends(so101):
     edit(so101 / BEFORE, {"steps.0.config.rename_map": {"observation.images.top": "observation.images.front"}})
-    assert chosen_settings(open_checkpoint(so101), {}).robot.cameras.rows == (("top", "wrist"),)
+    assert open_checkpoint(so101).resolve_settings({}).robot.cameras.rows == (("top", "wrist"),)
 
 
 @pytest.mark.parametrize(
@@ -169,13 +168,13 @@ def test_what_lerobot_does_and_we_do_not_is_refused_by_name(so101, file, changes
 
 def test_a_normalised_policy_is_not_served_as_droid():
     with pytest.raises(SettingsError, match='--robot droid: actions.normalization: got "none", but .* "quantile"'):
-        chosen_settings(open_checkpoint(SO101), {"robot": "droid"})
+        open_checkpoint(SO101).resolve_settings({"robot": "droid"})
 
 
 def test_averaged_weights_are_pointed_out_and_never_chosen(so101):
     assert open_checkpoint(so101.parent).folder == so101
     (so101.parent / "pretrained_model_ema").mkdir()
-    [warning] = warnings_about(open_checkpoint(so101), {})
+    [warning] = open_checkpoint(so101).warnings({})
     assert warning.endswith("pretrained_model_ema")
     with pytest.raises(CheckpointError, match="holds two policies"):
         open_checkpoint(so101.parent)
@@ -266,12 +265,12 @@ def test_an_exports_lora_is_merged(export):
 )
 def test_an_export_is_never_guessed_at(flags, message):
     with pytest.raises(SettingsError, match=message):
-        chosen_settings(open_checkpoint(EXPORT, base=TINY_NANO), flags)
+        open_checkpoint(EXPORT, base=TINY_NANO).resolve_settings(flags)
 
 
 def test_a_recipe_and_its_overrides_settle_an_export(export):
     def settings():
-        return chosen_settings(open_checkpoint(export, base=TINY_NANO), {})
+        return open_checkpoint(export, base=TINY_NANO).resolve_settings({})
 
     edit(export / "checkpoint.json", {"experiment": "action_policy_droid_nano"})
     assert (settings().robot, settings().prompt_format) == (None, "json")
@@ -287,30 +286,30 @@ def test_the_runs_config_file_settles_an_export(export, tmp_path, place):
     (statistics := tmp_path / "statistics.json").write_text(json.dumps({"min": [0] * 10, "max": [1] * 10}))
     checkpoint = open_checkpoint(export, base=TINY_NANO)
     with pytest.raises(SettingsError, match="pass --action-stats-path"):
-        chosen_settings(checkpoint, {})
-    settings = chosen_settings(checkpoint, {"action_stats_path": statistics})
+        checkpoint.resolve_settings({})
+    settings = checkpoint.resolve_settings({"action_stats_path": statistics})
     assert (settings.robot.name, settings.robot.action_normalization.method) == ("libero", "minmax")
     assert (settings.prompt_format, settings.action_chunk_size, settings.conditioning_fps) == ("plain", 8, 10)
 
 
 def test_a_conversion_is_never_guessed_at(tmp_path):
     folder = copy(TINY_NANO, tmp_path / "converted")
-    assert warnings_about(open_checkpoint(folder), {}) == warnings_about(open_checkpoint(TINY_EDGE), {}) == []
+    assert open_checkpoint(folder).warnings({}) == open_checkpoint(TINY_EDGE).warnings({}) == []
     shutil.copyfile(EXPORT / "checkpoint.json", folder / "checkpoint.json")
     with pytest.raises(SettingsError, match="--robot.*--prompt-format"):
-        chosen_settings(open_checkpoint(folder), {})
+        open_checkpoint(folder).resolve_settings({})
     config = json.loads((path := folder / "transformer/config.json").read_text())
     path.write_text(json.dumps({key: value for key, value in config.items() if key != "hidden_act"}))
     assert open_checkpoint(folder).config == open_checkpoint(TINY_NANO).config
-    assert warnings_about(open_checkpoint(folder), AS_NANO) == []
+    assert open_checkpoint(folder).warnings(AS_NANO) == []
     with pytest.raises(SettingsError, match="--prompt-format"):
-        chosen_settings(open_checkpoint(folder), {})
+        open_checkpoint(folder).resolve_settings({})
 
 
 def test_a_misspelt_setting_is_refused_and_foreign_or_repeated_keys_are_warned_of(tmp_path):
     folder = copy(TINY_EDGE, tmp_path / "edited")
     (folder / "checkpoint.json").write_text('{"policy": {"author": "me", "shift": 3, "shift": 4}}')
-    repeated, unknown = warnings_about(open_checkpoint(folder), {})
+    repeated, unknown = open_checkpoint(folder).warnings({})
     assert "'shift' is there twice" in repeated and "'author' is ignored" in unknown
     for key, meant in (("conditioning-fps", "conditioning_fps"), ("promt_format", "prompt_format")):
         (folder / "checkpoint.json").write_text(json.dumps({"policy": {key: 5}}))

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from evenstep_policy.cosmos3.canvas import as_batch, as_image, resize, resize_smoothly
 from evenstep_policy.cosmos3.layout import patchify
 from evenstep_policy.cosmos3.noise import Noise, draw_uniform_pairs, polar_normals
-from evenstep_policy.cosmos3.settings import MAX_SEED
+from evenstep_policy.images import as_batch, as_image, resize, resize_smoothly
+from evenstep_policy.settings import MAX_SEED
 
 
 @pytest.mark.parametrize("on_host", [True, False])

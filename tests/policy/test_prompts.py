@@ -4,17 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from evenstep_engines.plan import Plan
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.cosmos3.kv_cache import Prefill, PromptCache, PromptKV
-from evenstep_policy.cosmos3.model import load_module
 from evenstep_policy.cosmos3.rope import Rope
-from evenstep_policy.cosmos3.settings import MAX_PROMPT_BYTES, Sampling
 from evenstep_policy.errors import InvalidInput
-from evenstep_policy.graphs import Geometry, Shape
+from evenstep_policy.graphs import Shape
+from evenstep_policy.settings import MAX_PROMPT_BYTES, Sampling
 from tests.support.cases import TINY_EDGE, TINY_NANO
+from tests.support.modules import load_module
 
-EDGES = {*Plan().buckets, *range(0, 4098, Plan().prefill_chunk)}
+EDGES = {*Cosmos3Plan().buckets, *range(0, 4098, Cosmos3Plan().prefill_chunk)}
 AROUND_EDGES = sorted({edge + step for edge in EDGES for step in (-1, 0, 1)} & set(range(1, 4099)))
 ONE_STEP = Sampling(num_steps=1)
 families = pytest.mark.parametrize("checkpoint", [TINY_EDGE, TINY_NANO], ids=lambda path: path.name)
@@ -73,14 +74,14 @@ def test_chunked_prefill_equals_one_shot(small_policy, checkpoint, lengths):
 
     for length in lengths:
         prefill = Prefill(tuple(tokens[:length].tolist()), config, policy.graphs, rope)
-        *unfinished, kv = (prefill.advance() for _ in range(0, length, Plan().prefill_chunk))
+        *unfinished, kv = (prefill.advance() for _ in range(0, length, Cosmos3Plan().prefill_chunk))
         assert not any(unfinished)
         for name, ours in kv._asdict().items():
             expected = whole[f"new_{name}"][:, :, :length]
             # Token by token: one wrong token among thousands would vanish in an overall norm.
             error = (ours[:, :, :length] - expected).norm(dim=-1) / expected.norm(dim=-1)
             assert error.max() <= 5e-5, f"{name} at {length} tokens"
-            assert ours.shape[2] == Plan().capacity(length)
+            assert ours.shape[2] == Cosmos3Plan().capacity(length)
             assert not ours[:, :, length:].any()
 
 

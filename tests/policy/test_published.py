@@ -6,18 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.checkpoint.weights import INDEX_FILE, Header, check_tensors
-from evenstep_policy.cosmos3.checkpoint import schema
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint, schema
 from evenstep_policy.cosmos3.checkpoint.config import read_model_config, read_vae_config
 from evenstep_policy.cosmos3.checkpoint.synthetic import PUBLISHED, PUBLISHED_VAE
-from evenstep_policy.cosmos3.model import load_module
 from evenstep_policy.cosmos3.model.signatures import signature
 from evenstep_policy.cosmos3.policy import policy_geometry
 from evenstep_policy.cosmos3.settings import resolve_settings
 from evenstep_policy.graphs import Shape
 from evenstep_policy.json_files import read_json
 from tests.support.cases import PUBLISHED_CONFIGS
+from tests.support.modules import load_module
 
 pytestmark = pytest.mark.skipif(not PUBLISHED_CONFIGS.exists(), reason="needs the published checkpoints' configs")
 
@@ -40,7 +39,7 @@ def published(request):
     listed = json.loads((PUBLISHED_CONFIGS / f"{family}-tensor-shapes.json").read_text())
     with torch.device("meta"):  # the published VAE is this class, saved with this config
         vae = AutoencoderKLWan.from_config(read_json(folder / "vae/config.json")).state_dict()
-    return Checkpoint(
+    return Cosmos3Checkpoint(
         family,
         folder,
         read_model_config(folder / "transformer/config.json"),
@@ -61,7 +60,7 @@ def test_every_tensor_is_accepted(published):
 @pytest.mark.slow
 def test_all_three_graphs_run_at_full_size_and_read_every_tensor_that_can_matter(published):
     config = published.config
-    geometry = policy_geometry(config, resolve_settings(config.family, published.stored_settings, {}))
+    geometry = policy_geometry(config, resolve_settings(config.model_name, published.stored_settings, {}))
     assert (geometry.canvas_height, geometry.canvas_width) == (544, 736)
     assert geometry.tokens == (("video", 9 * 17 * 20), ("action", 33))
 
@@ -82,6 +81,6 @@ def test_all_three_graphs_run_at_full_size_and_read_every_tensor_that_can_matter
 
 
 def test_synthetic_checkpoints_have_the_published_dimensions(published):
-    assert published.config.family == published.name
+    assert published.config.model_name == published.name
     assert PUBLISHED[published.name] == published.config
     assert replace(published.vae_config, latents_mean=(0.0,) * 48, latents_std=(1.0,) * 48) == PUBLISHED_VAE

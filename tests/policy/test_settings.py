@@ -1,8 +1,9 @@
 import pytest
 
 from evenstep_policy.cosmos3.canvas import choose_canvas
-from evenstep_policy.cosmos3.settings import Sampling, resolve_settings
+from evenstep_policy.cosmos3.settings import resolve_settings
 from evenstep_policy.errors import InvalidInput, SettingsError
+from evenstep_policy.settings import Sampling
 
 
 @pytest.mark.parametrize(("family", "caption", "interval"), [("edge", "json", (960, 1001)), ("nano", "plain", None)])

@@ -11,20 +11,20 @@ import torch
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.torch.runners import EagerEngine
-from evenstep_engines.build_spec import chosen_settings, largest_specs
 from evenstep_engines.cosmos3.policy_geometries import PolicyGeometries
 from evenstep_engines.costs import measure_costs, read_costs
+from evenstep_engines.family import open_family
 from evenstep_engines.memory import graph_weight_bytes, memory_needs
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.parity.probes import probe
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.cosmos3.checkpoint.synthetic import synthetic_checkpoint
-from evenstep_policy.cosmos3.model.token_major import KernelLayout, TokenMajorLayer, apply_layout
-from evenstep_policy.cosmos3.settings import Sampling
+from evenstep_policy.cosmos3.model.token_major import TokenMajorLayer, apply_layout
 from evenstep_policy.cosmos3.variants.pruning import choose_positions
 from evenstep_policy.errors import InvalidInput, SettingsError
+from evenstep_policy.model.kernel_layout import KernelLayout
+from evenstep_policy.settings import Sampling
 from evenstep_service.config.flags import PRESETS
 from evenstep_service.runtime.rollout import check_rollout
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, case, load_cases, relative_error
@@ -97,7 +97,7 @@ def test_the_scores_are_the_attention_that_each_frames_actions_pay_to_it(load):
         seen.append(weights[0].mean(0))
         return (weights @ values).transpose(1, 2).flatten(2)
 
-    feed = probe(spec, 5) | {"valid_length": torch.tensor([3])}
+    feed = spec.probe(5) | {"valid_length": torch.tensor([3])}
     scores = spec.module(attention=attention)(feed | {name: feed[name].float() for name in ("keys", "values")})
     for layer, frame in np.ndindex(len(seen), 8):
         query, key = 9 * 12 + 1 + 4 * frame, 5 + 12 * (frame + 1)  # past the state's row, and the text and first frame
@@ -261,7 +261,7 @@ def test_built_variants_pass_the_gate_and_give_torchs_actions(load, observe):
 @pytest.mark.parametrize("name", ["denoise", "denoise-trimmed"])
 def test_variants_take_another_layout_of_the_layers(load, name):
     spec = load(keep_tokens=0.5, trim_last_layer=True).graphs.specs[name]
-    feed = {key: x.float() if x.is_floating_point() else x for key, x in probe(spec, 5, loud=False).items()}
+    feed = {key: x.float() if x.is_floating_point() else x for key, x in spec.probe(5, loud=False).items()}
     stock, reformed = spec.module(), spec.module()
     apply_layout(reformed, KernelLayout())
     assert sum(isinstance(part, TokenMajorLayer) for part in reformed.layers.modules()) == len(stock.layers)
@@ -285,7 +285,7 @@ def test_the_memory_check_counts_each_copy_of_the_weights(backend, preset, copie
     monkeypatch.setattr("evenstep_engines.backends.cuda.shares_host_memory", lambda: False)
     edge = synthetic_checkpoint("edge")
     plain, varied = (
-        largest_specs(edge, chosen_settings(edge, {}), EngineOptions(**options), get_backend(backend))
+        open_family(edge, {}).largest_specs(EngineOptions(**options), get_backend(backend))
         for options in ({}, PRESETS[preset].options)
     )
     added = memory_needs(varied, on_gpu=True).device - memory_needs(plain, on_gpu=True).device

@@ -16,7 +16,7 @@ from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.protocol.proto import request_from_proto, request_to_proto
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.policy import load_policy
-from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.registry import robot_for
@@ -104,7 +104,7 @@ def test_a_suspicious_observation_is_answered_with_a_warning_and_counted(answers
 
 
 def test_a_policy_with_a_history_takes_a_stack_for_one():
-    settings, observation = PolicySettings(), Observation("", tiled(A, B, C))
+    settings, observation = Cosmos3Settings(), Observation("", tiled(A, B, C))
     cameras = robot_for(settings).spec.cameras
     assert list(observation_warnings(observation, cameras, settings, 3)) == ["stacked_observations"]
     assert observation_warnings(observation, cameras, replace(settings, history_length=3), 3) == {}

@@ -9,14 +9,15 @@ from websockets.sync.client import connect
 
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_engines.backends import get_backend
-from evenstep_engines.build_spec import chosen_settings, make_build_spec
+from evenstep_engines.build_spec import make_build_spec
 from evenstep_engines.cache.identity import policy_id
+from evenstep_engines.cosmos3.family import Cosmos3Family
 from evenstep_engines.kernel_names import TRADES
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.kernel_choice import _with_kernels
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
-from evenstep_policy.model.fp8 import layer_paths
+from evenstep_policy.cosmos3.model.quantised import layer_paths
 from evenstep_service.frontends.openpi.codec import pack
 from tests.support import sleeping
 from tests.support.cases import case
@@ -41,12 +42,12 @@ def test_the_id_follows_weights_and_settings_but_not_how_they_run(tmp_path):
 def test_each_trade_of_accuracy_has_its_own_id(tmp_path):
     example, backend = case("edge-small"), get_backend("torch")
     checkpoint = open_checkpoint(example.checkpoint)
-    settings = chosen_settings(checkpoint, example.settings)
+    settings = checkpoint.resolve_settings(example.settings)
 
     def id_with(scale=None, kernels=(), **options):
         options = EngineOptions("torch", "fp8" if scale else None, tmp_path, **options)
         scales = scale and dict.fromkeys(layer_paths(checkpoint.config.num_hidden_layers), scale)
-        build = _with_kernels(make_build_spec(checkpoint, settings, options, backend, scales), kernels)
+        build = _with_kernels(make_build_spec(Cosmos3Family(checkpoint, settings), options, backend, scales), kernels)
         return policy_id(build.answering, "tokenizer", settings)
 
     traded = [

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from evenstep_engines.backends.base import GraphSpec
-from evenstep_engines.build_spec import chosen_settings
-from evenstep_engines.plan import Plan
+from evenstep_engines.cosmos3.graphs import graph_spec
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_policy.cosmos3.checkpoint.synthetic import RandomWeights, synthetic_checkpoint
 from evenstep_policy.cosmos3.policy import policy_geometry
 from evenstep_policy.graphs import Shape
@@ -16,9 +15,9 @@ MB = 1e6
 
 
 @dataclass(frozen=True)
-class OneShapePlan(Plan):
+class OneShapePlan(Cosmos3Plan):
     @property
-    def _routes(self):
+    def routes(self):
         return {SHAPE: self.route(SHAPE.capacity)}
 
 
@@ -33,5 +32,5 @@ class UnsetWeights(RandomWeights):
 def edge_spec(kernels, layers=1, weights=RandomWeights):
     checkpoint = synthetic_checkpoint("edge", layers)
     checkpoint = replace(checkpoint, transformer=weights(checkpoint.transformer.shapes, 0))
-    geometry = policy_geometry(checkpoint.config, chosen_settings(checkpoint, {}))
-    return GraphSpec("denoise", checkpoint, geometry, OneShapePlan(), "bf16", kernels=kernels)
+    geometry = policy_geometry(checkpoint.config, checkpoint.resolve_settings({}))
+    return graph_spec("denoise", checkpoint, geometry, OneShapePlan(), "bf16", kernels=kernels)

@@ -13,7 +13,7 @@ from evenstep_client.protocol.messages import Request
 from evenstep_client.protocol.proto import request_to_proto
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_client.v1 import policy_pb2_grpc
-from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.frontends.grpc.server import GrpcFrontend
@@ -39,7 +39,7 @@ class Rig:
     def __init__(self, steps, step_seconds, max_rows, options):
         self._permits, self.submitted = threading.Semaphore(0), 0
         self.policy = SleepingPolicy(steps, step_seconds, max_rows, lambda _: self._permits.acquire())
-        self.policy.settings = PolicySettings(action_chunk_size=256, conditioning_fps=1, guidance=1)  # 256 s a chunk
+        self.policy.settings = Cosmos3Settings(action_chunk_size=256, conditioning_fps=1, guidance=1)  # 256 s a chunk
         self.service = InferenceService(Metrics(), ServingOptions(**options))
         self.service.install(self.policy.loaded("cuda"))  # so that estimates ignore how long the test holds a step
         submit = self.service.scheduler.submit

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.graphs import Shape
 from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.built_in import DROID
@@ -34,7 +34,8 @@ class Job:
 class SleepingPolicy:
     """`calls` lists the prompts in each step. A shared step takes as long as its jobs would have alone."""
 
-    settings, job_bytes, cache = PolicySettings(), 1000, SimpleNamespace(nbytes=0)
+    settings, job_bytes, cached_bytes = Cosmos3Settings(), 1000, 0
+    batched, modes, max_prompt_tokens = ("denoise",), ("policy", "rollout"), 4098
     robot = SimpleNamespace(spec=parse_robot(DROID, Path(), "droid"), warnings=())  # the real adapter imports torch
 
     def __init__(self, steps, step_seconds, max_rows=1, sleep=time.sleep):
@@ -79,7 +80,7 @@ class SleepingPolicy:
             graphs=graphs,
             verdicts={},
             **dict.fromkeys(("backend", "precision", "device_name"), "none"),
-            checkpoint=SimpleNamespace(origin="sleeping", revision=None, config=SimpleNamespace(family="edge")),
+            checkpoint=SimpleNamespace(origin="sleeping", revision=None, model_name="edge"),
             costs=costs,
             fingerprint="sleeping",
             policy_id="asleep",

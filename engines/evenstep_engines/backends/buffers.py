@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from evenstep_engines.backends.base import GraphSpec, TensorSpec
 from evenstep_engines.backends.cuda import CudaDevice
-from evenstep_policy.graphs import Shape, Tensors
+from evenstep_engines.graph_spec import GraphSpec
+from evenstep_policy.graphs import Shape, Tensors, TensorSpec
 
 
 @dataclass(frozen=True)

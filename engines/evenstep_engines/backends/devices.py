@@ -1,4 +1,4 @@
-"""Several devices behind one engine. The rows of a denoise call are independent, so each device takes some of them."""
+"""Several devices behind one engine. The rows of a batched call are independent, so each device takes some of them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress

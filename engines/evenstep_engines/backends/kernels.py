@@ -2,7 +2,8 @@
 
 from importlib.util import find_spec
 
-from evenstep_engines.backends.base import Backend, GraphSpec
+from evenstep_engines.backends.base import Backend
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.kernel_names import (
     ANY_ATTENTION,
     ATTENTIONS,
@@ -35,10 +36,12 @@ def backend_unsupported_reason(name: str, backend: Backend) -> str | None:
 
 
 def unsupported_reason(name: str, spec: GraphSpec, backend: Backend) -> str | None:
-    """Says why this kernel cannot run the denoise graph that `spec` describes."""
-    config, on_gpu = spec.checkpoint.config, backend.uses_gpu
+    """Says why this kernel cannot run the graph that `spec` describes."""
+    sizes, on_gpu = spec.kernel_sizes, backend.uses_gpu
     if reason := backend_unsupported_reason(name, backend):
         return reason
+    if sizes is None:
+        return "this model has only its stock kernels"
     if name in TRADES and spec.scales is None:
         return "it needs --precision fp8"
     if name == FP8_ATTENTION and attention_in(spec.kernels) not in (takers := FP8_ATTENTIONS[backend.name]):
@@ -47,6 +50,6 @@ def unsupported_reason(name: str, spec: GraphSpec, backend: Backend) -> str | No
         return "it has no float32"
     if name == FUSED_UP and (spec.scales is not None or spec.precision == "fp16"):
         return "it has no fp16 or fp8"
-    if name == FUSED_UP and (config.hidden_act != "relu2" or config.hidden_size % _DEEPEST_TILE):
+    if name == FUSED_UP and (spec.activation != "relu2" or sizes.hidden_size % _DEEPEST_TILE):
         return f"it needs a relu2 MLP, as Edge has, and a width that is a multiple of {_DEEPEST_TILE}"
     return None

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from importlib import import_module
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Engine, GraphSpec
+from evenstep_engines.backends.base import Engine
 from evenstep_engines.backends.devices import selected
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_policy.graphs import Shape, Tensors
 from evenstep_policy.model.tower import Tower
 
@@ -25,7 +25,7 @@ class StreamedTower:
     """
 
     def __init__(self, spec: GraphSpec, device: torch.device, triton: bool = False) -> None:
-        self._fused = import_module("evenstep_engines.cosmos3.fused") if triton else None
+        self._fused = spec.fused_by_layer if triton else None
         self._tower = cast(Tower, spec.module(device, resident=False))
         self._window = torch.empty(0, dtype=torch.uint8, device=device)
         self._layers: list[tuple[nn.Module, Tensor]] = []
@@ -41,11 +41,8 @@ class StreamedTower:
     def __call__(self, feed: Tensors) -> Tensors:
         if self._fused:
             with selected(self._window.device):
-                return self._fused.prefill(self._tower, self._in_turn(), feed)
-        state = self._tower.enter(feed)
-        for index, layer in enumerate(self._in_turn()):
-            self._tower.advance(state, index, layer)
-        return self._tower.leave(state)
+                return self._fused(self._tower, self._in_turn(), feed)
+        return self._tower(feed, self._in_turn())
 
     def close(self) -> None:
         """The device must have finished with it."""

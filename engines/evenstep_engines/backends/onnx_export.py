@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from evenstep_engines.backends.base import GraphSpec
-from evenstep_policy.cosmos3.model.token_major import KernelLayout, apply_layout
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_policy.graphs import Shape
+from evenstep_policy.model.kernel_layout import KernelLayout
 from evenstep_policy.model.layers import Attention, grouped_attention
 
 MODEL_FILE = "model.onnx"
@@ -32,10 +32,10 @@ def export_onnx(
     opset: int = OPSET,
     layout: KernelLayout | None = None,
 ) -> Path:
-    """Writes the model and, beside it, its weights. Without a `layout`, the generation layers are the stock ones."""
+    """Writes the model and, beside it, its weights. Without a `layout`, its layers are the stock ones."""
     module = spec.module(attention=attention)
     if layout is not None:
-        apply_layout(module, layout)
+        spec.apply_layout(module, layout)
     example = Shape(spec.graph, rows=2, capacity=7)  # the tracer would take a size of 1 for a constant
     feed, outputs = spec.zeros(example), list(spec.outputs(example))
     open_axes: list[dict[int, str]] = [{} for _ in feed]

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from evenstep_engines.backends.base import Backend, Engine, GraphSpec
+from evenstep_engines.backends.base import Backend, Engine
 from evenstep_engines.backends.onnx_export import MODEL_FILE, export_onnx
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_policy.graphs import Shape, Tensors
 from evenstep_policy.model.layers import grouped_attention
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from evenstep_engines.errors import CacheError, EngineError
 
 if TYPE_CHECKING:
-    from evenstep_engines.backends.base import GraphSpec
+    from evenstep_engines.graph_spec import GraphSpec
 
 _GIB = 2**30
 _LIBRARY_BYTES = 3 * _GIB // 4

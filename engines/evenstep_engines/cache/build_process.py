@@ -18,7 +18,7 @@ from evenstep_engines.worker import CallFailed, Worker
 from evenstep_policy.errors import CheckpointError, EvenstepError
 
 if TYPE_CHECKING:
-    from evenstep_engines.backends.base import GraphSpec
+    from evenstep_engines.graph_spec import GraphSpec
 
 _FIRST, _COMPILE = "first", "compile"
 _RETIRE_AFTER_BYTES = 2 * 2**30  # the allocator keeps what a build peaked at, and only exiting gives it back

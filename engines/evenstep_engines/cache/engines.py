@@ -32,7 +32,7 @@ from evenstep_engines.errors import CacheError
 from evenstep_engines.observer import Observer
 
 if TYPE_CHECKING:
-    from evenstep_engines.backends.base import GraphSpec
+    from evenstep_engines.graph_spec import GraphSpec
 
 logger = logging.getLogger(__name__)
 

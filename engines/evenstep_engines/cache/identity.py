@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from evenstep_engines.kernel_names import TRADES
 from evenstep_engines.store import digest, file_digest, try_to_store
-from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.errors import CheckpointError
+from evenstep_policy.settings import PolicySettings
 
 if TYPE_CHECKING:
-    from evenstep_engines.backends.base import Backend, GraphSpec
+    from evenstep_engines.backends.base import Backend
+    from evenstep_engines.graph_spec import GraphSpec
     from evenstep_policy.checkpoint.weights import Stamp, Weights
 
 Identity = Mapping[str, Any]  # JSON values
@@ -26,30 +27,20 @@ def execution_identity(spec: "GraphSpec", backend: "Backend", cache_folder: Path
     """Everything that changes the bytes or the speed of one graph's engine, and nothing that does not."""
     import torch  # which `evenstep cache` does without
 
-    from evenstep_policy.graphs import GRAPH_VERSION
-
-    checkpoint, geometry, plan = spec.checkpoint, spec.geometry, spec.plan
-    is_encoder = spec.graph == "encode"
-    weights, config = (
-        (checkpoint.vae, checkpoint.vae_config) if is_encoder else (checkpoint.transformer, checkpoint.config)
-    )
-    sizes = {"encode": (geometry.canvas_height, geometry.canvas_width), "prefill": (), "denoise": geometry.tokens}
-    profiles = [f"{profile.min} to {profile.max}" for profile in plan.profiles(spec.name)]
-    identity = {
+    identity: dict[str, Any] = {
         "graph": spec.graph,
         "backend": backend.name,
-        "geometry": sizes[spec.graph],
-        "weights": weights_identity(weights, config, cache_folder),
-        "graph_version": GRAPH_VERSION,
+        "geometry": None,
+        "weights": weights_identity(*spec.checkpoint.weights_of(spec.graph), cache_folder),
+        "graph_version": None,
         "precision": spec.precision if spec.scales is None else f"fp8 in {spec.precision}",
         "calibration": None if spec.scales is None else digest(dict(spec.scales)),
-        "plan": profiles + [f"chunk {plan.prefill_chunk}"] * (spec.graph == "prefill"),
+        "plan": spec.profile_names,
         "backend_version": f"torch {torch.__version__}, offloaded" if spec.offloaded else backend.version(),
         "device": backend.device_name(),
     }
-    if spec.variant or spec.scored_frames:
-        identity["variant"] = spec.variant or f"scoring {spec.scored_frames} frames"
-    identity |= {"controls": geometry.controls} if geometry.controls else {}
+    identity |= {"variant": spec.variant} if spec.variant else {}
+    identity |= spec.identity_fields()  # those above keep their order, in which a rebuild is explained
     identity |= {"kernels": spec.kernels} if spec.kernels else {}
     return json.loads(json.dumps(identity))  # as it will read back from a file
 

@@ -18,23 +18,27 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Backend, GraphSpec, Scales
+from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.offload import StreamedTower
 from evenstep_engines.cache.identity import weights_digest
+from evenstep_engines.cosmos3.graphs import graph_spec
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.errors import CacheError
 from evenstep_engines.memory import require_memory
 from evenstep_engines.observer import Observer, OnDevice
 from evenstep_engines.options import CalibrationSample, EngineOptions
-from evenstep_engines.plan import Plan
 from evenstep_engines.store import digest, read_versioned, try_to_store
-from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
+from evenstep_policy.cosmos3.graphs import GRAPH_VERSION
 from evenstep_policy.cosmos3.kv_cache import PromptCache
-from evenstep_policy.cosmos3.policy import Job, Policy, policy_geometry
-from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.model.quantised import exported_scales, layer_paths
+from evenstep_policy.cosmos3.policy import Cosmos3Job, Cosmos3Policy, policy_geometry
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.cosmos3.tokenizer import Tokenizer, load_tokenizer
 from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
-from evenstep_policy.graphs import GRAPH_VERSION, GraphName, Shape, Tensors
+from evenstep_policy.graphs import GraphName, Shape, Tensors
 from evenstep_policy.model import fp8
+from evenstep_policy.model.fp8 import Scales
 from evenstep_policy.observation import Observation
 
 logger = logging.getLogger(__name__)
@@ -47,8 +51,8 @@ _PROMPT_CACHE_BYTES = 2**28
 
 
 def find_scales(
-    checkpoint: Checkpoint,
-    settings: PolicySettings,
+    checkpoint: Cosmos3Checkpoint,
+    settings: Cosmos3Settings,
     options: EngineOptions,
     backend: Backend,
     observations: Sequence[Observation],
@@ -56,7 +60,7 @@ def find_scales(
     on_device: OnDevice,
 ) -> Scales:
     """An export's own scales, the stored ones, or new ones. The observations' order and file names do not count."""
-    exported = fp8.exported_scales(checkpoint)
+    exported = exported_scales(checkpoint)
     if not observations and not exported:
         raise SettingsError("precision: fp8 needs --calibration, a folder of observations from your robot")
     capability = cuda.compute_capability() if backend.uses_gpu else None
@@ -97,11 +101,13 @@ def find_scales(
 class _Recorder:
     """The three graphs, run eagerly, noting the largest input of each layer that FP8 will replace."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: PolicySettings, device: torch.device, offload: bool) -> None:
-        self.config, self.settings, self.device, self.plan = checkpoint.config, settings, device, Plan()
+    def __init__(
+        self, checkpoint: Cosmos3Checkpoint, settings: Cosmos3Settings, device: torch.device, offload: bool
+    ) -> None:
+        self.config, self.settings, self.device, self.plan = checkpoint.config, settings, device, Cosmos3Plan()
         geometry, precision = policy_geometry(self.config, settings), "fp32" if device.type == "cpu" else "bf16"
         specs = [
-            GraphSpec(graph, checkpoint, geometry, self.plan, precision, offloaded=offload and graph == "prefill")
+            graph_spec(graph, checkpoint, geometry, self.plan, precision, offloaded=offload and graph == "prefill")
             for graph in get_args(GraphName)
         ]
         self.dtype = specs[0].dtype
@@ -111,7 +117,7 @@ class _Recorder:
                 spec.graph: StreamedTower(spec, device) if spec.offloaded else spec.module(device) for spec in specs
             }
         self._largest: dict[str, Tensor] = {}
-        for path in fp8.layer_paths(self.config.num_hidden_layers):
+        for path in layer_paths(self.config.num_hidden_layers):
             self._modules["denoise"].get_submodule(path).register_forward_pre_hook(partial(self._note, path))
 
     def run(self, shape: Shape, feed: Tensors) -> Tensors:
@@ -144,7 +150,7 @@ def _calibrate(
     on_device: OnDevice,
 ) -> Scales:
     cache = PromptCache(_PROMPT_CACHE_BYTES)
-    policy = on_device(partial(Policy, recorder.config, recorder.settings, tokenizer, recorder, cache))
+    policy = on_device(partial(Cosmos3Policy, recorder.config, recorder.settings, tokenizer, recorder, cache))
     observer.progress("calibrating", 0, len(samples))
     for done, (content, observation) in enumerate(samples.items(), 1):
         job = _prepare(policy, observation, seed=int(content[:7], 16), number=done)
@@ -157,7 +163,7 @@ def _calibrate(
     return {path: fp8.scale_for(value * HEADROOM) for path, value in largest.items()}
 
 
-def _prepare(policy: Policy, observation: Observation, seed: int, number: int) -> Job:
+def _prepare(policy: Cosmos3Policy, observation: Observation, seed: int, number: int) -> Cosmos3Job:
     try:
         return policy.prepare(observation, seed)
     except InvalidInput as error:

@@ -6,16 +6,17 @@ from dataclasses import replace
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
 from evenstep_policy.cosmos3.checkpoint.modelopt import ModelOptWeights
-from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.model.quantised import exported_scales, stored_layers
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.model import fp8
 
 logger = logging.getLogger(__name__)
 
 
 def with_precision_decided(
-    checkpoint: Checkpoint, settings: PolicySettings, options: EngineOptions, backend: Backend
+    checkpoint: Cosmos3Checkpoint, settings: Cosmos3Settings, options: EngineOptions, backend: Backend
 ) -> EngineOptions:
     """Unless the user has said, an export runs in FP8 wherever nothing speaks against it."""
     if options.precision is None and _against_fp8(checkpoint, settings, backend) is None:
@@ -24,7 +25,7 @@ def with_precision_decided(
 
 
 def report_precision(
-    checkpoint: Checkpoint, settings: PolicySettings, options: EngineOptions, backend: Backend
+    checkpoint: Cosmos3Checkpoint, settings: Cosmos3Settings, options: EngineOptions, backend: Backend
 ) -> None:
     """Says where the arithmetic differs from what the export describes. `options` have been decided."""
     if not isinstance(weights := checkpoint.transformer, ModelOptWeights):
@@ -34,9 +35,9 @@ def report_precision(
         precision = options.precision or backend.precisions[0]
         logger.warning("this FP8 export runs in %s on dequantised weights, because %s", precision, reason)
         return
-    if not (scales := fp8.exported_scales(checkpoint)):
+    if not (scales := exported_scales(checkpoint)):
         return  # it is calibrated like any other checkpoint
-    used = sum(len(layers) for path, layers in fp8.stored_layers(checkpoint.config).items() if path in scales)
+    used = sum(len(layers) for path, layers in stored_layers(checkpoint.config).items() if path in scales)
     logger.info(
         "%d layers of this FP8 export run in FP8 with its own scales, and %d on dequantised weights",
         used,
@@ -54,9 +55,9 @@ def report_precision(
         )
 
 
-def _against_fp8(checkpoint: Checkpoint, settings: PolicySettings, backend: Backend) -> str | None:
+def _against_fp8(checkpoint: Cosmos3Checkpoint, settings: Cosmos3Settings, backend: Backend) -> str | None:
     weights = checkpoint.transformer
-    if not isinstance(weights, ModelOptWeights) or not fp8.exported_scales(checkpoint):
+    if not isinstance(weights, ModelOptWeights) or not exported_scales(checkpoint):
         return "it has no scales for the generation tower"
     if weights.unrounded_steps >= settings.num_steps:
         return f"its diffusion_step_policy keeps the inputs of all {settings.num_steps} steps in 16 bits"

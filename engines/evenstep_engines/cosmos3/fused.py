@@ -11,24 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.torch import operations
-from evenstep_engines.backends.torch.layouts import Forward, torch_layout
+from evenstep_engines.backends.torch.layouts import torch_layout
+from evenstep_engines.graph_spec import Forward, GraphSpec
 from evenstep_engines.kernel_names import FAST_ACCUMULATION
 from evenstep_policy.cosmos3.model.encoder import SMALLEST_SQUARES, Resnet
-from evenstep_policy.cosmos3.model.token_major import KernelLayout, with_columns_by_group
+from evenstep_policy.cosmos3.model.token_major import with_columns_by_group
 from evenstep_policy.cosmos3.model.variants import ScoringTower, TrimmedTower
 from evenstep_policy.graphs import Tensors
 from evenstep_policy.model.fp8 import accumulate_fast
+from evenstep_policy.model.kernel_layout import KernelLayout
 from evenstep_policy.model.layers import Linear, additive_mask
 
 
-def fused(spec: GraphSpec, module: Any) -> Forward:
+def fused_generation(spec: GraphSpec, module: Any) -> Forward:
     """Takes `module` over, after which only the result can run it."""
-    if spec.graph == "encode":
-        return _fused_encoder(module)
-    if spec.graph == "prefill":
-        return partial(prefill, module, module.layers)
     tower = getattr(module, "tower", module)
     for index, layer in enumerate(tower.layers):
         if hasattr(layer, "out"):  # unless a variant of the same tower came first
@@ -190,7 +187,7 @@ class _NormAndSilu(nn.Module):
         return normed.permute(0, 3, 1, 2)
 
 
-def _fused_encoder(encoder: Any) -> Forward:
+def fused_encoder(encoder: Any) -> Forward:
     for block in [each for each in encoder.modules() if isinstance(each, Resnet)]:
         block.norm1, block.norm2, block.activate = _NormAndSilu(block.norm1), _NormAndSilu(block.norm2), nn.Identity()
     last = next(index for index, each in enumerate(encoder.body) if isinstance(each, nn.SiLU))

@@ -5,21 +5,26 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import cast
 
 import torch
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Backend, Engine, GraphSpec
+from evenstep_engines.backends.base import Backend, Engine
 from evenstep_engines.backends.devices import SpreadEngine, selected
-from evenstep_engines.backends.torch.layouts import Forward, gpu_module, has_our_kernels
+from evenstep_engines.backends.torch.layouts import gpu_module, has_our_kernels
 from evenstep_engines.build_spec import BuildSpec, identities_of
 from evenstep_engines.cache.verdict import Verdict
+from evenstep_engines.cosmos3.graphs import Cosmos3Spec
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
+from evenstep_engines.graph_spec import Forward, GraphSpec
 from evenstep_engines.memory import require_memory
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
 from evenstep_engines.startup.launch import Launcher
-from evenstep_policy.graphs import Geometry, GraphName, Shape, Tensors, VariantPlan
+from evenstep_policy.cosmos3.graphs import Geometry, VariantPlan
+from evenstep_policy.graphs import GraphName, Shape, Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +34,7 @@ class JoinedGraphs:
 
     def __init__(self, text: GraphRunner, media: Callable[[Shape, Tensors], Tensors], plan: Plan | None = None) -> None:
         self._text, self._media = text, media
-        self.plan = plan or replace(text.plan, variants=VariantPlan())
+        self.plan = plan or replace(cast(Cosmos3Plan, text.plan), variants=VariantPlan())
         self.device, self.dtype, self.upload = text.device, text.dtype, text.upload
 
     def run(self, shape: Shape, feed: Tensors) -> Tensors:
@@ -49,7 +54,7 @@ class Geometries:
         backend: Backend,
         launcher: Launcher,
         builds: Sequence[BuildSpec],
-        eager: list[GraphSpec],
+        eager: Sequence[GraphSpec],
         further: Sequence[torch.device] = (),
         together: Plan | None = None,
     ) -> None:
@@ -61,7 +66,7 @@ class Geometries:
         self._loading = threading.Lock()
         with ExitStack() as stack:
             for build in builds:
-                geometry = build.specs[0].geometry
+                geometry = cast(Cosmos3Spec, build.specs[0]).geometry
                 self.runners[geometry], self.verdicts[geometry] = launcher.launch(build, together)
                 stack.callback(self.runners[geometry].engine.close)
             self._engines = stack.pop_all()
@@ -98,6 +103,6 @@ class _Modules(Engine):
         return self._modules[shape.graph](feed)
 
 
-def geometry_build(specs: list[GraphSpec], options: EngineOptions, backend: Backend) -> BuildSpec:
+def geometry_build(specs: Sequence[GraphSpec], options: EngineOptions, backend: Backend) -> BuildSpec:
     identities = identities_of(specs, options, backend)
-    return BuildSpec(specs[0].checkpoint, options, backend, specs[0].precision, specs, identities)
+    return BuildSpec(options, backend, specs[0].precision, list(specs), identities)

@@ -3,23 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, get_args
+from typing import NamedTuple, cast, get_args
 
 from evenstep_engines.backends import get_backend
-from evenstep_engines.backends.base import Backend, GraphSpec
-from evenstep_engines.build_spec import BuildSpec, base_precision, policy_plan
+from evenstep_engines.backends.base import Backend
+from evenstep_engines.build_spec import BuildSpec, base_precision
 from evenstep_engines.cache.identity import policy_fingerprint
 from evenstep_engines.cosmos3.geometries import Geometries, JoinedGraphs, geometry_build
+from evenstep_engines.cosmos3.graphs import Cosmos3Spec, graph_spec
+from evenstep_engines.cosmos3.plan import policy_plan
 from evenstep_engines.observer import Observer, OnDevice
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.runner import GraphRunner
 from evenstep_engines.startup.fallback import candidate_backends
 from evenstep_engines.startup.launch import Launcher
 from evenstep_engines.startup.policy import LoadedPolicy
-from evenstep_policy.checkpoint import Checkpoint
-from evenstep_policy.cosmos3.policy import Policy, policy_geometry
-from evenstep_policy.cosmos3.settings import PolicySettings
-from evenstep_policy.graphs import Geometry, GraphName
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
+from evenstep_policy.cosmos3.graphs import Geometry
+from evenstep_policy.cosmos3.policy import Cosmos3Policy, policy_geometry
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
+from evenstep_policy.graphs import GraphName
 from evenstep_policy.model.weight_pool import WeightPool
 
 _SIZED: tuple[GraphName, ...] = ("encode", "denoise")  # the text tower does not depend on the image
@@ -37,28 +40,28 @@ class PolicyGeometries:
         self,
         main: LoadedPolicy,
         options: EngineOptions,
-        planned: Sequence[PolicySettings],
+        planned: Sequence[Cosmos3Settings],
         observer: Observer,
         on_device: OnDevice,
     ) -> None:
         self._main, self._on_device = main, on_device
-        backend, own = get_backend(main.backend), main.graphs.specs["denoise"].geometry
-        pool = main.graphs.specs["denoise"].pool
+        self._spec = spec = cast(Cosmos3Spec, main.graphs.specs["denoise"])
+        backend, own, pool = get_backend(main.backend), spec.geometry, spec.pool
         # FP8 scales were measured at the main policy's size, and hold for no other.
         options = replace(options, precision=base_precision(options, backend), calibration=None, devices=None)
-        self._build = partial(_build_spec, main.checkpoint, options)
-        sizes = _geometries(main.checkpoint, planned, own)
+        self._build = partial(_build_spec, spec.checkpoint, options)
+        sizes = _geometries(spec.checkpoint, planned, own)
         self._builds = {size: self._build(backend, size, None if backend.builds else pool) for size in sizes}
         launcher, eager = Launcher(observer, on_device=on_device), self._build(backend, own, pool).specs
         self._others = Geometries(main.graphs, backend, launcher, list(self._builds.values()), eager)
         self.failed_graphs = self._others.failed_graphs  # of its own engines, which serve under `--parity warn`
 
-    def make(self, settings: PolicySettings) -> GeometryPolicy:
+    def make(self, settings: Cosmos3Settings) -> GeometryPolicy:
         """Any thread but the device's may call it. The first size that was not planned waits for weights to load."""
         main, others = self._main, self._others
-        geometry = policy_geometry(main.checkpoint.config, settings)
+        geometry = policy_geometry(self._spec.config, settings)
         runner: GraphRunner | None = main.graphs
-        if geometry == main.graphs.specs["denoise"].geometry:
+        if geometry == self._spec.geometry:
             graphs = JoinedGraphs(main.graphs, main.graphs.run, main.graphs.plan)
         else:
             runner, graphs = others.runners.get(geometry), others.graphs_for(geometry)
@@ -74,9 +77,11 @@ class PolicyGeometries:
                 verdicts={**main.verdicts, **others.verdicts[geometry]} if runner else {},
                 costs=None,
             )
-        tokenizer, cache = main.policy.tokenizer, main.policy.cache
-        policy = self._on_device(partial(Policy, main.checkpoint.config, settings, tokenizer, graphs, cache))
-        fingerprint = policy_fingerprint(list(main.identities.values()), tokenizer.digest, settings)
+        own = cast(Cosmos3Policy, main.policy)
+        policy = self._on_device(
+            partial(Cosmos3Policy, own.config, settings, own.tokenizer, graphs, own.cache, own.codecs)
+        )
+        fingerprint = policy_fingerprint(list(main.identities.values()), main.tokenizer_digest, settings)
         return GeometryPolicy(replace(main, policy=policy, fingerprint=fingerprint), runner)
 
     def close(self) -> None:
@@ -84,23 +89,27 @@ class PolicyGeometries:
 
 
 def planned_geometry_builds(
-    checkpoint: Checkpoint, options: EngineOptions, main: PolicySettings, planned: Sequence[PolicySettings]
+    checkpoint: Cosmos3Checkpoint, options: EngineOptions, main: Cosmos3Settings, planned: Sequence[Cosmos3Settings]
 ) -> list[BuildSpec]:
     """Lists the engines that the main policy does not bring."""
     geometries = _geometries(checkpoint, planned, policy_geometry(checkpoint.config, main))
     return [_build_spec(checkpoint, options, candidate_backends(options)[0], each) for each in geometries]
 
 
-def _geometries(checkpoint: Checkpoint, planned: Sequence[PolicySettings], own: Geometry) -> list[Geometry]:
+def _geometries(checkpoint: Cosmos3Checkpoint, planned: Sequence[Cosmos3Settings], own: Geometry) -> list[Geometry]:
     geometries = dict.fromkeys(policy_geometry(checkpoint.config, settings) for settings in planned)
     return [geometry for geometry in geometries if geometry != own]
 
 
 def _build_spec(
-    checkpoint: Checkpoint, options: EngineOptions, backend: Backend, geometry: Geometry, pool: WeightPool | None = None
+    checkpoint: Cosmos3Checkpoint,
+    options: EngineOptions,
+    backend: Backend,
+    geometry: Geometry,
+    pool: WeightPool | None = None,
 ) -> BuildSpec:
     precision = base_precision(options, backend)
     plan = policy_plan(options, backend, geometry)
-    specs = [GraphSpec(graph, checkpoint, geometry, plan, precision) for graph in _SIZED]
+    specs = [graph_spec(graph, checkpoint, geometry, plan, precision) for graph in _SIZED]
     specs = [replace(spec, pool=pool) if spec.graph == "denoise" else spec for spec in specs]
     return geometry_build(specs, options, backend)

@@ -7,8 +7,9 @@ from functools import partial
 
 import torch
 
-from evenstep_engines.backends.base import Engine, GraphSpec
+from evenstep_engines.backends.base import Engine
 from evenstep_engines.cache.verdict import Verdict
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.observer import Observer, OnDevice
 from evenstep_engines.parity.distances import Errors, errors
 from evenstep_engines.parity.limits import (
@@ -19,7 +20,7 @@ from evenstep_engines.parity.limits import (
     needs_repeating,
     shape_checks,
 )
-from evenstep_engines.parity.probes import Call, Feed, engine_feed, planned_calls, probe, unpadded
+from evenstep_engines.parity.probes import Call, engine_feed, planned_calls
 from evenstep_engines.parity.reference import run_reference
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.graphs import Shape, Tensors
@@ -29,7 +30,7 @@ MOST_ROUNDS = 4  # and one more, if the last has an outlier
 
 @dataclass(frozen=True)
 class _Probe:
-    feed: Feed
+    feed: Tensors
     exact: Tensors
     eager: Mapping[str, Errors]  # by output; empty where the engine must equal float32
 
@@ -94,7 +95,7 @@ def _measure(
         for name in spec.outputs(call.shape):
             for index, actual in enumerate(result[name].chunk(len(call.lengths))):
                 row = rows[length := call.lengths[index]]
-                measured = errors(spec.graph, actual, row.exact[name])
+                measured = errors(spec, actual, row.exact[name])
                 yield Reading(call.shape, index, length, name, measured, row.eager.get(name, Errors(0, 0, 0)), draw)
         observer.progress(phase, done, total)
 
@@ -103,13 +104,13 @@ def _probes(
     spec: GraphSpec, keys: Sequence[tuple[int, int]], engine: Engine, on_device: OnDevice
 ) -> dict[tuple[int, int], _Probe]:
     """By (length, draw). All go through the reference together, since each of its passes reads the whole tower."""
-    feeds = [probe(spec, length, draw) for length, draw in keys]
-    reference = partial(run_reference, feeds=list(map(unpadded, feeds)), device=engine.device, on_device=on_device)
+    feeds = [spec.probe(length, draw) for length, draw in keys]
+    reference = partial(run_reference, feeds=list(map(spec.unpadded, feeds)), device=engine.device, on_device=on_device)
     exact = reference(spec, "fp32")
     require_finite((tensor for result in exact for tensor in result.values()), f"the {spec.graph} graph")
     rounded: list[Tensors] = [{}] * len(feeds) if is_exact(spec) else reference(spec, "bf16")
     return {
-        key: _Probe(feed, wanted, {name: errors(spec.graph, eager[name], wanted[name]) for name in eager})
+        key: _Probe(feed, wanted, {name: errors(spec, eager[name], wanted[name]) for name in eager})
         for key, feed, wanted, eager in zip(keys, feeds, exact, rounded, strict=True)
     }
 

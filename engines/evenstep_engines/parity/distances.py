@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from evenstep_policy.graphs import GraphName
+from evenstep_engines.graph_spec import GraphSpec
 
 
 class Errors(NamedTuple):
@@ -22,12 +22,12 @@ def distance(actual: Tensor, expected: Tensor) -> float:
     return _finite(_relative(actual.flatten(), expected.flatten()))
 
 
-def errors(graph: GraphName, actual: Tensor, expected: Tensor) -> Errors:
-    if graph == "encode":  # channels come first
+def errors(spec: GraphSpec, actual: Tensor, expected: Tensor) -> Errors:
+    if spec.channels_first:
         actual, expected = actual.movedim(1, -1), expected.movedim(1, -1)
     count = expected.shape[-2]
     token = _finite(_relative(actual[..., :count, :], expected).median())
-    if graph != "prefill":
+    if not spec.pads_outputs:
         return Errors(token, distance(actual, expected), token)
     # The rest of a chunk must be zeros. A wrong length shows only in the last token or the one after it.
     expected, edge = F.pad(expected, (0, 0, 0, actual.shape[-2] - count)), slice(count - 1, count + 1)

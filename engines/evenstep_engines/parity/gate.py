@@ -14,7 +14,6 @@ from evenstep_engines.observer import Observer, OnDevice
 from evenstep_engines.parity.compare import compare_graphs, prepare_shapes
 from evenstep_engines.parity.requests import compare_requests
 from evenstep_engines.store import digest
-from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -46,17 +45,14 @@ def judge(
             write_verdict(paths[graph], build.identities[graph], verdict, context, driver)
     if not isinstance(build, PolicyBuildSpec):
         return _by_graph(build, verdicts)
-    tokenizer = load_tokenizer(build.checkpoint)
-    context += (
-        f"/{digest(build.settings.as_json(), tokenizer.digest)[:20]}"  # other settings need only the requests again
-    )
-    if any(steps := build.specs[0].plan.variants.unrounded_steps):
-        context += f"/{steps}"
+    # Other settings need only the requests again.
+    context += f"/{digest(build.family.settings.as_json(), build.family.tokenizer_digest)[:20]}"
+    context += "".join(f"/{spec.steps}" for spec in build.specs if spec.steps)
     whole = stored.get("denoise", {}).get(context)
     if whole is None:
         if stored:
             prepare_shapes(engine, build.specs, observer, on_device)
-        whole = Verdict([*verdicts["denoise"].checks, compare_requests(build, tokenizer, engine, observer, on_device)])
+        whole = Verdict([*verdicts["denoise"].checks, compare_requests(build, engine, observer, on_device)])
         write_verdict(paths["denoise"], build.identities["denoise"], whole, context, driver)
     return _by_graph(build, verdicts | {"denoise": whole})
 

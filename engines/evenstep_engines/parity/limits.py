@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.cache.verdict import Check
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.parity.distances import Errors
 from evenstep_policy.graphs import Shape
 
@@ -55,8 +55,8 @@ def is_exact(spec: GraphSpec) -> bool:
 def shape_checks(spec: GraphSpec, shape: Shape, readings: Sequence[Reading]) -> list[Check]:
     """`readings` are those of the whole graph."""
     own = [reading for reading in readings if reading.shape == shape]
-    route = "image" if shape.graph == "encode" else spec.plan.route(shape.capacity).name
-    lengths = sorted({reading.length for reading in own} - {0})
+    route = spec.plan.routes[shape].name
+    lengths = sorted({reading.length for reading in own}) if shape.capacity else []
 
     def worst(measure: str, candidates: Iterable[_Bounded]) -> Check:
         error, limit = max(candidates, key=_Bounded.share)

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from evenstep_engines.backends.base import GraphSpec
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.observer import OnDevice
-from evenstep_engines.parity.probes import KV_INPUTS
 from evenstep_policy.graphs import Tensors
 from evenstep_policy.model.tower import Tower
 
@@ -36,7 +35,7 @@ def _outputs(spec: GraphSpec, feeds: Sequence[Tensors], device: torch.device, on
 
     def compute_end(end: Callable[[Any], Any], state: Tensors) -> Any:
         """The ends of a tower read only the shapes of the text's keys and values."""
-        kv = {name: state[name] for name in KV_INPUTS[spec.graph]}
+        kv = {name: state[name] for name in spec.kv_inputs}
         return compute(lambda rest: end(rest | kv), {name: state[name] for name in state if name not in kv})
 
     module = spec.module(device, resident=False)

@@ -8,19 +8,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Backend, GraphSpec
-from evenstep_engines.build_spec import PolicyBuildSpec, largest_specs, make_build_spec
-from evenstep_engines.cosmos3.calibration import find_scales
-from evenstep_engines.cosmos3.fp8_export import report_precision, with_precision_decided
+from evenstep_engines.backends.base import Backend
+from evenstep_engines.build_spec import PolicyBuildSpec, make_build_spec
 from evenstep_engines.errors import OutOfMemory
+from evenstep_engines.family import Family
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.kernel_names import STOCK
 from evenstep_engines.memory import free_memory, memory_needs
 from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.fallback import Candidate
 from evenstep_engines.startup.kernel_choice import reject_choice, with_asked_kernels, with_chosen_kernels
-from evenstep_policy.checkpoint import Checkpoint
-from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.observation import Observation
 
 logger = logging.getLogger(__name__)
@@ -30,15 +28,14 @@ logger = logging.getLogger(__name__)
 class PolicyCandidate(Candidate):
     """Making one reads no weights. Its `options` have the precision and the offloading decided."""
 
-    checkpoint: Checkpoint
-    settings: PolicySettings
+    family: Family
     instead_of: "PolicyCandidate | None" = None  # the same with chosen kernels; if this one starts, they were to blame
     # The build with only the kernels that were asked for, once others are known to have been chosen.
     unchosen: PolicyBuildSpec | None = field(default=None, init=False)
 
     @property
     def largest_specs(self) -> list[GraphSpec]:
-        return largest_specs(self.checkpoint, self.settings, self.options, self.backend)
+        return self.family.largest_specs(self.options, self.backend)
 
     def build_spec(
         self,
@@ -48,12 +45,8 @@ class PolicyCandidate(Candidate):
         time_kernels: bool = False,
     ) -> PolicyBuildSpec:
         """Says exactly what to build. That hashes the weights, and may calibrate FP8 and time the kernels."""
-        checkpoint, settings, options = self.checkpoint, self.settings, self.options
-        report_precision(checkpoint, settings, options, self.backend)
-        scales = None
-        if options.precision == "fp8":
-            scales = find_scales(checkpoint, settings, options, self.backend, calibration, observer, on_device)
-        asked = with_asked_kernels(make_build_spec(checkpoint, settings, options, self.backend, scales))
+        scales = self.family.find_scales(self.options, self.backend, calibration, observer, on_device)
+        asked = with_asked_kernels(make_build_spec(self.family, self.options, self.backend, scales))
         chosen = with_chosen_kernels(asked, observer, time_kernels)
         self.unchosen = None if chosen is asked else asked
         return chosen
@@ -65,8 +58,7 @@ class PolicyCandidate(Candidate):
 
 
 def candidates(
-    checkpoint: Checkpoint,
-    settings: PolicySettings,
+    family: Family,
     options: EngineOptions,
     backends: Sequence[Backend],
     by_free_memory: bool = True,
@@ -78,11 +70,12 @@ def candidates(
     """
 
     def on(backend: Backend, options: EngineOptions) -> PolicyCandidate:
-        decided = with_precision_decided(checkpoint, settings, options, backend)
-        return PolicyCandidate(backend, decided, checkpoint, settings)
+        return PolicyCandidate(backend, family.decide_precision(options, backend), family)
 
+    family.check_options(options)
     rounds = [options]
-    if options.offload_text is None and backends[0].uses_gpu and not cuda.shares_host_memory():
+    may_offload = options.offload_text is None and "offload_text" in family.options
+    if may_offload and backends[0].uses_gpu and not cuda.shares_host_memory():
         rounds.append(replace(options, offload_text=True))
         if by_free_memory and not _fits_the_gpu(on(backends[0], options)):
             logger.warning("the GPU cannot hold the whole model, so the text tower stays on the host (--offload-text)")

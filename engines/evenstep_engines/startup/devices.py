@@ -1,4 +1,4 @@
-"""`--devices`: the first device holds the whole policy, and each of the others a copy of the generation tower."""
+"""`--devices`: the first device holds the whole policy, and each of the others a copy of the graphs that batch."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,9 +17,9 @@ from evenstep_policy.errors import SettingsError
 
 def other_devices(build: BuildSpec) -> Iterator[tuple[torch.device, BuildSpec]]:
     """Each device after the first, with what it runs, once it is known to be there and to have the memory."""
-    specs = [spec for spec in build.specs if spec.graph == "denoise"]
+    specs = [spec for spec in build.specs if spec.batches]
     identities = {spec.name: build.identities[spec.name] for spec in specs}
-    part = BuildSpec(build.checkpoint, build.options, build.backend, build.precision, specs, identities)
+    part = BuildSpec(build.options, build.backend, build.precision, specs, identities)
     for index in (build.options.devices or ())[1:] if specs else ():
         device = checked_device(index, build.backend)
         try:

@@ -16,19 +16,19 @@ import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Backend, GraphSpec
+from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.tensorrt.packages import install_advice, installed_packages
-from evenstep_engines.build_spec import chosen_settings, warnings_about
 from evenstep_engines.cache.build_needs import build_needs
 from evenstep_engines.cache.identity import policy_id
 from evenstep_engines.errors import CacheError
+from evenstep_engines.family import open_family
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.memory import free_memory, graph_weight_bytes, memory_needs, size_text
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.candidates import PolicyCandidate, candidates
 from evenstep_engines.startup.fallback import survey_backends
 from evenstep_policy.checkpoint import Checkpoint, open_checkpoint, outline_checkpoint
-from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 from evenstep_policy.errors import EvenstepError
 from evenstep_policy.observation import Observation
 
@@ -98,7 +98,7 @@ def diagnose(
             first = _find_needs(found, outline, download_bytes, settings, options, usable)
             if found.checkpoint and download_bytes == 0:
                 whole = open_checkpoint(source, revision, base)  # the outline of a Hub id has no weights
-                first = next(candidates(whole, first.settings, options, usable))
+                first = next(candidates(open_family(whole, settings), options, usable))
                 found.checkpoint["policy_id"] = _policy_id(first, calibration())
         except EvenstepError as error:
             found.problems.append(Problem("error", str(error), "correct that, and run `evenstep doctor` again"))
@@ -148,14 +148,14 @@ def _find_needs(
     options: EngineOptions,
     backends: list[Backend],
 ) -> PolicyCandidate:
-    for warning in warnings_about(checkpoint, overrides):
+    for warning in checkpoint.warnings(overrides):
         found.problems.append(Problem("warning", warning, "settle that before it drives a robot"))
-    first = next(candidates(checkpoint, chosen_settings(checkpoint, overrides), options, backends))
+    first = next(candidates(open_family(checkpoint, overrides), options, backends))
     backend, options, specs, on_gpu = first.backend, first.options, first.largest_specs, first.backend.uses_gpu
     found.checkpoint = {
         "name": checkpoint.origin,
         "policy_id": None,
-        "family": checkpoint.config.family,
+        "family": checkpoint.model_name,
         "download_bytes": download_bytes,
         "offload_text": bool(options.offload_text),
     }
@@ -181,7 +181,7 @@ def _policy_id(candidate: PolicyCandidate, calibration: Sequence[Observation]) -
             build = replace(candidate, options=options).build_spec(calibration, Observer())
         except CacheError:
             return None
-    return policy_id(build.answering, load_tokenizer(build.checkpoint).digest, build.settings)
+    return policy_id(build.answering, build.family.tokenizer_digest, build.family.settings)
 
 
 def _find_build_needs(found: Diagnosis, specs: list[GraphSpec], backend: Backend, options: EngineOptions) -> None:

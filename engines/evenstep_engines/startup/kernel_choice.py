@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.kernels import unsupported_reason
 from evenstep_engines.build_spec import PolicyBuildSpec, identities_of
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.kernel_names import (
     AUTO,
     FP8_ATTENTION,
@@ -23,7 +23,7 @@ from evenstep_engines.kernel_names import (
     parse_kernels,
 )
 from evenstep_engines.observer import Observer
-from evenstep_engines.startup.kernel_trials import Trial, candidate_kernels, fastest, time_kernels, usual_sizes
+from evenstep_engines.startup.kernel_trials import Trial, candidate_kernels, fastest, time_kernels
 from evenstep_engines.store import KERNELS_FOLDER, MALFORMED, digest, lock_of, read_versioned, write_whole
 from evenstep_policy.errors import SettingsError
 
@@ -46,7 +46,7 @@ def with_asked_kernels(build: PolicyBuildSpec) -> PolicyBuildSpec:
         kernels = ordered([*asked, *FP8_ATTENTIONS.get(build.backend.name, ())[:1]])
     build = _with_kernels(build, kernels) if kernels else build
     for name in asked:
-        if reason := unsupported_reason(name, _denoise_spec(build), build.backend):
+        if reason := unsupported_reason(name, _timed_spec(build), build.backend):
             raise SettingsError(f"cannot use {name}: {reason}")
     return build
 
@@ -87,23 +87,25 @@ def choice_path(build: PolicyBuildSpec) -> Path:
 
 def _conditions(build: PolicyBuildSpec) -> dict[str, Any]:
     """Lists what decides the choice. The weights do not, so a swap or a second policy finds it."""
-    spec = _denoise_spec(build)
+    spec = _timed_spec(build)
+    assert spec.kernel_sizes
     return {
         "device": build.backend.device_name(),
         "driver": cuda.driver_version(),
         "libraries": build.backend.version(),
         "precision": spec.precision,
-        "sizes": asdict(usual_sizes(spec)),
+        "sizes": asdict(spec.kernel_sizes),
         "candidates": candidate_kernels(spec, build.backend),
     }
 
 
-def _denoise_spec(build: PolicyBuildSpec) -> GraphSpec:
-    return next(spec for spec in build.specs if spec.name == "denoise")
+def _timed_spec(build: PolicyBuildSpec) -> GraphSpec:
+    """Returns the first graph that takes kernels, or else one for which none is a candidate."""
+    return next((spec for spec in build.specs if spec.kernel_sizes), build.specs[0])
 
 
 def _has_a_choice(build: PolicyBuildSpec) -> bool:
-    spec = _denoise_spec(build)
+    spec = _timed_spec(build)
     is_open = build.options.kernels == AUTO and build.backend.uses_gpu and spec.precision == "bf16"
     return is_open and bool(candidate_kernels(spec, build.backend))
 
@@ -111,8 +113,7 @@ def _has_a_choice(build: PolicyBuildSpec) -> bool:
 def _with_kernels(build: PolicyBuildSpec, kernels: Kernels) -> PolicyBuildSpec:
     exact = tuple(name for name in kernels if name not in TRADES)  # for a graph that runs without FP8
     specs = [
-        replace(spec, kernels=kernels if spec.scales else exact) if spec.graph == "denoise" else spec
-        for spec in build.specs
+        replace(spec, kernels=kernels if spec.scales else exact) if spec.kernel_sizes else spec for spec in build.specs
     ]
     return replace(build, specs=specs, identities=identities_of(specs, build.options, build.backend))
 
@@ -124,7 +125,7 @@ def _make_choice(build: PolicyBuildSpec, observer: Observer) -> Choice | None:
             logger.info("ignoring the choice of kernels in %s: version 1 timed other kernels", path)
     conditions, trials = _conditions(build), list[Trial]()
     candidates = conditions["candidates"].values()
-    with closing(time_kernels(_denoise_spec(build), build.backend)) as timed:
+    with closing(time_kernels(_timed_spec(build), build.backend)) as timed:
         for trial in timed:
             trials.append(trial)
             outcome = trial.problem or f"{1000 * (trial.seconds or 0):.3f} ms, error {trial.error:.2g}"
@@ -145,7 +146,7 @@ def _make_choice(build: PolicyBuildSpec, observer: Observer) -> Choice | None:
 
 def _read_choice(build: PolicyBuildSpec, level: int = logging.INFO) -> Choice | None:
     """Returns None if nothing is stored, or if the file cannot be used, and then logs why."""
-    path, spec = choice_path(build), _denoise_spec(build)
+    path, spec = choice_path(build), _timed_spec(build)
     try:
         choice: Choice = json.loads(path.read_bytes())
         if choice["version"] != CHOICE_VERSION:

@@ -13,36 +13,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Backend, GraphSpec
+from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.kernels import unsupported_reason
 from evenstep_engines.backends.torch import attention
 from evenstep_engines.costs import Clock
-from evenstep_engines.kernel_names import ATTENTIONS, FP8_ATTENTION, FUSED_UP, Kernels, ordered
+from evenstep_engines.graph_spec import GraphSpec
+from evenstep_engines.kernel_names import (
+    ATTENTIONS,
+    FP8_ATTENTION,
+    FUSED_UP,
+    USUAL_PROMPT_TOKENS,
+    Kernels,
+    Sizes,
+    ordered,
+)
 from evenstep_engines.parity.distances import distance
 from evenstep_engines.worker import CallFailed, Worker
 
 ERROR_FACTOR = 2.0  # times the default kernel's error; the gate alone would allow far more
 LEAST_GAIN = 0.02  # of the time; a smaller one may be noise
 TRIAL_SECONDS = 120  # the first includes the worker's start
-_USUAL_PROMPT_TOKENS = 160
 _CALLS_IN_A_GRAPH, _WARM_REPLAYS, _TIMED_REPLAYS = 5, 15, 15
 _LOUDNESS = 32
 
 Case = tuple[Callable[[], Tensor], Tensor]  # a call of one kernel, and the result in float32
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """Of a usual denoise call."""
-
-    rows: tuple[int, ...]  # one call of each is timed: an unguided pass, and a guided one
-    tokens: int
-    text_capacity: int
-    heads: int
-    key_value_heads: int
-    head_size: int
-    hidden_size: int
-    intermediate_size: int
 
 
 @dataclass(frozen=True)
@@ -54,22 +48,8 @@ class Trial:
     problem: str | None = None  # why it may not serve
 
 
-def usual_sizes(spec: GraphSpec) -> Sizes:
-    config, capacity = spec.checkpoint.config, spec.plan.capacity(_USUAL_PROMPT_TOKENS)
-    return Sizes(
-        rows=(1, 2)[: spec.plan.rows_per_call(capacity)],
-        tokens=sum(count for _, count in spec.geometry.tokens),
-        text_capacity=capacity,
-        heads=config.num_attention_heads,
-        key_value_heads=config.num_key_value_heads,
-        head_size=config.head_dim,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-    )
-
-
 def candidate_kernels(spec: GraphSpec, backend: Backend) -> dict[str, list[str]]:
-    """Lists the kernels of each operation that has a choice, the default first. `spec` is the denoise graph's."""
+    """Lists the kernels of each operation that has a choice, the default first."""
     candidates = {}
     if backend.label == "torch" and FP8_ATTENTION not in spec.kernels:  # only one kernel has that
         candidates["attention"] = [name for name in ATTENTIONS["torch"] if not unsupported_reason(name, spec, backend)]
@@ -80,7 +60,7 @@ def candidate_kernels(spec: GraphSpec, backend: Backend) -> dict[str, list[str]]
 
 def time_kernels(spec: GraphSpec, backend: Backend) -> Generator[Trial, None, None]:
     """Tries every candidate in one worker process, which is replaced only after a failure. It reads no weights."""
-    sizes, gpu = usual_sizes(spec), torch.cuda.current_device() if cuda.compute_capability() else None
+    sizes, gpu = spec.kernel_sizes, torch.cuda.current_device() if cuda.compute_capability() else None
     with closing(Worker()) as worker:
         for operation, names in candidate_kernels(spec, backend).items():
             for name in names:
@@ -135,7 +115,7 @@ def _attention_case(name: str, sizes: Sizes, rows: int, draw: Callable[..., Tens
     keys, values = draw(2, rows, count + -count % attention.KEY_ALIGNMENT, heads, size)
     if name != "masked":  # only a mask needs the padding
         keys, values = keys[:, :count].contiguous(), values[:, :count].contiguous()
-    lengths, exact = [sizes.tokens + _USUAL_PROMPT_TOKENS, sizes.tokens + 1][:rows], []
+    lengths, exact = [sizes.tokens + USUAL_PROMPT_TOKENS, sizes.tokens + 1][:rows], []
     for row, length in enumerate(lengths):
         values[row, length - 1 :] *= _LOUDNESS  # so that one key too many or too few shows among thousands
         q, k, v = (x[None].transpose(1, 2).float() for x in (queries[row], keys[row, :length], values[row, :length]))

@@ -8,18 +8,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Engine
 from evenstep_engines.backends.devices import closed_on_failure, selected
-from evenstep_engines.build_spec import BuildSpec, PolicyBuildSpec, chosen_settings, warnings_about
+from evenstep_engines.build_spec import BuildSpec, PolicyBuildSpec
 from evenstep_engines.cache.engines import Entry
 from evenstep_engines.cache.identity import Identity, policy_fingerprint, policy_id
 from evenstep_engines.cache.verdict import Verdict
-from evenstep_engines.cosmos3.world.memory_budget import MemoryBudget
-from evenstep_engines.cosmos3.world.video_codecs import DiffusersCodecs
 from evenstep_engines.costs import Costs, CostTable, read_costs
+from evenstep_engines.family import open_family
 from evenstep_engines.kernel_names import kernels_text
 from evenstep_engines.memory import require_memory
 from evenstep_engines.observer import Observer, OnDevice, run_here
@@ -32,15 +28,12 @@ from evenstep_engines.startup.fallback import blamed_on, candidate_backends, run
 from evenstep_engines.startup.kernel_choice import kernels_in
 from evenstep_engines.startup.launch import Launcher, fetch_engines, load_engine
 from evenstep_policy.checkpoint import Checkpoint, open_checkpoint
-from evenstep_policy.cosmos3.kv_cache import PromptCache
-from evenstep_policy.cosmos3.policy import Policy
-from evenstep_policy.cosmos3.tokenizer import Tokenizer, load_tokenizer
 from evenstep_policy.observation import Observation
+from evenstep_policy.policy import Policy
 
 logger = logging.getLogger(__name__)
 
 _SILENT = Observer()
-_SMALLEST_PROMPT_CACHE_BYTES = 2**27  # a few short prompts
 
 CheckpointSource = Checkpoint | Path | str
 
@@ -56,17 +49,20 @@ class LoadedPolicy:
     identities: Mapping[str, Identity]  # by `GraphSpec.name`
     verdicts: Mapping[str, Verdict]  # by graph; empty where the backend is the reference itself
     costs: Costs | None
-    codecs: DiffusersCodecs  # loads nothing until it is used
+    tokenizer_digest: str
     fingerprint: str
     startup_seconds: Mapping[str, float]  # by phase
 
     @cached_property
     def policy_id(self) -> str:
-        return policy_id(self.identities, self.policy.tokenizer.digest, self.policy.settings)
+        return policy_id(self.identities, self.tokenizer_digest, self.policy.settings)
+
+    @property
+    def offloaded(self) -> bool:
+        return any(spec.offloaded for spec in self.graphs.specs.values())
 
     def close(self) -> None:
-        self.policy.cache.clear()
-        self.codecs.close()
+        self.policy.close()
         self.graphs.engine.close()
 
 
@@ -90,9 +86,9 @@ def load_policy(
     backends, launcher = candidate_backends(options), Launcher(observer, warm, on_device)
     runnable(backends[0])
     with launcher.timed("open"):
-        opened = _open(checkpoint, revision, base)
-        tokenizer = load_tokenizer(opened)  # before the build, which may take minutes
-    for warning in warnings_about(opened, settings):
+        family = open_family(_open(checkpoint, revision, base), settings)
+        tokenizer_digest = family.tokenizer_digest  # before the build, which may take minutes
+    for warning in family.checkpoint.warnings(settings):
         logger.warning("%s", warning)
 
     def start(candidate: PolicyCandidate) -> LoadedPolicy:
@@ -101,12 +97,12 @@ def load_policy(
             require_memory(candidate.largest_specs, candidate.backend.uses_gpu)
         with launcher.timed("identity"):
             build = candidate.build_spec(calibration, observer, on_device, time_kernels and warm)
-        loaded = _load(build, tokenizer, launcher)
+        loaded = _load(build, tokenizer_digest, launcher)
         if candidate.instead_of:
             candidate.instead_of.reject_kernels()
         return loaded
 
-    return start_first(candidates(opened, chosen_settings(opened, settings), options, backends), start, observer)
+    return start_first(candidates(family, options, backends), start, observer)
 
 
 def build_engines(
@@ -152,8 +148,7 @@ def outline_policy(
 ) -> tuple[Policy, CostTable | None]:
     """A policy without engines, which can say what calls a request would make but cannot make them."""
     build = _first_candidate(checkpoint, settings, options, runs=False).build_spec(calibration, _SILENT)
-    graphs, tokenizer = GraphRunner(Engine(), build.specs, _SILENT), load_tokenizer(build.checkpoint)
-    return Policy(build.checkpoint.config, build.settings, tokenizer, graphs, PromptCache(0)), _costs(build)
+    return build.family.make_policy(GraphRunner(Engine(), build.specs, _SILENT), options), _costs(build)
 
 
 def _first_candidate(
@@ -162,21 +157,19 @@ def _first_candidate(
     backends = candidate_backends(options)
     if runs:
         runnable(backends[0])
-    opened = _open(checkpoint)
-    return next(candidates(opened, chosen_settings(opened, settings), options, backends, by_free_memory=runs))
+    return next(candidates(open_family(_open(checkpoint), settings), options, backends, by_free_memory=runs))
 
 
-def _load(build: PolicyBuildSpec, tokenizer: Tokenizer, launcher: Launcher) -> LoadedPolicy:
+def _load(build: PolicyBuildSpec, tokenizer_digest: str, launcher: Launcher) -> LoadedPolicy:
     costs = _costs(build)
     graphs, verdicts = launcher.launch(build)
     with closed_on_failure(graphs.engine):
-        cache = PromptCache(_prompt_cache_bytes(build))
-        policy = launcher.on_device(partial(Policy, build.checkpoint.config, build.settings, tokenizer, graphs, cache))
+        policy = launcher.on_device(partial(build.family.make_policy, graphs, build.options))
     if build.backend.uses_gpu:
         logger.info("kernels: %s", kernels_text(kernels_in(build)))
     return LoadedPolicy(
         policy=policy,
-        checkpoint=build.checkpoint,
+        checkpoint=build.family.checkpoint,
         graphs=graphs,
         backend=build.backend.label,
         precision=build.precision,
@@ -184,10 +177,8 @@ def _load(build: PolicyBuildSpec, tokenizer: Tokenizer, launcher: Launcher) -> L
         identities=build.answering,
         verdicts=verdicts,
         costs=costs.seconds if costs else None,
-        codecs=DiffusersCodecs(
-            build.checkpoint, graphs.device, graphs.dtype, MemoryBudget(graphs.device, build.specs, cache)
-        ),
-        fingerprint=policy_fingerprint(list(build.answering.values()), tokenizer.digest, build.settings),
+        tokenizer_digest=tokenizer_digest,
+        fingerprint=policy_fingerprint(list(build.answering.values()), tokenizer_digest, build.family.settings),
         startup_seconds=launcher.seconds,
     )
 
@@ -195,17 +186,6 @@ def _load(build: PolicyBuildSpec, tokenizer: Tokenizer, launcher: Launcher) -> L
 def _costs(build: PolicyBuildSpec) -> CostTable | None:
     table = build.options.costs
     return None if table is None else read_costs(table, build.answering, build.specs[0].plan.shapes())
-
-
-def _prompt_cache_bytes(build: PolicyBuildSpec) -> int:
-    """On a small card, a cache of the size asked for would make requests run out of memory once it had filled."""
-    asked = build.options.prompt_cache_bytes
-    if not build.backend.uses_gpu or cuda.shares_host_memory():
-        return asked
-    room = max(torch.cuda.mem_get_info()[0] // 2, _SMALLEST_PROMPT_CACHE_BYTES)  # the rest is for requests
-    if room < asked:
-        logger.info("the GPU has room for %d MiB of cached prompts, not %d", room // 2**20, asked // 2**20)
-    return min(asked, room)
 
 
 def _open(source: CheckpointSource, revision: str | None = None, base: str | None = None) -> Checkpoint:

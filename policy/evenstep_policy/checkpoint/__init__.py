@@ -1,19 +1,16 @@
-"""Opens a Cosmos3 checkpoint: checks it whole, and reads no weights yet."""
+"""Opens a checkpoint of any family: checks it whole, and reads no weights yet."""
 
 import re
 import shlex
 from pathlib import Path
 
 from evenstep_policy.checkpoint import files, hub
-from evenstep_policy.cosmos3.checkpoint.base import Checkpoint as Checkpoint
-from evenstep_policy.cosmos3.checkpoint.base import Opening
-from evenstep_policy.cosmos3.checkpoint.export import open_export
-from evenstep_policy.cosmos3.checkpoint.lerobot import open_lerobot
-from evenstep_policy.cosmos3.checkpoint.published import open_published
+from evenstep_policy.checkpoint.base import Checkpoint as Checkpoint
+from evenstep_policy.checkpoint.base import Opening
 from evenstep_policy.errors import CheckpointError
+from evenstep_policy.families import checkpoint_readers
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_READERS = {"published": open_published, "export": open_export, "lerobot": open_lerobot}
 
 
 def open_checkpoint(source: str | Path, revision: str | None = None, base: str | Path | None = None) -> Checkpoint:
@@ -38,10 +35,11 @@ class _Finder:
 
     def open(self, source: str | Path, revision: str | None) -> Checkpoint:
         name, folder, has_weights = self._find(source, revision, None)
-        layout = files.layout_of(lambda file: (folder / file).exists())
         if not (folder / "transformer").exists():
             _refuse_shards_of_training(name, folder)
-        checkpoint = _READERS[layout](Opening(name, folder, has_weights, self._find_base))
+        readers = checkpoint_readers()
+        reader = next((each for each in readers if each.recognises(folder)), readers[0])
+        checkpoint: Checkpoint = reader.open_folder(Opening(name, folder, has_weights, self._find_base))
         if self._base is not None and not self._base_was_needed:
             raise CheckpointError(f"--base-checkpoint: {name} is whole and takes nothing from a base; leave it out")
         return checkpoint

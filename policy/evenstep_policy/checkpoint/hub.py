@@ -132,10 +132,8 @@ def _list(repository: str, revision: str | None) -> _Snapshot:
 def _fetch_configs(repository: str, revision: str | None) -> _Snapshot:
     snapshot = _list(repository, revision)
     layout = files.layout_of(snapshot.files.__contains__)
-    for name in files.REQUIRED[layout]:
-        if name not in snapshot.files:
-            raise CheckpointError(f"{repository} is not a Cosmos3 checkpoint: it has no {name}")
-    snapshot.fetch(snapshot.matching(*files.CONFIGS[layout]), logging.DEBUG)
+    layout.require(repository, snapshot.files.__contains__)
+    snapshot.fetch(snapshot.matching(*layout.configs), logging.DEBUG)
     named = ["checkpoint.json"]
     for _ in range(2):  # it may name a robot's file, and that its statistics
         named = [name for file in named for name in files.named_by(snapshot.folder, file) if name in snapshot.files]
@@ -170,7 +168,7 @@ def _cached(repository: str, revision: str | None, parts: Parts) -> Path | None:
     from huggingface_hub import snapshot_download
 
     with suppress(OSError, ValueError):
-        patterns = files.CONFIGS["published"]
+        patterns = list(files.layout_of(lambda _: False).configs)
         folder = Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, local_files_only=True))
         return folder if files.is_whole(folder, parts) else None
     return None

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from evenstep_policy.checkpoint.weights import TensorFiles, check_tensors
-from evenstep_policy.cosmos3.checkpoint.config import require_values
-from evenstep_policy.cosmos3.checkpoint.schema import TRANSFORMER_UNREAD, Shapes
+from evenstep_policy.checkpoint.weights import Shapes, TensorFiles, check_tensors
 from evenstep_policy.errors import CheckpointError
+from evenstep_policy.json_files import require_values
 
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 # PEFT adds options often, each off by default. So any that is on and not known to be harmless here is refused.
@@ -25,7 +24,9 @@ _INITIALISATIONS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogon
 class LoraWeights:
     """`adapter` holds pairs of low-rank factors, and whole tensors that replace those of `base`. It may be `base`."""
 
-    def __init__(self, base: TensorFiles, adapter: TensorFiles, wanted: Shapes, rank: int, scale: float) -> None:
+    def __init__(
+        self, base: TensorFiles, adapter: TensorFiles, wanted: Shapes, unread: tuple[str, ...], rank: int, scale: float
+    ) -> None:
         self._base, self._adapter, self.scale = base, adapter, scale
         self.files = base.files | adapter.files
         origin = next(iter(adapter.files)).parent
@@ -36,7 +37,7 @@ class LoraWeights:
         for module in sorted(adapted):
             if len(shape := wanted.get(f"{module}.weight", ())) == 2:
                 factors |= {module + _DOWN: (rank, shape[1]), module + _UP: (shape[0], rank)}
-        check_tensors(origin, base.headers | adapter.headers, wanted | factors, TRANSFORMER_UNREAD)
+        check_tensors(origin, base.headers | adapter.headers, wanted | factors, unread)
 
     def read(self, name: str) -> torch.Tensor:
         weight = (self._adapter if name in self._adapter.headers else self._base).read(name)

@@ -16,7 +16,6 @@ from typing import BinaryIO, NamedTuple, Protocol
 import torch
 
 from evenstep_policy.checkpoint import zeros
-from evenstep_policy.cosmos3.checkpoint.schema import Shapes
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.json_files import read_json
 
@@ -34,6 +33,7 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SCAN_BYTES = 2**16
 
 Stamp = tuple[int, ...]
+Shapes = dict[str, tuple[int, ...]]  # by tensor
 
 
 class Weights(Protocol):

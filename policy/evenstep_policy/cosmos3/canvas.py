@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from evenstep_policy.cosmos3.checkpoint.config import LATENT_SCALE
 from evenstep_policy.errors import SettingsError
+from evenstep_policy.images import resize_smoothly
 
 # tier: {aspect ratio as captions name it: (width, height)}
 _TIERS = {
@@ -79,38 +78,6 @@ def aspect_ratio(height: int, width: int) -> str:
     return _nearest(_TIERS["480"], height / width)
 
 
-def resize(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
-    """Bilinear and truncated, as in training. Rounding instead, as OpenCV does, measurably changes the actions."""
-    if image.shape[:2] == (height, width):
-        return image
-    if image.shape[:2] == (2 * height, 2 * width):
-        return _halved(image)
-    return as_image(F.interpolate(as_batch(image), (height, width), mode="bilinear"))
-
-
-def resize_smoothly(image: NDArray[Any], size: tuple[int, int], mode: str) -> NDArray[Any]:
-    """Antialiased and rounded. These filters have one kernel whatever the layout, and it is faster on planes."""
-    planes = torch.from_numpy(image.transpose(2, 0, 1).astype(np.float32, order="C"))[None]
-    return as_image(F.interpolate(planes, size, mode=mode, antialias=True).round_().clamp_(0, 255))
-
-
-def _halved(image: NDArray[Any]) -> NDArray[Any]:
-    """Exactly what the bilinear filter gives at this ratio: the mean of each four pixels, truncated."""
-    rows = image.reshape(len(image), -1)
-    tall = np.add(rows[0::2], rows[1::2], dtype=np.uint16).ravel()
-    tall[:-3] += tall[3:]  # every pixel and its right neighbour, since one long run is faster than every other pixel
-    tall >>= 2
-    sums = tall.reshape(len(image) // 2, -1, 3)[:, ::2]
-    return _copy_colours(np.empty(sums.shape, np.uint8), sums)
-
-
-def _copy_colours(target: NDArray[Any], source: NDArray[Any]) -> NDArray[Any]:
-    """A colour at a time: asked for whole pixels, NumPy runs its innermost loop over three values."""
-    for colour in range(3):
-        target[..., colour] = source[..., colour]
-    return target
-
-
 def _nearest(canvases: dict[str, tuple[int, int]], tallness: float) -> str:
     return min(canvases, key=lambda name: abs(canvases[name][1] / canvases[name][0] - tallness))
 
@@ -123,14 +90,3 @@ def _named_size(resolution: str) -> tuple[int, int]:
             f"or WIDTHxHEIGHT in multiples of {LATENT_SCALE} up to {_MAX_SIDE}"
         )
     return int(match[1]), int(match[2])
-
-
-def as_batch(image: NDArray[Any]) -> torch.Tensor:
-    """Adds an empty fourth channel. With three, torch picks its bilinear kernel by the number of threads, and the
-    kernels round differently; truncation turns that into whole grey levels, and those into 0.2% of the actions."""
-    pixels = np.zeros((1, *image.shape[:2], 4), np.float32)
-    return torch.from_numpy(_copy_colours(pixels, image)).permute(0, 3, 1, 2)
-
-
-def as_image(batch: torch.Tensor) -> NDArray[Any]:
-    return _copy_colours(np.empty((*batch.shape[2:], 3), np.uint8), batch[0].permute(1, 2, 0).numpy())

@@ -3,13 +3,13 @@
 import json
 
 from evenstep_policy.cosmos3.canvas import Canvas
-from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.robots.base import Caption
 
 _SEVERAL_VIEWS = "This video contains concatenated views from multiple camera perspectives."
 
 
-def robot_caption(task: str, caption: Caption, settings: PolicySettings, canvas: Canvas) -> str:
+def robot_caption(task: str, caption: Caption, settings: Cosmos3Settings, canvas: Canvas) -> str:
     """Training says that there are several views even where there is one."""
     chunk, fps = settings.action_chunk_size, settings.conditioning_fps
     if caption.style == "training":
@@ -24,7 +24,7 @@ def robot_caption(task: str, caption: Caption, settings: PolicySettings, canvas:
     )
 
 
-def action_caption(task: str, view: str, settings: PolicySettings, canvas: Canvas, idle: int | None = None) -> str:
+def action_caption(task: str, view: str, settings: Cosmos3Settings, canvas: Canvas, idle: int | None = None) -> str:
     """`view` describes the cameras. `idle` is the number of rows, for a caption that says none of them is idle."""
     if not task.strip():
         return ""

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
+from evenstep_policy.cosmos3.graphs import TextPlan
 from evenstep_policy.cosmos3.rope import Rope
 from evenstep_policy.cosmos3.tokenizer import Tokens
-from evenstep_policy.graphs import Graphs, Shape, TextPlan
+from evenstep_policy.graphs import Graphs, Shape
 
 _MAX_CACHED_PROMPTS = 128  # so that a small model's cache also stops growing soon
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT, PATCH, ModelConfig
-from evenstep_policy.graphs import Geometry, Tensors, TokenCounts
+from evenstep_policy.cosmos3.graphs import Geometry, TokenCounts
+from evenstep_policy.graphs import Tensors
 
 
 @dataclass(frozen=True, eq=False)

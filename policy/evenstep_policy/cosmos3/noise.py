@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from evenstep_policy.cosmos3.layout import patchify
-from evenstep_policy.cosmos3.settings import MAX_SEED
+from evenstep_policy.settings import MAX_SEED
 
 _DRAWERS = ThreadPoolExecutor(2, thread_name_prefix="noise")  # NumPy lets go of the GIL while it draws
 _BACKLOG = threading.Semaphore(8)

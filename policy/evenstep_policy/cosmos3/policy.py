@@ -1,8 +1,8 @@
-"""An observation in, a chunk of actions out, in steps small enough for a scheduler to reorder and batch."""
+"""Cosmos3's policy: it encodes the image, prefills a new prompt, and denoises video and actions together."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,20 +13,22 @@ from evenstep_policy.cosmos3.canvas import Canvas, choose_canvas
 from evenstep_policy.cosmos3.captions import robot_caption
 from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT, ModelConfig
 from evenstep_policy.cosmos3.denoising import Denoiser, Row, Trajectory, guided_branches
+from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.cosmos3.kv_cache import PromptCache
 from evenstep_policy.cosmos3.layout import Layout, media_time, patchify, row_segment, unpatchify, video_segment
 from evenstep_policy.cosmos3.noise import Noise
 from evenstep_policy.cosmos3.sampler import UniPC
-from evenstep_policy.cosmos3.settings import MAX_PROMPT_BYTES, MAX_SEED, PolicySettings, Sampling
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.cosmos3.tokenizer import Tokenizer, Tokens
 from evenstep_policy.cosmos3.variants.denoiser import VariantDenoiser
+from evenstep_policy.cosmos3.world.model import Codecs
 from evenstep_policy.errors import CheckpointError, InvalidInput, NonFiniteOutput, SettingsError
-from evenstep_policy.graphs import Geometry, Graphs, Shape
+from evenstep_policy.graphs import Graphs, Shape
 from evenstep_policy.observation import ActionChunk, Observation
+from evenstep_policy.policy import Policy, Shown, Step, Turn
 from evenstep_policy.robots.registry import robot_for
+from evenstep_policy.settings import AS_SET, MAX_PROMPT_BYTES, MAX_SEED, Sampling
 from evenstep_policy.values import check_number
-
-_AS_SET = Sampling()
 
 
 class _Start(NamedTuple):
@@ -38,7 +40,7 @@ class _Start(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class Cosmos3Job:
     """One request, between `prepare` and `finish`."""
 
     seed: int
@@ -67,19 +69,15 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Step:
-    """One call of one graph, and the jobs that it advances."""
-
-    shape: Shape
-    jobs: list[Job]
+class _Step(Step):
     rows: list[Row] = field(default_factory=list)
 
 
-def policy_canvas(settings: PolicySettings) -> Canvas:
+def policy_canvas(settings: Cosmos3Settings) -> Canvas:
     return choose_canvas(settings.resolution, settings.image_height, settings.image_width)
 
 
-def policy_layout(config: ModelConfig, settings: PolicySettings) -> Layout:
+def policy_layout(config: ModelConfig, settings: Cosmos3Settings) -> Layout:
     """The present image and state are clean; the video that follows and the actions are generated together."""
     if not config.action_gen:
         raise CheckpointError("this checkpoint has no action weights, so it is not a policy")
@@ -94,17 +92,26 @@ def policy_layout(config: ModelConfig, settings: PolicySettings) -> Layout:
     return Layout((video, row_segment("action", media_time(config, ticks, fps), ticks > 0, width, config.action_dim)))
 
 
-def policy_geometry(config: ModelConfig, settings: PolicySettings) -> Geometry:
+def policy_geometry(config: ModelConfig, settings: Cosmos3Settings) -> Geometry:
     canvas = policy_canvas(settings)
     return Geometry(canvas.height, canvas.width, policy_layout(config, settings).tokens)
 
 
-class Policy:
-    """Any thread may call `prepare`. The other methods belong to the one thread that owns the device."""
+class Cosmos3Policy(Policy[Cosmos3Job]):
+    settings: Cosmos3Settings
+    batched = ("denoise",)
+    modes = ("policy", "rollout")
 
     def __init__(
-        self, config: ModelConfig, settings: PolicySettings, tokenizer: Tokenizer, graphs: Graphs, cache: PromptCache
+        self,
+        config: ModelConfig,
+        settings: Cosmos3Settings,
+        tokenizer: Tokenizer,
+        graphs: Graphs,
+        cache: PromptCache,
+        codecs: Codecs | None = None,
     ) -> None:
+        self.codecs = codecs
         self.config, self.settings, self.tokenizer, self.graphs, self.cache = config, settings, tokenizer, graphs, cache
         self.robot, self.canvas = robot_for(settings), policy_canvas(settings)
         self.layout = policy_layout(config, settings)
@@ -118,16 +125,9 @@ class Policy:
         state_bytes, canvas_bytes = self.layout.free.nbytes, 3 * self.canvas.height * self.canvas.width
         self.job_bytes = state_bytes + max(state_bytes, self._noise.drawn_bytes) + canvas_bytes  # held while it waits
 
-    def infer(self, observation: Observation, seed: int, sampling: Sampling = _AS_SET) -> ActionChunk:
-        job = self.prepare(observation, seed, sampling, actions_only=True)
-        while not job.done:
-            self.step([job])
-        return self.finish(job)
-
     def prepare(
-        self, observation: Observation, seed: int, sampling: Sampling = _AS_SET, actions_only: bool = False
-    ) -> Job:
-        """Checks the request, and does all the work that needs no device. `actions_only` forgoes the video."""
+        self, observation: Observation, seed: int, sampling: Sampling = AS_SET, actions_only: bool = False
+    ) -> Cosmos3Job:
         robot = self.robot
         check_number("seed", seed, 0, MAX_SEED, whole=True)
         image = robot.image(observation)
@@ -138,32 +138,29 @@ class Policy:
         trajectory = self._trajectory(tokens, sampling, actions_only)
         canvas = self.canvas.paint(image)
         start = _Start(self._noise.draw(int(seed)), self._widened(rows), self._widened(committed))
-        return Job(int(seed), caption, tokens, canvas, trajectory, origin, start)
+        return Cosmos3Job(int(seed), caption, tokens, canvas, trajectory, origin, start)
 
     def expect_seed(self, seed: int) -> None:
-        """Draws the noise of a request that has not arrived yet."""
         self._noise.draw_ahead(seed)
 
     def usual_shapes(self, prompt: str) -> list[Shape]:
         """The calls of a request whose prompt is cached, as it is for all but the first of an episode."""
-        trajectory = self._trajectory(self.tokenizer.encode(self._caption(prompt)), _AS_SET, actions_only=True)
+        trajectory = self._trajectory(self.tokenizer.encode(self._caption(prompt)), AS_SET, actions_only=True)
         shapes = self._denoiser.remaining_shapes(trajectory)
         return [Shape("encode"), *(shape for shape in shapes if shape.graph != "prefill")]
 
-    def next_step(self, jobs: Sequence[Job]) -> Step:
-        """What `step` would do: advance the first job, and with it any others that can share its denoise call."""
+    def next_step(self, jobs: Sequence[Cosmos3Job]) -> _Step:
         first, denoiser = jobs[0], self._denoiser
         if first.canvas is not None:
-            return Step(Shape("encode"), [first])
+            return _Step(Shape("encode"), [first])
         if unfilled := denoiser.unfilled(first.trajectory):
-            return Step(denoiser.prefill_shapes(unfilled[0])[0], [first], [(first.trajectory, unfilled[0])])
+            return _Step(denoiser.prefill_shapes(unfilled[0])[0], [first], [(first.trajectory, unfilled[0])])
         ready = {job.trajectory: job for job in jobs if job.canvas is None and not denoiser.unfilled(job.trajectory)}
         rows = denoiser.choose_rows(denoiser.ready_rows(ready))
-        return Step(denoiser.denoise_shape(rows), list(dict.fromkeys(ready[each] for each, _ in rows)), rows)
+        return _Step(denoiser.denoise_shape(rows), list(dict.fromkeys(ready[each] for each, _ in rows)), rows)
 
     @torch.no_grad()
-    def step(self, jobs: Sequence[Job]) -> Step:
-        """One call of one graph. None of `jobs` may be done."""
+    def step(self, jobs: Sequence[Cosmos3Job]) -> _Step:
         step = self.next_step(jobs)
         if step.shape.graph == "encode":
             self._encode(jobs[0])
@@ -173,17 +170,15 @@ class Policy:
             self._denoiser.denoise(step.rows)
         return step
 
-    def shared_shape(self, jobs: Sequence[Job]) -> Shape | None:
-        """The one call that would hold the next denoise pass of all `jobs`, if the plan has one."""
+    def shared_shape(self, jobs: Sequence[Cosmos3Job]) -> Shape | None:
         rows = self._denoiser.ready_rows(job.trajectory for job in jobs)
         return self._denoiser.denoise_shape(rows) if len(self._denoiser.choose_rows(rows)) == len(rows) else None
 
-    def remaining_shapes(self, job: Job) -> list[Shape]:
-        """The calls that `job` still needs if it shares none."""
-        return [Shape("encode")] * (job.canvas is not None) + self._denoiser.remaining_shapes(job.trajectory)
+    def remaining_shapes(self, job: Cosmos3Job) -> list[Shape]:
+        shapes = self._denoiser.remaining_shapes(job.trajectory)
+        return shapes if job.canvas is None else [Shape("encode"), *shapes]
 
-    def finish(self, job: Job) -> ActionChunk:
-        """Waits for the device."""
+    def finish(self, job: Cosmos3Job) -> ActionChunk:
         settings = self.settings
         block = self.layout.split(job.trajectory.state)["action"].cpu().numpy()
         rows = block[settings.history_length :, : self.robot.row_width]
@@ -191,13 +186,45 @@ class Policy:
             raise NonFiniteOutput("the model produced NaN or infinity")
         return ActionChunk(actions, settings.action_space, settings.conditioning_fps, job.seed, self.robot.warnings)
 
-    def require_video(self) -> None:
+    def prompt_calls(self, job: Cosmos3Job) -> int:
+        return sum(len(self._denoiser.prefill_shapes(branch)) for branch in self._denoiser.unfilled(job.trajectory))
+
+    def shown(self, observation: Observation) -> Shown:
+        job = self.prepare(observation, seed=0)
+        assert job.canvas is not None
+        return Shown(job.canvas, job.caption, self.robot.clean_rows(observation))
+
+    def with_other_format(self) -> "Cosmos3Policy":
+        other = replace(self.settings, prompt_format="plain" if self.settings.prompt_format == "json" else "json")
+        return Cosmos3Policy(self.config, other, self.tokenizer, self.graphs, self.cache)
+
+    @property
+    def cached_bytes(self) -> int:
+        return self.cache.nbytes
+
+    def close(self) -> None:
+        self.cache.clear()
+        if self.codecs:
+            self.codecs.close()
+
+    def video_bytes(self) -> int:
         if self.graphs.plan.variants.kept_share is not None:
             raise InvalidInput("return_video", "this policy prunes video tokens (--keep-tokens), so it has no video")
+        return 3 * self.canvas.content_height * self.canvas.content_width * (self.settings.action_chunk_size + 1)
 
-    def predicted_latents(self, job: Job) -> torch.Tensor:
+    def load_video_decoder(self) -> None:
+        assert self.codecs
+        self.codecs.load_vae()
+
+    def predicted_video(self, job: Cosmos3Job, turn: Turn) -> NDArray[Any]:
+        assert self.codecs
+        pieces = self.codecs.decode_pieces(turn(lambda: self.predicted_latents(job)), turn)
+        # Truncated, as on NVIDIA's server.
+        return np.concatenate([((pixels + 1) * 127.5).byte().contiguous().numpy() for pixels in pieces])
+
+    def predicted_latents(self, job: Cosmos3Job) -> torch.Tensor:
         """The video that a finished job expects, as [C, T, h, w] on the host."""
-        self.require_video()
+        self.video_bytes()
         assert not job.trajectory.actions_only
         return unpatchify(self.layout.split(job.trajectory.state)["video"].cpu(), *self.canvas.latent_size)
 
@@ -221,7 +248,7 @@ class Policy:
         widened[:, : rows.shape[1]] = rows
         return torch.from_numpy(widened)
 
-    def _encode(self, job: Job) -> None:
+    def _encode(self, job: Cosmos3Job) -> None:
         assert job.canvas is not None
         upload, settings, start = self.graphs.upload, self.settings, job.start
         latent = self.graphs.run(Shape("encode"), {"canvas": upload(torch.from_numpy(job.canvas)[None])})["latent"]

@@ -1,4 +1,4 @@
-"""What a policy is asked to do, resolved once from the family's defaults, `checkpoint.json` and the user's flags."""
+"""What a policy is asked to do, resolved once from the model's defaults, `checkpoint.json` and the user's flags."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
@@ -11,26 +11,20 @@ from evenstep_policy.robots.built_in import DROID, DROID_POSE_COLUMNS
 from evenstep_policy.robots.choice import ROBOT_FLAGS, choose_robot, is_for_another_domain, laid_over_droid
 from evenstep_policy.robots.description import describe_robot, parse_robot
 from evenstep_policy.robots.domains import domain_id
+from evenstep_policy.settings import SAMPLING_RANGES, PolicySettings
 from evenstep_policy.values import check_number, setting
-
-MAX_STEPS = 100
-MAX_PROMPT_TOKENS = 4098
-MAX_PROMPT_BYTES = 256 * 1024
-MAX_SEED = 2**32 - 1
 
 _ACTION_SPACES = {"joint_pos": "joint_pos", "jointpos": "joint_pos", "midtrain": "midtrain", "abs_ik": "midtrain"}
 _TIER_SIDES = (256, 640, 960)  # the longest short side of an image on the tiers 256, 480 and 720
 # Edge's are the flags of NVIDIA's documented launch command.
-_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "edge": {"prompt_format": "json", "guidance_interval": (960, 1001)},
     "nano": {"prompt_format": "plain", "guidance_interval": None},
 }
 
 
 @dataclass(frozen=True)
-class PolicySettings:
-    """Everything besides the weights and the tokenizer that decides an answer."""
-
+class Cosmos3Settings(PolicySettings):
     num_steps: int = setting(4, "Denoising steps.")
     shift: float = setting(5.0, "Shift of the noise schedule.")
     guidance: float = setting(3.0, "Classifier-free guidance scale; 1 turns guidance off.")
@@ -60,10 +54,6 @@ class PolicySettings:
         return values if self.robot is None else values | {"robot": describe_robot(self.robot)}
 
     @property
-    def chunk_seconds(self) -> float:
-        return self.action_chunk_size / self.conditioning_fps
-
-    @property
     def spec(self) -> RobotSpec:
         """The robot, be it DROID or another."""
         if self.robot is not None:
@@ -86,28 +76,13 @@ class PolicySettings:
         return describe_robot(replace(robot, cameras=cameras, caption=caption, settings=settings))
 
 
-SETTING_NAMES = tuple(each.name for each in fields(PolicySettings) if each.name != "droid_columns")
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """One request's departures from the settings. None keeps the setting."""
-
-    num_steps: int | None = None
-    guidance: float | None = None
-    shift: float | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("num_steps", "guidance", "shift"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), *_RANGES[name])
+SETTINGS = Cosmos3Settings
+SETTING_NAMES = tuple(each.name for each in fields(Cosmos3Settings) if each.name != "droid_columns")
 
 
 # name: (lowest, highest, whole numbers only)
 _RANGES: dict[str, tuple[float, float, bool]] = {
-    "num_steps": (1, MAX_STEPS, True),
-    "shift": (0.01, 100, False),
-    "guidance": (0, 100, False),
+    **SAMPLING_RANGES,
     "action_chunk_size": (4, 1024, True),
     "conditioning_fps": (1, 1000, True),
     "image_height": (16, 4096, True),
@@ -124,14 +99,14 @@ def resolution_for(height: int, width: int) -> str:
     raise InvalidInput("resolution", f"a {width}x{height} image is on no tier; need a side of at most {side} pixels")
 
 
-def resolve_settings(family: str, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> PolicySettings:
-    """`overrides` beat the robot's description and the checkpoint's `stored` settings, which beat the family's."""
-    values = {each.name: each.default for each in fields(PolicySettings) if each.name in SETTING_NAMES}
+def resolve_settings(model_name: str, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Cosmos3Settings:
+    """`overrides` beat the robot's description and the checkpoint's `stored` settings, which beat the model's."""
+    values = {each.name: each.default for each in fields(Cosmos3Settings) if each.name in SETTING_NAMES}
     if unknown := sorted(set(overrides) - {*values, *ROBOT_FLAGS}):
         raise SettingsError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(values)}")
     robot = choose_robot(stored, overrides)
     try:
-        values |= _FAMILY_DEFAULTS[family] if robot is None else {"prompt_format": None}
+        values |= _MODEL_DEFAULTS[model_name] if robot is None else {"prompt_format": None}
         values |= {name: value for name, value in _stated(robot, stored, overrides).items() if name in values}
         settings = _checked(values | {"robot": robot})
         if robot is None and (laid := laid_over_droid(settings.description(settings.spec), stored, overrides)):
@@ -143,7 +118,7 @@ def resolve_settings(family: str, stored: Mapping[str, Any], overrides: Mapping[
         raise SettingsError(f"{error.field}{origin}: {error.problem}") from None
 
 
-def settings_warnings(settings: PolicySettings, stored: Mapping[str, Any]) -> list[str]:
+def settings_warnings(settings: Cosmos3Settings, stored: Mapping[str, Any]) -> list[str]:
     """What a user should hear at start-up about a robot and a checkpoint that may not belong together."""
     if settings.robot is None or not is_for_another_domain(stored, settings.domain_name):
         return []
@@ -171,7 +146,7 @@ def _stated(robot: RobotSpec | None, stored: Mapping[str, Any], overrides: Mappi
     return {**stored, **trained, **described, **overrides}
 
 
-def _checked(values: dict[str, Any]) -> PolicySettings:
+def _checked(values: dict[str, Any]) -> Cosmos3Settings:
     robot: RobotSpec | None = values["robot"]
     for name, (low, high, whole) in _RANGES.items():
         is_rate = name == "conditioning_fps"  # NVIDIA's DROID server would cut off a fraction
@@ -200,7 +175,7 @@ def _checked(values: dict[str, Any]) -> PolicySettings:
     if robot is not None:  # so that the description never contradicts the settings in effect
         caption, rows = replace(robot.caption, format=values["prompt_format"]), values["history_length"]
         values["robot"] = replace(robot, domain=values["domain_name"], caption=caption, state_rows=rows, settings={})
-    return PolicySettings(**values)
+    return Cosmos3Settings(**values)
 
 
 def _interval(value: Any) -> tuple[float, float] | None:

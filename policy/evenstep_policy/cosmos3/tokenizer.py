@@ -7,9 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from evenstep_policy.checkpoint import Checkpoint
-from evenstep_policy.cosmos3.settings import MAX_PROMPT_TOKENS
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
 from evenstep_policy.errors import CheckpointError, InvalidInput
+from evenstep_policy.settings import MAX_PROMPT_TOKENS
 
 Tokens = tuple[int, ...]
 
@@ -26,7 +26,7 @@ class Tokenizer(Protocol):
     def encode(self, caption: str, system: str | None = None) -> Tokens: ...
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+def load_tokenizer(checkpoint: Cosmos3Checkpoint) -> Tokenizer:
     if checkpoint.folder is None:
         return HashingTokenizer(checkpoint.config.vocab_size)
     folder = checkpoint.part("text_tokenizer")

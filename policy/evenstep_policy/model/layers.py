@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from evenstep_policy.checkpoint.weights import Weights
-from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
 from evenstep_policy.model.weight_pool import WeightPool
 
 # Added to the logits of hidden keys. Finite in float16, so that no kernel meets infinity minus infinity.
@@ -22,6 +21,15 @@ _FLOAT16_ROOM = 256.0  # leaves a factor of 256 for the sum in the next layer
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 # (its path in the layer, source, *names of its weights) -> a linear layer
 LinearMaker = Callable[..., nn.Module]
+
+
+class TowerConfig:
+    """The dimensions that these layers read. A family's config derives from it."""
+
+    hidden_act: str
+    num_hidden_layers: int
+    head_dim: int
+    rms_norm_eps: float
 
 
 def grouped_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
@@ -111,7 +119,7 @@ class Linear(Module):
 class RMSNorm(Module):
     """Computes and returns float32."""
 
-    def __init__(self, source: Source, name: str, config: ModelConfig, scale: float = 1.0) -> None:
+    def __init__(self, source: Source, name: str, config: TowerConfig, scale: float = 1.0) -> None:
         super().__init__()
         self.eps = config.rms_norm_eps
         self.hold(weight=source.float32().get(f"{name}.weight") * scale)
@@ -125,7 +133,7 @@ def plain_linear(role: str, source: Source, *names: str) -> nn.Module:
 
 
 class MLP(Module):
-    def __init__(self, source: Source, config: ModelConfig, linear: LinearMaker = plain_linear) -> None:
+    def __init__(self, source: Source, config: TowerConfig, linear: LinearMaker = plain_linear) -> None:
         super().__init__()
         self.gated = config.hidden_act == "silu"
         self.up = linear("mlp.up", source, *(["gate_proj"] if self.gated else []), "up_proj")
@@ -149,7 +157,7 @@ class MLP(Module):
         return inner * inner if inner.requires_grad else inner.mul_(inner)
 
 
-def split_heads(x: Tensor, config: ModelConfig, *counts: int) -> list[Tensor]:
+def split_heads(x: Tensor, config: TowerConfig, *counts: int) -> list[Tensor]:
     """[B, N, sum(counts) * d] -> [B, count, N, d] for each count."""
     return list(x.unflatten(-1, (-1, config.head_dim)).transpose(1, 2).split(list(counts), 1))
 

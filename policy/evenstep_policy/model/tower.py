@@ -1,12 +1,12 @@
-"""The skeleton that both towers share."""
+"""The skeleton that towers share."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
-from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
 from evenstep_policy.graphs import Tensors
-from evenstep_policy.model.layers import Module, Source
+from evenstep_policy.model.layers import Module, Source, TowerConfig
 
 State = dict[str, Any]
 
@@ -18,7 +18,7 @@ class Tower(Module):
     runs a model which does not fit in memory.
     """
 
-    def __init__(self, source: Source, config: ModelConfig, resident: bool) -> None:
+    def __init__(self, source: Source, config: TowerConfig, resident: bool) -> None:
         super().__init__()
         self.source, self.config = source, config
         self.layers = nn.ModuleList(self.make_layer(index) for index in range(config.num_hidden_layers * resident))
@@ -35,8 +35,8 @@ class Tower(Module):
     def leave(self, state: State) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def forward(self, feed: Tensors) -> dict[str, Tensor]:
+    def forward(self, feed: Tensors, layers: Iterable[nn.Module] | None = None) -> dict[str, Tensor]:
         state = self.enter(feed)
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate(self.layers if layers is None else layers):
             self.advance(state, index, layer)
         return self.leave(state)

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.base import WHOLE_STATE, Array, Column, RobotSpec
 from evenstep_policy.robots.tiling import resized, tile
+from evenstep_policy.settings import PolicySettings
 
 TILED, COMMITTED = "observation/image", "committed_actions"
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.adapter import COMMITTED, TILED, RobotAdapter
 from evenstep_policy.robots.base import WHOLE_STATE, Array
 from evenstep_policy.robots.built_in import BUILT_IN, DROID_DOMAINS
 from evenstep_policy.robots.poses import pose_matrices, pose_rows, row_poses
+from evenstep_policy.settings import PolicySettings
 
 _LARGEST_ACTION = 10  # radians or metres; more is a wrong unit
 # name: (width, lowest, highest, what is needed). The bounds catch a wrong unit, not a bad pose.
@@ -29,7 +29,7 @@ class DroidAdapter(RobotAdapter):
 
     def __init__(self, settings: PolicySettings) -> None:
         super().__init__(settings.spec, settings)
-        if (domain := settings.domain_name) not in DROID_DOMAINS:
+        if (domain := self.spec.domain) not in DROID_DOMAINS:
             self.warnings = (
                 f"the domain {domain} has no robot description, so cameras, state and actions follow DROID's "
                 f"conventions and may be wrong for this robot; pass --robot {domain if domain in BUILT_IN else 'FILE'}",

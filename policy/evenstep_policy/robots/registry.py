@@ -1,8 +1,8 @@
 """Finds the adapter for a policy's settings. Nothing outside this package names a robot."""
 
-from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.robots.adapter import RobotAdapter
 from evenstep_policy.robots.droid import DroidAdapter, DroidPoseAdapter
+from evenstep_policy.settings import PolicySettings
 
 
 def robot_for(settings: PolicySettings) -> RobotAdapter:

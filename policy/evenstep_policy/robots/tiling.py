@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch.nn.functional as F
 
-from evenstep_policy.cosmos3.canvas import as_batch, as_image, resize, resize_smoothly
+from evenstep_policy.images import as_batch, as_image, resize, resize_smoothly
 from evenstep_policy.robots.base import Array, Cameras, Size
 
 

@@ -4,9 +4,9 @@ from itertools import combinations
 
 import numpy as np
 
-from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.base import Array, Cameras
+from evenstep_policy.settings import PolicySettings
 
 WARNING_KINDS = ("blank_camera", "identical_cameras", "stacked_observations")
 

@@ -12,18 +12,17 @@ from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
 
 from evenstep_engines.startup.policy import LoadedPolicy
-from evenstep_policy.checkpoint import Checkpoint
-from evenstep_policy.cosmos3.checkpoint import names, schema
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint, as_cosmos3, names, schema
 from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT
-from evenstep_policy.cosmos3.policy import Job, Policy
-from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.policy import Cosmos3Job, Cosmos3Policy
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_service.bench.timing import SEED, Result, ratio, summary
 from evenstep_service.bench.workload import Workload
@@ -57,7 +56,7 @@ class _LeRobot:
         return self.hear()
 
 
-def check_settings(settings: PolicySettings) -> None:
+def check_settings(settings: Cosmos3Settings) -> None:
     if settings.history_length != settings.use_state:
         raise SettingsError("--against lerobot: LeRobot takes no history; need --history-length 1, or 0 without state")
 
@@ -97,18 +96,18 @@ def against_lerobot(loaded: LoadedPolicy, workload: Workload, repeats: int, pyth
 
 
 @contextmanager
-def _started(python: Path, loaded: LoadedPolicy, job: Job) -> Iterator[tuple[_LeRobot, Result]]:
+def _started(python: Path, loaded: LoadedPolicy, job: Cosmos3Job) -> Iterator[tuple[_LeRobot, Result]]:
     with TemporaryDirectory(prefix="evenstep-lerobot-") as name:
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(_description(loaded)))
-        save_file(_inputs(loaded.policy, job), folder / "inputs.safetensors")
+        save_file(_inputs(cast(Cosmos3Policy, loaded.policy), job), folder / "inputs.safetensors")
         # -P, or this package's modules would hide the libraries that have their names.
         command = [str(python), "-P", str(Path(__file__).with_name("lerobot_process.py")), name]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         try:
             lerobot = _LeRobot(process)
             hello = lerobot.hear()
-            lerobot.tell(_write_weights(loaded.checkpoint, hello.pop("keys"), folder))
+            lerobot.tell(_write_weights(as_cosmos3(loaded.checkpoint, "bench"), hello.pop("keys"), folder))
             yield lerobot, hello
         finally:
             process.kill()
@@ -118,13 +117,13 @@ def _started(python: Path, loaded: LoadedPolicy, job: Job) -> Iterator[tuple[_Le
 
 def _description(loaded: LoadedPolicy) -> Result:
     """In the words of LeRobot's configuration."""
-    policy = loaded.policy
+    policy = cast(Cosmos3Policy, loaded.policy)
     config, settings = policy.config, policy.settings
     rope = {"rope_type": "default", "rope_theta": config.rope_theta, "mrope_section": config.mrope_section}
     return {
-        "family": config.family,
+        "family": config.model_name,
         "text": {name: getattr(config, name) for name in _TEXT_FIELDS} | {"rope_parameters": rope},
-        "vae": asdict(loaded.checkpoint.vae_config),
+        "vae": asdict(as_cosmos3(loaded.checkpoint, "bench").vae_config),
         "width": policy.robot.row_width,
         "dtype": str(loaded.graphs.dtype).removeprefix("torch."),
         "device": loaded.graphs.device.type,
@@ -149,7 +148,7 @@ def _description(loaded: LoadedPolicy) -> Result:
     }
 
 
-def _inputs(policy: Policy, job: Job) -> dict[str, torch.Tensor]:
+def _inputs(policy: Cosmos3Policy, job: Cosmos3Job) -> dict[str, torch.Tensor]:
     """What LeRobot's processors would hand its model, and our noise."""
     settings = policy.settings
     grid = (settings.action_chunk_size // FRAMES_PER_LATENT + 1, *policy.canvas.latent_size)
@@ -167,7 +166,7 @@ def _inputs(policy: Policy, job: Job) -> dict[str, torch.Tensor]:
     return {name: tensor[None].contiguous() for name, tensor in inputs.items()}
 
 
-def _write_weights(checkpoint: Checkpoint, keys: list[str], folder: Path) -> list[str]:
+def _write_weights(checkpoint: Cosmos3Checkpoint, keys: list[str], folder: Path) -> list[str]:
     """Those of LeRobot's `keys` that a policy reads, a file for each so that no process holds them twice."""
     written = []
     for weights, wanted, rename in (

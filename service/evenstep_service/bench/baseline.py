@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tokenizers
@@ -21,10 +21,10 @@ from transformers import PreTrainedTokenizerFast
 
 from evenstep_engines.costs import Clock
 from evenstep_engines.startup.policy import LoadedPolicy
-from evenstep_policy.checkpoint import Checkpoint
-from evenstep_policy.cosmos3.checkpoint import schema
+from evenstep_policy.checkpoint.weights import Shapes
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint, schema
 from evenstep_policy.cosmos3.layout import media_time
-from evenstep_policy.cosmos3.policy import Policy
+from evenstep_policy.cosmos3.policy import Cosmos3Policy
 from evenstep_policy.cosmos3.sampler import UniPC
 from evenstep_policy.observation import Observation
 from evenstep_service.bench.timing import SEED, Result, alternate, first_calls, ratio
@@ -44,7 +44,7 @@ class DiffusersBaseline(Cosmos3OmniPipeline):
     These overrides hand it ours. Its encoder, transformer, scheduler and loop are untouched.
     """
 
-    def pose(self, policy: Policy, observation: Observation, seed: int) -> None:
+    def pose(self, policy: Cosmos3Policy, observation: Observation, seed: int) -> None:
         """Sets the request that `request` answers."""
         job, settings = policy.prepare(observation, seed), policy.settings
         assert job.canvas is not None
@@ -126,7 +126,9 @@ class DiffusersBaseline(Cosmos3OmniPipeline):
         return {}
 
 
-def _load_baseline(checkpoint: Checkpoint, shift: float, dtype: torch.dtype, device: torch.device) -> DiffusersBaseline:
+def _load_baseline(
+    checkpoint: Cosmos3Checkpoint, shift: float, dtype: torch.dtype, device: torch.device
+) -> DiffusersBaseline:
     """Without the language head and the video decoder, which a policy never runs."""
     config = asdict(checkpoint.config)
     config |= {"rope_axes_dim": config.pop("mrope_section"), "patch_latent_dim": checkpoint.config.token_width("video")}
@@ -136,7 +138,7 @@ def _load_baseline(checkpoint: Checkpoint, shift: float, dtype: torch.dtype, dev
     transformer.lm_head = vae.post_quant_conv = None
     vae.decoder = torch.nn.Identity()
 
-    def read(weights: Any, names: schema.Shapes) -> dict[str, torch.Tensor]:
+    def read(weights: Any, names: Shapes) -> dict[str, torch.Tensor]:
         return {
             name: weights.read(name).to(device, torch.float32 if "time_embedder" in name else dtype) for name in names
         }
@@ -160,8 +162,8 @@ def against_diffusers(loaded: LoadedPolicy, workload: Workload, repeats: int, wh
     """`speedup` is their median over ours. `difference` is the relative L2 distance between the two answers."""
     graphs, clock = loaded.graphs, Clock(loaded.graphs.device)
     observation = replace(workload.observations[0], committed_actions=None)  # diffusers has no such thing
-    baseline = _load_baseline(loaded.checkpoint, workload.settings.shift, graphs.dtype, graphs.device)
-    baseline.pose(loaded.policy, observation, SEED)
+    baseline = _load_baseline(workload.checkpoint, workload.settings.shift, graphs.dtype, graphs.device)
+    baseline.pose(cast(Cosmos3Policy, loaded.policy), observation, SEED)
     calls, their_pass = first_calls(loaded, observation), baseline.first_pass()
     encode, denoise, noisy = calls["encode"], calls["denoise"], slice(workload.settings.history_length, None)
 
@@ -195,7 +197,7 @@ def _requests(
         policy.infer(observation, next(seeds))
 
     def new_prompt() -> None:
-        policy.cache.clear()
+        cast(Cosmos3Policy, policy).cache.clear()
         known_prompt()
 
     contenders = {

@@ -16,7 +16,8 @@ from evenstep_engines.costs import Clock
 from evenstep_engines.startup.policy import LoadedPolicy
 from evenstep_policy.cosmos3.checkpoint import schema
 from evenstep_policy.cosmos3.checkpoint.config import LATENT_SCALE, ModelConfig, VaeConfig
-from evenstep_policy.graphs import Geometry
+from evenstep_policy.cosmos3.graphs import Geometry
+from evenstep_policy.cosmos3.policy import policy_geometry
 from evenstep_service.bench.timing import Result, alternate, first_calls, ratio
 from evenstep_service.bench.workload import Workload
 
@@ -76,8 +77,8 @@ def _flops(products: list[Product]) -> int:
 
 
 def floor(loaded: LoadedPolicy, workload: Workload, repeats: int) -> Result:
-    graphs, config, clock = loaded.graphs, loaded.checkpoint.config, Clock(loaded.graphs.device)
-    geometry, text = graphs.specs["denoise"].geometry, workload.tokens(workload.task)
+    graphs, config, clock = loaded.graphs, workload.checkpoint.config, Clock(loaded.graphs.device)
+    geometry, text = policy_geometry(config, workload.settings), workload.tokens(workload.task)
     tokens = sum(count for _, count in geometry.tokens)
     random = partial(torch.randn, dtype=graphs.dtype, device=graphs.device)
 

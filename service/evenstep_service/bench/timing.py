@@ -10,9 +10,9 @@ import numpy as np
 from evenstep_engines.costs import Clock
 from evenstep_engines.observer import Observer
 from evenstep_engines.startup.policy import LoadedPolicy
-from evenstep_policy.cosmos3.settings import Sampling
 from evenstep_policy.graphs import Shape, Tensors
 from evenstep_policy.observation import Observation
+from evenstep_policy.settings import Sampling
 
 SEED = 0
 

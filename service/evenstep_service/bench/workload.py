@@ -18,15 +18,15 @@ from evenstep_client.protocol.messages import (
     image_key,
     state_key,
 )
-from evenstep_engines.build_spec import chosen_settings
-from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.cosmos3.captions import robot_caption
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint, as_cosmos3
 from evenstep_policy.cosmos3.policy import policy_canvas
-from evenstep_policy.cosmos3.settings import MAX_PROMPT_TOKENS, PolicySettings
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.cosmos3.tokenizer import Tokenizer, load_tokenizer
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.registry import robot_for
+from evenstep_policy.settings import MAX_PROMPT_TOKENS
 from evenstep_service.config.source import PolicySource
 from evenstep_service.storage.observations import read_calibration
 
@@ -45,8 +45,8 @@ _KEYS = IMAGE_KEYS | {
 
 @dataclass(frozen=True)
 class Workload:
-    checkpoint: Checkpoint
-    settings: PolicySettings
+    checkpoint: Cosmos3Checkpoint
+    settings: Cosmos3Settings
     tokenizer: Tokenizer
     observations: Sequence[Observation]
 
@@ -97,8 +97,8 @@ class Workload:
 
 
 def open_workload(source: PolicySource, observations: Path | None) -> Workload:
-    checkpoint = source.open()
-    settings = chosen_settings(checkpoint, source.settings)
+    checkpoint = as_cosmos3(source.open(), "bench")
+    settings = checkpoint.resolve_settings(source.settings)
     opened = replace(source, checkpoint=checkpoint)
     chosen = [_made_up(settings)] if observations is None else _read(observations, opened)
     return Workload(checkpoint, settings, load_tokenizer(checkpoint), chosen)
@@ -111,7 +111,7 @@ def _read(path: Path, source: PolicySource) -> list[Observation]:
         raise SettingsError(f"--observations: {str(error).removeprefix('calibration: ')}") from None
 
 
-def _made_up(settings: PolicySettings) -> Observation:
+def _made_up(settings: Cosmos3Settings) -> Observation:
     """A tiled image of noise at the policy's own size, and a robot at rest."""
     image = np.random.default_rng(0).integers(0, 256, (settings.image_height, settings.image_width, 3), np.uint8)
     return Observation(_TASK, image, state=robot_for(settings).resting_state())

@@ -4,7 +4,7 @@ import itertools
 import json
 import signal
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from functools import partial
@@ -107,7 +107,11 @@ def _check_robot(source: PolicySource) -> None:
     from evenstep_policy.robots.choice import choose_robot
     from evenstep_sim import DEMO_CHECKPOINT
 
-    stored = {} if source.checkpoint == str(DEMO_CHECKPOINT) else source.open().stored_settings  # opening imports torch
+    stored: Mapping[str, Any] = {}
+    if source.checkpoint != str(DEMO_CHECKPOINT):
+        from evenstep_policy.cosmos3.checkpoint import as_cosmos3  # imports torch
+
+        stored = as_cosmos3(source.open(), "the demo").stored_settings
     if robot := choose_robot(stored, source.settings):
         need = "try it with `evenstep infer`, or leave out --robot and --checkpoint"
         raise SettingsError(f"the demo simulates DROID's Panda alone, and this policy drives {robot.name}; {need}")

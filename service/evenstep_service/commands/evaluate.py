@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from evenstep_policy.cosmos3.settings import MAX_SEED
 from evenstep_policy.errors import SettingsError
+from evenstep_policy.settings import MAX_SEED
 from evenstep_service.commands._outputs import check_writable
 from evenstep_service.commands.infer import request_settings, server_token
 from evenstep_service.config.flags import PRESETS, PolicyFlags, with_policy_flags

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from evenstep_policy.cosmos3.settings import MAX_SEED, Sampling
 from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_policy.robots.base import Column
+from evenstep_policy.settings import MAX_SEED, Sampling
 from evenstep_service.commands._outputs import check_writable
 from evenstep_service.config.access import Access
 from evenstep_service.config.flags import NUMBER_LIST, PolicyFlags, flag_name, parse_numbers, with_policy_flags

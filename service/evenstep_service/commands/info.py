@@ -46,14 +46,13 @@ def info(
 
 
 def _of_checkpoint(source: PolicySource, limits: str | None) -> Any:
-    from evenstep_engines.build_spec import chosen_settings, warnings_about
     from evenstep_policy.checkpoint import outline_checkpoint
     from evenstep_service.runtime.robot_limits import LimitChoice
 
     choice = LimitChoice(ServingOptions(limits=limits))
     checkpoint, _ = outline_checkpoint(str(source.checkpoint), source.revision, source.base)
-    settings = chosen_settings(checkpoint, source.settings)
-    for warning in warnings_about(checkpoint, source.settings):
+    settings = checkpoint.resolve_settings(source.settings)
+    for warning in checkpoint.warnings(source.settings):
         typer.echo(f"warning: {one_line(warning)}", err=True)
     return settings.description(choice.apply(settings.spec, settings))
 

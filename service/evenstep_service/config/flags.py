@@ -1,4 +1,4 @@
-"""The flags that choose a policy, derived from `PolicySettings` and `EngineOptions` so that each is defined once."""
+"""The flags that choose a policy, derived from `Cosmos3Settings` and `EngineOptions` so that each is defined once."""
 
 import inspect
 import re
@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 import typer
 
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.robots.choice import RobotFlags
 from evenstep_service.config.config_file import DEMO as DEMO
@@ -35,7 +35,7 @@ _HELP_TITLES = {
     "WorldOptions": "World model",
     "RobotFlags": "Robot",
     "EngineOptions": "Engines",
-    "PolicySettings": "Policy settings",
+    "Cosmos3Settings": "Policy settings",
 }
 
 
@@ -108,7 +108,7 @@ def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     def run(context: Any, checkpoint: str | None, revision: str | None, preset: str | None, **values: Any) -> None:
         del values["config"]  # `Command` has read it
-        settings, options = _take(RobotFlags, values) | _take(PolicySettings, values), _take(EngineOptions, values)
+        settings, options = _take(RobotFlags, values) | _take(Cosmos3Settings, values), _take(EngineOptions, values)
         names = ("checkpoint", "revision", "base_checkpoint", "preset", *options, *settings, *{"limits"} & {*values})
         typed = tuple(name for name in names if context.get_parameter_source(name).name == "COMMANDLINE")
         if preset is not None:
@@ -120,7 +120,7 @@ def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
         policy = PolicyFlags(checkpoint, revision, settings, EngineOptions(**options), typed, base, changed_keys)
         command(policy=policy, **grouped, **values)
 
-    owners = (*groups.values(), RobotFlags, EngineOptions, PolicySettings)
+    owners = (*groups.values(), RobotFlags, EngineOptions, Cosmos3Settings)
     parameters = [
         inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
         _parameter("config", str, "A TOML file of flags. Flags beat variables, which beat the file.", metavar="FILE"),
@@ -146,7 +146,7 @@ def _field_parameter(owner: type, field: Field[Any]) -> inspect.Parameter:
     kind, _ = _field_type(owner, field.name)
     description, title = field.metadata["help"], _HELP_TITLES.get(owner.__name__)
     # A policy setting's default depends on the checkpoint, so showing the dataclass's would mislead.
-    if owner is not PolicySettings and field.default not in (MISSING, None):
+    if owner is not Cosmos3Settings and field.default not in (MISSING, None):
         description += f" Default: {field.default}."
     if get_origin(kind) is tuple:
         return _parameter(field.name, str, description, title, metavar=NUMBER_LIST)

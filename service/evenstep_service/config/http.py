@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from evenstep_policy.cosmos3.settings import PolicySettings, resolution_for, resolve_settings
+from evenstep_policy.cosmos3.settings import Cosmos3Settings, resolution_for, resolve_settings
 from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
 from evenstep_policy.json_files import read_json
 from evenstep_policy.robots.base import WHOLE_STATE, Cameras, Caption, Column, RobotSpec
@@ -71,14 +71,17 @@ class HttpSettings:
     """With a robot, its description decides. Without, each request does, and the other ports stay DROID's."""
 
     def __init__(self, checkpoint: "Checkpoint", overrides: Mapping[str, Any]) -> None:
+        from evenstep_policy.cosmos3.checkpoint import as_cosmos3  # imports torch
+
+        checkpoint = as_cosmos3(checkpoint, "--http-port")
         if checkpoint.not_a_policy:
             raise SettingsError(f"--http-port needs a policy, and {checkpoint.not_a_policy}")
-        self._family, stored = checkpoint.config.family, checkpoint.stored_settings
+        self._model_name, stored = checkpoint.model_name, checkpoint.stored_settings
         self.has_robot = bool(overrides.get("robot") or stored.get("robot"))
         self.main_overrides = {
             name: value for name, value in overrides.items() if self.has_robot or name not in ROBOT_FLAGS
         }
-        self.main = self.common = resolve_settings(self._family, stored, self.main_overrides)
+        self.main = self.common = resolve_settings(self._model_name, stored, self.main_overrides)
         self.statistics_file: Path | None = overrides.get("action_stats_path")
         self._use_state: bool | None = self.main.history_length > 0
         self.checkpoint = checkpoint  # to load with `main_overrides`
@@ -96,7 +99,7 @@ class HttpSettings:
     def requires_state(self) -> bool:
         return bool(self._use_state)
 
-    def planned(self, options: HttpOptions) -> list[PolicySettings]:
+    def planned(self, options: HttpOptions) -> list[Cosmos3Settings]:
         try:
             return [self.of(self._settled(geometry)) for geometry in options.planned()]
         except (InvalidInput, SettingsError) as error:
@@ -113,7 +116,7 @@ class HttpSettings:
             _check_shape(geometry, self.main.robot)
         return self._settled(geometry)
 
-    def of(self, geometry: RequestGeometry) -> PolicySettings:
+    def of(self, geometry: RequestGeometry) -> Cosmos3Settings:
         common, size = self.common, (geometry.height, geometry.width)
         if common.robot is None:  # `--robot droid`, which has one image size and one wording
             return common
@@ -130,13 +133,13 @@ class HttpSettings:
         if not self.has_robot:
             changes |= {"use_state": geometry.has_state, "history_length": int(geometry.has_state)}
             changes |= {"domain_name": geometry.domain or common.domain_name}
-        return resolve_settings(self._family, {}, common.as_json() | changes)
+        return resolve_settings(self._model_name, {}, common.as_json() | changes)
 
     def _settled(self, geometry: RequestGeometry) -> RequestGeometry:
         has_state = geometry.has_state if self._use_state is None else self._use_state
         return geometry._replace(domain=None if self.has_robot else geometry.domain, has_state=has_state)
 
-    def _without_a_robot(self, stated: Mapping[str, Any]) -> PolicySettings:
+    def _without_a_robot(self, stated: Mapping[str, Any]) -> Cosmos3Settings:
         """NVIDIA's server falls back on plain captions and minmax, which is wrong for its own recipes."""
         if "prompt_format" not in stated:
             need = "pass --format-prompt-as-json True (as in NVIDIA's recipes) or False"
@@ -158,7 +161,9 @@ class HttpSettings:
             absolute=stated.get("absolute_actions"),
         )
         sampling = {name: stated.get(name, default) for name, default in _NVIDIA_DEFAULTS.items()}
-        return resolve_settings(self._family, {}, sampling | {"robot": robot, "prompt_format": stated["prompt_format"]})
+        return resolve_settings(
+            self._model_name, {}, sampling | {"robot": robot, "prompt_format": stated["prompt_format"]}
+        )
 
     def _normalization(self, stated: Mapping[str, Any]) -> Normalization:
         method, path = stated.get("action_normalization"), self.statistics_file

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from evenstep_policy.cosmos3.settings import MAX_SEED
 from evenstep_policy.cosmos3.world.task import Limits
 from evenstep_policy.errors import SettingsError
+from evenstep_policy.settings import MAX_SEED
 from evenstep_policy.values import setting
 
 if TYPE_CHECKING:

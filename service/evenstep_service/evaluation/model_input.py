@@ -6,9 +6,9 @@ from typing import Any
 
 from PIL import Image
 
-from evenstep_policy.cosmos3.policy import Policy
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import Observation
+from evenstep_policy.policy import Policy
 from evenstep_policy.robots.base import Array
 from evenstep_service.observability.terminal import one_line
 
@@ -21,9 +21,7 @@ class ModelInput:
 
     @classmethod
     def of(cls, policy: Policy, observation: Observation) -> "ModelInput":
-        job = policy.prepare(observation, seed=0)
-        assert job.canvas is not None
-        return cls(job.canvas, job.caption, policy.robot.clean_rows(observation))
+        return cls(*policy.shown(observation))
 
     def save(self, path: Path) -> None:
         try:

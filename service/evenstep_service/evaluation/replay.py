@@ -15,12 +15,12 @@ from evenstep_client.protocol.proto import ACTION_SPACE_NAMES, request_from_prot
 from evenstep_client.v1.recording_pb2 import RecordedPolicy, RecordedRequest
 from evenstep_engines.cache.identity import weights_identity
 from evenstep_engines.observer import Observer
-from evenstep_policy.cosmos3.settings import Sampling
 from evenstep_policy.errors import EvenstepError, NonFiniteOutput
 from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.base import Column, RobotSpec
 from evenstep_policy.robots.choice import ROBOT_FLAGS
 from evenstep_policy.robots.description import parse_robot
+from evenstep_policy.settings import Sampling
 from evenstep_service.config.source import PolicySource
 from evenstep_service.errors import ServingError
 from evenstep_service.messages import observation_of
@@ -127,9 +127,9 @@ def entries(recordings: Sequence[Recording], fingerprint: str | None) -> Iterato
 
 def _weights_with_a_robot(checkpoint: "Checkpoint", source: PolicySource) -> str | None:
     """The weights' part of the execution identity, if the checkpoint describes its robot."""
-    if "robot" not in checkpoint.stored_settings:
+    if not checkpoint.describes_its_robot:
         return None
-    return weights_identity(checkpoint.transformer, checkpoint.config, source.options.cache_folder)
+    return weights_identity(*checkpoint.weights_of("denoise"), source.options.cache_folder)
 
 
 def _as_recorded(source: PolicySource, policy: RecordedPolicy, own_weights: str | None) -> PolicySource:

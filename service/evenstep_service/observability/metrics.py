@@ -13,8 +13,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 from evenstep_client.protocol.proto import LIMIT_KINDS
 from evenstep_engines.observer import FALLBACK_REASONS, REBUILD_REASONS, Observer
 from evenstep_engines.options import BACKENDS
-from evenstep_policy.cosmos3.settings import MAX_PROMPT_TOKENS
 from evenstep_policy.robots.warnings import WARNING_KINDS
+from evenstep_policy.settings import MAX_PROMPT_TOKENS
 from evenstep_service.errors import CODES
 
 if TYPE_CHECKING:
@@ -159,9 +159,9 @@ class Metrics:
     def describe_policy(self, loaded: "LoadedPolicy") -> None:
         runs_on = {"backend": loaded.backend, "precision": loaded.precision, "device": loaded.device_name}
         names = {"policy_id": loaded.policy_id, "fingerprint": loaded.fingerprint}
-        self._identity.info({**names, "family": loaded.checkpoint.config.family, **runs_on})
+        self._identity.info({**names, "family": loaded.checkpoint.model_name, **runs_on})
         self._chunk_seconds.set(loaded.policy.settings.chunk_seconds)
-        self._prompt_cache.set_function(lambda: loaded.policy.cache.nbytes)
+        self._prompt_cache.set_function(lambda: loaded.policy.cached_bytes)
         for graph in GRAPHS:
             verdict = loaded.verdicts.get(graph)  # the reference itself has none
             self._parity_error.labels(graph).set(verdict.worst.error if verdict else 0)

@@ -16,8 +16,8 @@ from evenstep_service.runtime.priority.robots import Connection
 if TYPE_CHECKING:
     from evenstep_engines.backends.base import Engine
     from evenstep_engines.backends.cuda import CallTimer
-    from evenstep_policy.cosmos3.policy import Job, Policy
     from evenstep_policy.graphs import Shape
+    from evenstep_policy.policy import Job, Policy
 
 _RECENT_CALLS = 5
 _TRUST_AFTER_REFUSAL = 0.8

@@ -61,7 +61,7 @@ class HttpPolicies:
         size = f"{geometry.width}x{geometry.height}{'+state' * geometry.has_state}"
         try:
             settings = self.settings.of(geometry)
-            if settings.domain_id >= (domains := self._main.checkpoint.config.num_embodiment_domains):
+            if settings.domain_id >= (domains := self.settings.checkpoint.config.num_embodiment_domains):
                 raise InvalidInput("domain_name", f"got {geometry.domain!r}, and the checkpoint has {domains} domains")
             loaded, runner = self.geometries.make(settings)
         except SettingsError as error:

@@ -92,7 +92,6 @@ class Loader:
         logger.info("action limits %r, on_limit %s", limits, options.on_limit)
 
     def _load_successor(self, old: ServedModel) -> Loaded:
-        from evenstep_engines.build_spec import chosen_settings
 
         source, running = self._source, _running(old)
         checkpoint = source.open()
@@ -103,9 +102,9 @@ class Loader:
             if before.requires_state != after.requires_state:
                 raise SettingsError("use_state would change under running robots; restart")
         elif old.loaded is not None:
-            check_same_robot(old.loaded.policy.settings, chosen_settings(checkpoint, source.settings))
+            check_same_robot(old.loaded.policy.settings, checkpoint.resolve_settings(source.settings))
         # Under `auto`, a failing engine or a full GPU would otherwise put something slower in place of a sound policy.
-        offloaded = running.graphs.specs["prefill"].offloaded
+        offloaded = any(spec.offloaded for spec in running.graphs.specs.values())
         options = replace(source.options, backend=running.backend, offload_text=offloaded)
         return self._load(replace(source, checkpoint=checkpoint, options=options), StartupProgress())
 
@@ -136,11 +135,10 @@ class Loader:
     ) -> tuple["LoadedPolicy | None", "LoadedWorld | None"]:
         if not self._world.world_model:
             return self._load_policy(source, observer), None
-        from evenstep_engines.build_spec import why_no_policy
         from evenstep_engines.cosmos3.world.loading import load_world
 
         geometries, checkpoint = self._world.planned(), source.open()
-        if cause := why_no_policy(checkpoint, source.settings):
+        if cause := checkpoint.why_no_policy(source.settings):
             logger.info("serving only the world model, because %s", cause)
         policy = None if cause else self._load_policy(replace(source, checkpoint=checkpoint), observer)
         with ExitStack() as on_failure:
@@ -158,7 +156,7 @@ class Loader:
                 check_rollout(loaded.policy)
             except InputError as error:
                 raise SettingsError(f"--decode-video: {error.problem}") from None
-            loaded.codecs.load_vae()
+            loaded.policy.load_video_decoder()
         return loaded
 
     def _on_device(self, work: Callable[[], T]) -> T:
@@ -203,7 +201,7 @@ def load_source(
     logger.info(
         "loaded %r (%s): %s, %s, on %s; policy_id %s, fingerprint %s",
         loaded.checkpoint.origin,
-        loaded.checkpoint.config.family,
+        loaded.checkpoint.model_name,
         loaded.backend,
         loaded.precision,
         loaded.device_name,

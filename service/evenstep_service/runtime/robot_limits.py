@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.robots.base import Column, JointLimits, RobotSpec, Values
 from evenstep_policy.robots.description import describe_columns, describe_robot, parse_robot
 from evenstep_policy.robots.overlay import flattened, lay_over, nested
+from evenstep_policy.settings import PolicySettings
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.runtime.action_limits import why_not
 from evenstep_service.storage.robot_file import load_limits

@@ -3,9 +3,9 @@
 import asyncio
 import math
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, InputError
@@ -16,15 +16,13 @@ from evenstep_service.runtime.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from evenstep_engines.startup.policy import LoadedPolicy
-    from evenstep_policy.cosmos3.policy import Policy
+    from evenstep_policy.policy import Policy
 
 _MAX_VIDEO_BYTES = MAX_MESSAGE_BYTES - 2**20  # the rest is for the actions
 
 
 def check_rollout(policy: "Policy") -> None:
-    policy.require_video()
-    size = 3 * policy.canvas.content_height * policy.canvas.content_width * (policy.settings.action_chunk_size + 1)
-    if size > _MAX_VIDEO_BYTES:
+    if (size := policy.video_bytes()) > _MAX_VIDEO_BYTES:
         raise InputError("return_video", f"this policy's video has {size} bytes, and a reply holds {_MAX_VIDEO_BYTES}")
 
 
@@ -36,13 +34,7 @@ class Rollouts:
     async def decode(self, loaded: "LoadedPolicy", work: ScheduledRequest) -> NDArray[Any]:
         """Of a request whose actions are finished."""
         turns, started = DeviceTurns(self._scheduler, work.engine), time.monotonic()
-
-        def decode() -> NDArray[Any]:
-            latents = turns.take(lambda: loaded.policy.predicted_latents(work.job))
-            pieces = loaded.codecs.decode_pieces(latents, turns.take)
-            # Truncated, as on NVIDIA's server.
-            return np.concatenate([((pixels + 1) * 127.5).byte().contiguous().numpy() for pixels in pieces])
-
+        decode = partial(loaded.policy.predicted_video, work.job, turns.take)
         try:
             async with asyncio.timeout(None if work.deadline == math.inf else work.deadline - started), self._decoding:
                 return await in_thread(decode, turns.stop)

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 
 from evenstep_client.protocol.labels import Labels
 from evenstep_client.protocol.messages import InputError, Reply, Request
-from evenstep_policy.cosmos3.settings import Sampling
 from evenstep_policy.errors import NonFiniteOutput
 from evenstep_policy.robots.warnings import observation_warnings
+from evenstep_policy.settings import Sampling
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.errors import ServingError, describe, out_of_time, shutting_down
 from evenstep_service.messages import observation_of, reply_columns

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.robots.normalization import Normalization
+from evenstep_policy.settings import PolicySettings
 
 # Robots read these once, and would misread the new policy's actions if they changed.
 _FIXED_WHILE_SERVING = (

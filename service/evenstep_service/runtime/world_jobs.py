@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
@@ -28,8 +28,9 @@ from evenstep_service.runtime.service import InferenceService
 if TYPE_CHECKING:
     from evenstep_engines.cosmos3.world.loading import LoadedWorld
     from evenstep_engines.startup.policy import LoadedPolicy
-    from evenstep_policy.cosmos3.world.model import Turn
+    from evenstep_policy.cosmos3.policy import Cosmos3Policy
     from evenstep_policy.cosmos3.world.run import Progress
+    from evenstep_policy.policy import Turn
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +111,10 @@ class WorldJob:
         seconds = min((each / shape.rows for shape, each in timings.items() if shape.graph == "denoise"), default=0.0)
         layouts = self._order.geometry.token_counts(self._model.sound)
         tokens = max(sum(count for _, count in layout) for layout in layouts)
-        return seconds * max(1.0, tokens / sum(count for _, count in loaded.policy.layout.tokens)) ** 2
+        return (
+            seconds
+            * max(1.0, tokens / sum(count for _, count in cast("Cosmos3Policy", loaded.policy).layout.tokens)) ** 2
+        )
 
     def segments(self, request_id: str, turn: "Turn", progress: "Progress") -> Generator[Generation, None, None]:
         self._check_texts()

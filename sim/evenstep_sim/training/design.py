@@ -35,4 +35,4 @@ STORED_SETTINGS: dict[str, Any] = {
     "guidance": 3.0,
     "guidance_interval": [960, 1001],
 }
-SETTINGS = resolve_settings(MODEL.family, STORED_SETTINGS, {})
+SETTINGS = resolve_settings(MODEL.model_name, STORED_SETTINGS, {})

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from evenstep_engines.backends import get_backend
-from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE, LOG_FILE
-from evenstep_engines.plan import Plan
+from evenstep_engines.cosmos3.graphs import graph_spec
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_policy.checkpoint import open_checkpoint
-from evenstep_policy.graphs import Geometry
+from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.model.layers import MLP, Source
 from tests.support.cases import TINY_EDGE, TINY_NANO, relative_error
 
@@ -37,9 +37,9 @@ def test_products_beyond_float16_stay_accurate_and_spare_quiet_tokens(path):
 @pytest.mark.system
 @pytest.mark.usefixtures("tensorrt_rtx")
 def test_tensorrt_builds_it_with_fused_attention(tmp_path):
-    checkpoint, plan = open_checkpoint(TINY_EDGE), Plan(buckets=(32,), max_rows=1, batched_up_to=32)
+    checkpoint, plan = open_checkpoint(TINY_EDGE), Cosmos3Plan(buckets=(32,), max_rows=1, batched_up_to=32)
     geometry = Geometry(96, 128, (("video", 24), ("action", 9)))
-    get_backend("tensorrt").build(GraphSpec("denoise", checkpoint, geometry, plan, "fp16"), tmp_path)
+    get_backend("tensorrt").build(graph_spec("denoise", checkpoint, geometry, plan, "fp16"), tmp_path)
     log = (tmp_path / LOG_FILE).read_text()
     assert (tmp_path / ENGINE_FILE).stat().st_size > 10_000
     assert "Name: values, IOMode: Input, DataType: Half" in log

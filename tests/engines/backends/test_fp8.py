@@ -10,15 +10,16 @@ import pytest
 import torch
 
 from evenstep_engines.backends import cuda, get_backend
-from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.onnx_export import MODEL_FILE
 from evenstep_engines.backends.tensorrt.bindings import TensorRTError
 from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE, LOG_FILE
+from evenstep_engines.cosmos3.graphs import graph_spec
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.plan import Plan
 from evenstep_engines.startup.policy import build_engines, load_policy
 from evenstep_policy.checkpoint import open_checkpoint
-from evenstep_policy.graphs import Geometry
+from evenstep_policy.cosmos3.graphs import Geometry
+from evenstep_policy.cosmos3.model.quantised import ROLES, layer_paths
 from evenstep_policy.model import fp8
 from evenstep_policy.model.layers import Source
 from tests.support.cases import TINY_EDGE, case, relative_error
@@ -43,9 +44,11 @@ def seeded(*shape):
 @pytest.fixture(scope="module")
 def spec():
     checkpoint = open_checkpoint(TINY_EDGE)
-    paths = fp8.layer_paths(checkpoint.config.num_hidden_layers)
+    paths = layer_paths(checkpoint.config.num_hidden_layers)
     scales = {path: 2.0 ** -(index % 5) for index, path in enumerate(paths)}
-    return GraphSpec("denoise", checkpoint, GEOMETRY, Plan(buckets=(32,), max_rows=1, batched_up_to=32), "bf16", scales)
+    return graph_spec(
+        "denoise", checkpoint, GEOMETRY, Cosmos3Plan(buckets=(32,), max_rows=1, batched_up_to=32), "bf16", scales
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -76,7 +79,7 @@ def test_layers_made_one_at_a_time_have_their_own_scales(spec):
     tower = replace(spec, precision="fp32").module(resident=False)
     for index in range(spec.checkpoint.config.num_hidden_layers):
         made = tower.make_layer(index)
-        for role in fp8.ROLES:
+        for role in ROLES:
             assert made.get_submodule(role).input_scale == spec.scales[f"layers.{index}.{role}"]
 
 
@@ -99,7 +102,7 @@ def test_tensorrt_multiplies_in_fp8_and_still_fuses_attention(spec, tmp_path):
     assert (tmp_path / ENGINE_FILE).stat().st_size > 10_000
     assert len(re.findall(r"^Name: \w*mha\w*, LayerType", log, re.MULTILINE)) == passes
     both_in_fp8 = r"^Name: .*LayerType: gemm, Inputs: [^}]*Datatype: FP8.*Constants: [^}]*Datatype: FP8"
-    assert len(re.findall(both_in_fp8, log, re.MULTILINE)) == passes * len(fp8.ROLES)
+    assert len(re.findall(both_in_fp8, log, re.MULTILINE)) == passes * len(ROLES)
 
 
 @pytest.mark.slow
@@ -128,5 +131,5 @@ def test_onnx_runtime_runs_the_same_scales_and_passes_the_gate(engine_cache):
     graph = onnx.load(entry.path / MODEL_FILE).graph
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
     exported = [np.float32(constants[node.input[1]]) for node in graph.node if node.op_type == "QuantizeLinear"]
-    assert exported == [scales[path] for path in fp8.layer_paths(loaded.checkpoint.config.num_hidden_layers)]
+    assert exported == [scales[path] for path in layer_paths(loaded.checkpoint.config.num_hidden_layers)]
     assert Counter(node.op_type for node in graph.node)["DequantizeLinear"] == 2 * len(scales)

@@ -13,29 +13,29 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from evenstep_engines.backends import cuda, get_backend
-from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.onnx_export import export_onnx
 from evenstep_engines.backends.tensorrt.builder import LOG_FILE
-from evenstep_engines.build_spec import chosen_settings, largest_specs
+from evenstep_engines.cosmos3.family import Cosmos3Family
 from evenstep_engines.cosmos3.fp8_export import report_precision, with_precision_decided
+from evenstep_engines.cosmos3.graphs import graph_spec
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.memory import graph_weight_bytes
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity.compare import run_from_host
-from evenstep_engines.parity.probes import probe, unpadded
-from evenstep_engines.plan import Plan
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.checkpoint.weights import SINGLE_FILE
+from evenstep_policy.cosmos3.graphs import Geometry
+from evenstep_policy.cosmos3.model.quantised import ROLES, exported_scales
 from evenstep_policy.errors import CheckpointError
-from evenstep_policy.graphs import Geometry, Shape
-from evenstep_policy.model import fp8
+from evenstep_policy.graphs import Shape
 from tests.support.cases import ROOT, TINY_NANO, TOLERANCE, case, relative_error
 
 SAMPLE = ROOT / "tests/data/modelopt/transformer"
 TENSORS = load_file(SAMPLE / SINGLE_FILE)
 SMALL = {"resolution": "128x96", "image_height": 96, "image_width": 128}
 GEOMETRY = Geometry(96, 128, (("video", 24), ("action", 9)))
-PLAN = Plan(buckets=(32,), max_rows=1, batched_up_to=32)
+PLAN = Cosmos3Plan(buckets=(32,), max_rows=1, batched_up_to=32)
 SHAPE = Shape("denoise", 1, 32)
 KEY = "layers.1.self_attn.add_k_proj"
 
@@ -73,7 +73,7 @@ def export(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def spec(export):
-    return GraphSpec("denoise", export, GEOMETRY, PLAN, "fp32", fp8.exported_scales(export))
+    return graph_spec("denoise", export, GEOMETRY, PLAN, "fp32", exported_scales(export))
 
 
 class Separate(torch.nn.Module):
@@ -101,7 +101,7 @@ def distance_from_reference(spec, run):
         layer.out = Separate(attention, "to_add_out")
         layer.mlp.up, layer.mlp.down = Separate(mlp, "gate_proj", "up_proj"), Separate(mlp, "down_proj")
     types = {name: tensor.dtype for name, tensor in spec.inputs(SHAPE).items()}
-    feeds = [{name: x.to(types[name]) for name, x in unpadded(probe(spec, 32, draw)).items()} for draw in range(9)]
+    feeds = [{name: x.to(types[name]) for name, x in spec.unpadded(spec.probe(32, draw)).items()} for draw in range(9)]
     return median(relative_error(run(feed)["action_velocity"], reference(feed)["action_velocity"]) for feed in feeds)
 
 
@@ -139,7 +139,7 @@ def test_tensorrt_multiplies_it_in_fp8_and_still_fuses_attention(spec, tmp_path)
     passes = spec.checkpoint.config.num_hidden_layers * len(PLAN.profiles("denoise"))
     assert len(re.findall(r"^Name: \w*mha\w*, LayerType", log, re.MULTILINE)) == passes
     both_in_fp8 = r"^Name: .*LayerType: gemm, Inputs: [^}]*Datatype: FP8.*Constants: [^}]*Datatype: FP8"
-    assert len(re.findall(both_in_fp8, log, re.MULTILINE)) == passes * len(fp8.ROLES)
+    assert len(re.findall(both_in_fp8, log, re.MULTILINE)) == passes * len(ROLES)
 
 
 @pytest.mark.slow
@@ -178,18 +178,18 @@ def test_the_precision_that_it_gets(capability, asked, unrounded, decided, said,
     monkeypatch.setattr(cuda, "compute_capability", lambda: capability)
     caplog.set_level(logging.INFO)
     checkpoint = open_checkpoint(write_export(tmp_path, runtime=step_policy(unrounded)))
-    settings, backend = chosen_settings(checkpoint, {"num_steps": 4}), get_backend("tensorrt")
+    settings, backend = checkpoint.resolve_settings({"num_steps": 4}), get_backend("tensorrt")
     options = with_precision_decided(checkpoint, settings, EngineOptions(precision=asked), backend)
     report_precision(checkpoint, settings, options, backend)
     assert options.precision == decided and said in caplog.text
-    denoise = largest_specs(checkpoint, settings, EngineOptions(precision=asked), backend)[2]
+    denoise = Cosmos3Family(checkpoint, settings).largest_specs(EngineOptions(precision=asked), backend)[2]
     assert (denoise.scales is not None) == (decided == "fp8")
 
 
 @pytest.mark.parametrize("changes", [dequantised(KEY), {f"{KEY}.input_scale": torch.tensor(0.5)}])
 def test_a_product_whose_parts_disagree_is_not_rounded(spec, changes, tmp_path):
     checkpoint = open_checkpoint(write_export(tmp_path, TENSORS | changes))
-    partly = replace(spec, checkpoint=checkpoint, scales=fp8.exported_scales(checkpoint))
+    partly = replace(spec, checkpoint=checkpoint, scales=exported_scales(checkpoint))
     assert spec.scales.keys() - partly.scales.keys() == {"layers.1.qkv"}
     weight = partly.module().layers[1].qkv.weight
     assert torch.equal(weight[128:192], dequantised(KEY)[f"{KEY}.weight"])
@@ -202,7 +202,7 @@ def test_the_cosmos3_recipes_extra_tensors_and_a_root_config_open(spec, tmp_path
     shutil.copy(TINY_NANO / "transformer/config.json", folder / "transformer")
     for config in ({"quant_method": "modelopt", "quant_algo": "FP8"}, {"quantization": {"quant_algo": "FP8"}}):
         (folder / "hf_quant_config.json").write_text(json.dumps(config))
-        assert fp8.exported_scales(open_checkpoint(folder)) == spec.scales
+        assert exported_scales(open_checkpoint(folder)) == spec.scales
 
 
 @pytest.mark.parametrize(

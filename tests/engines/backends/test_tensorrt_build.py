@@ -6,15 +6,14 @@ from contextlib import ExitStack
 
 import pytest
 
-from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.tensorrt import BACKEND, PLAIN_BACKEND
 from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE, LOG_FILE
-from evenstep_engines.build_spec import chosen_settings
 from evenstep_engines.cache.build_process import Builder
 from evenstep_engines.cache.engines import EngineCache
 from evenstep_engines.cache.identity import differing_field, execution_identity
+from evenstep_engines.cosmos3.graphs import graph_spec
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.observer import Observer
-from evenstep_engines.plan import Plan
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.cosmos3.policy import policy_geometry
 from tests.support.cases import TINY_EDGE, TINY_NANO
@@ -37,7 +36,7 @@ def fused_attention_kernels(log):
 
 @pytest.mark.parametrize("checkpoint", [TINY_EDGE, TINY_NANO], ids=lambda path: path.name)
 def test_every_graph_builds_with_the_plans_profiles_and_fused_attention(checkpoint, engine_cache):
-    folders, plan, config = build(checkpoint, engine_cache), Plan(), open_checkpoint(checkpoint).config
+    folders, plan, config = build(checkpoint, engine_cache), Cosmos3Plan(), open_checkpoint(checkpoint).config
     assert list(folders) == ["encode", "prefill", "denoise"]
     assert all((folder / ENGINE_FILE).stat().st_size > 10_000 for folder in folders.values())
 
@@ -59,8 +58,8 @@ def test_every_graph_builds_with_the_plans_profiles_and_fused_attention(checkpoi
 
 def tiny_spec(graph, checkpoint=TINY_EDGE):
     opened = open_checkpoint(checkpoint)
-    geometry = policy_geometry(opened.config, chosen_settings(opened, {}))
-    return GraphSpec(graph, opened, geometry, Plan(buckets=(32,), max_rows=2, batched_up_to=32), "bf16")
+    geometry = policy_geometry(opened.config, opened.resolve_settings({}))
+    return graph_spec(graph, opened, geometry, Cosmos3Plan(buckets=(32,), max_rows=2, batched_up_to=32), "bf16")
 
 
 def test_the_plainer_graph_is_another_engine_with_no_attention_node_and_fuses_all_the_same(tmp_path):

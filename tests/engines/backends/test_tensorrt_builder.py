@@ -7,11 +7,11 @@ import onnx
 import pytest
 import torch
 
-from evenstep_engines.backends.base import TensorSpec
 from evenstep_engines.backends.tensorrt.bindings import TensorRTError, find_bindings
 from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE, LOG_FILE, build_engine
 from evenstep_engines.backends.tensorrt.kernel_cache import read_kernel_cache, write_kernel_cache
-from evenstep_engines.plan import Plan
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
+from evenstep_policy.graphs import TensorSpec
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tensorrt_rtx")]
 
@@ -27,7 +27,7 @@ def build(folder, nodes, *, other="n", other_size=None, dtype=torch.float32, nam
         graph="prefill",
         name="prefill",
         kernels=(),
-        plan=Plan(buckets=(32,), batched_up_to=0),
+        plan=Cosmos3Plan(buckets=(32,), batched_up_to=0),
         inputs=lambda shape: {
             names[0]: TensorSpec((shape.capacity,), dtype),
             names[1]: TensorSpec((other_size or shape.capacity,), dtype),

@@ -10,14 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from evenstep_engines.backends.base import TensorSpec
 from evenstep_engines.backends.cuda import CudaDevice
 from evenstep_engines.backends.tensorrt import BACKEND
 from evenstep_engines.backends.tensorrt.bindings import Bindings, TensorRTError, find_bindings
 from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE
 from evenstep_engines.backends.tensorrt.runner import RUNTIME_CACHE_FILE, TensorRTEngine
-from evenstep_engines.plan import Plan
-from evenstep_policy.graphs import Shape
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
+from evenstep_policy.graphs import Shape, TensorSpec
 from tests.support import fake_cuda
 from tests.support.fake_cuda import FakeCuda
 from tests.support.fake_tensorrt import MIRRORED, SCRATCH_BYTES, FakeTensorRT
@@ -26,7 +25,7 @@ from tests.support.toy_cache import flip_byte
 
 tensorrt_rtx = import_tensorrt_rtx()
 
-PLAN = Plan()
+PLAN = Cosmos3Plan()
 HOT, RANGED = Shape("denoise", 2, 32), Shape("denoise", 1, 2048)
 
 
@@ -240,7 +239,7 @@ def test_a_failed_change_of_shape_does_not_spoil_the_next_call(trt, load):
 
 def test_a_wrong_engine_is_refused(load, tmp_path):
     with pytest.raises(TensorRTError, match="has 13 profiles, the plan has 4"):
-        load(toy_spec("denoise", Plan(max_rows=1)))
+        load(toy_spec("denoise", Cosmos3Plan(max_rows=1)))
     with pytest.raises(TensorRTError, match="other inputs or outputs"):
         load(toy_spec("denoise", dtype=torch.float32))
     (tmp_path / "encode" / ENGINE_FILE).write_bytes(b"")

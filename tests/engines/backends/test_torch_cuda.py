@@ -6,23 +6,22 @@ The modules are the plain ones, since the stand-in cannot record Triton's kernel
 import pytest
 import torch
 
-from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.cuda import CudaDevice
 from evenstep_engines.backends.torch.layouts import aligned_attention
 from evenstep_engines.backends.torch.runners import CudaGraphEngine
-from evenstep_engines.build_spec import chosen_settings
+from evenstep_engines.cosmos3.graphs import graph_spec
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.observer import Observer, run_here
-from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.cosmos3.kv_cache import PromptCache
-from evenstep_policy.cosmos3.policy import Policy, policy_geometry
+from evenstep_policy.cosmos3.policy import Cosmos3Policy, policy_geometry
 from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 from tests.support.cases import TOLERANCE, case, relative_error
 from tests.support.fake_cuda import FakeCuda
 from tests.support.parity import compare
 
-PLAN = Plan(buckets=(32,), max_rows=2, batched_up_to=1024)
+PLAN = Cosmos3Plan(buckets=(32,), max_rows=2, batched_up_to=1024)
 EXAMPLE = case("edge-small")
 
 
@@ -33,14 +32,14 @@ def gpu(monkeypatch):
 
 def load(precision="fp32"):
     checkpoint = open_checkpoint(EXAMPLE.checkpoint)
-    settings = chosen_settings(checkpoint, EXAMPLE.settings)
+    settings = checkpoint.resolve_settings(EXAMPLE.settings)
     geometry = policy_geometry(checkpoint.config, settings)
-    specs = [GraphSpec(graph, checkpoint, geometry, PLAN, precision) for graph in ("encode", "prefill", "denoise")]
+    specs = [graph_spec(graph, checkpoint, geometry, PLAN, precision) for graph in ("encode", "prefill", "denoise")]
     engine = CudaGraphEngine(CudaDevice(), [(spec, spec.module("cpu", aligned_attention)) for spec in specs])
     graphs = GraphRunner(engine, specs, Observer())
     for shape in PLAN.shapes():
         graphs.warm(shape)
-    return Policy(checkpoint.config, settings, load_tokenizer(checkpoint), graphs, PromptCache(2**24))
+    return Cosmos3Policy(checkpoint.config, settings, load_tokenizer(checkpoint), graphs, PromptCache(2**24))
 
 
 def test_replayed_graphs_give_nvidias_actions(gpu):

@@ -18,6 +18,7 @@ import pytest
 from evenstep_engines.cache import identity, manifest, prune
 from evenstep_engines.cache.build_process import Builder, BuildError
 from evenstep_engines.cache.identity import execution_identity
+from evenstep_engines.cosmos3.graphs import graph_spec
 from evenstep_engines.errors import CacheError
 from evenstep_engines.store import file_digest
 from tests.support.cases import ROOT, TINY_EDGE
@@ -124,9 +125,7 @@ def test_a_damaged_entry_is_never_returned(tmp_path, caplog, damage):
 @pytest.fixture
 def identify(tmp_path):
     """The real identity of a copy of a real checkpoint, as it is on the disk at each call."""
-    from evenstep_engines.backends.base import GraphSpec
-    from evenstep_engines.build_spec import chosen_settings
-    from evenstep_engines.plan import Plan
+    from evenstep_engines.cosmos3.plan import Cosmos3Plan
     from evenstep_policy.checkpoint import open_checkpoint
     from evenstep_policy.cosmos3.policy import policy_geometry
 
@@ -134,8 +133,8 @@ def identify(tmp_path):
 
     def identify(version="toy 1", **changes):
         checkpoint = open_checkpoint(tmp_path / "checkpoint")
-        geometry = policy_geometry(checkpoint.config, chosen_settings(checkpoint, {}))
-        spec = replace(GraphSpec("encode", checkpoint, geometry, Plan(), "fp32"), **changes)
+        geometry = policy_geometry(checkpoint.config, checkpoint.resolve_settings({}))
+        spec = replace(graph_spec("encode", checkpoint, geometry, Cosmos3Plan(), "fp32"), **changes)
         backend = SimpleNamespace(name="toy", version=lambda: version, device_name=lambda: "CPU")
         return execution_identity(spec, backend, tmp_path)
 

@@ -7,12 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from evenstep_engines import memory
-from evenstep_engines.backends.base import GraphSpec
-from evenstep_engines.build_spec import chosen_settings
 from evenstep_engines.cache import failed_builds, prune
 from evenstep_engines.cache.build_process import BuildError
+from evenstep_engines.cosmos3.graphs import graph_spec
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.errors import CacheError, EngineError
-from evenstep_engines.plan import Plan
 from evenstep_policy.cosmos3.checkpoint.synthetic import synthetic_checkpoint
 from evenstep_policy.cosmos3.policy import policy_geometry
 from tests.support.server import run_evenstep
@@ -94,7 +93,7 @@ def test_the_plainer_engine_neither_replaces_nor_supersedes_the_first(tmp_path):
 
 def test_a_build_that_cannot_fit_is_refused_with_what_it_needs(tmp_path, monkeypatch):
     nano = synthetic_checkpoint("nano")
-    spec = GraphSpec("prefill", nano, policy_geometry(nano.config, chosen_settings(nano, {})), Plan(), "bf16")
+    spec = graph_spec("prefill", nano, policy_geometry(nano.config, nano.resolve_settings({})), Cosmos3Plan(), "bf16")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=5 * GIB))
     monkeypatch.setattr(memory, "available_host_bytes", lambda: 16 * GIB)
     with pytest.raises(EngineError, match=r"prefill engine .* about \d\d\.\d GiB of host memory, and 16.0 GiB is free"):

@@ -59,7 +59,7 @@ def start(tmp_path, monkeypatch, caplog):
         caplog.clear()
         entries = [SimpleNamespace(graph="prefill", path=tmp_path / "prefill")]
         gate.judge(
-            BuildSpec(None, EngineOptions(cache_dir=tmp_path), None, "bf16", [], identities),
+            BuildSpec(EngineOptions(cache_dir=tmp_path), None, "bf16", [], identities),
             engine,
             entries,
             None,
@@ -112,7 +112,7 @@ def test_only_a_whole_verdict_of_this_identity_and_version_is_trusted(tmp_path):
 
 
 def test_a_failure_is_fatal_unless_the_user_asked_for_a_warning(caplog):
-    build = BuildSpec(None, EngineOptions(), SimpleNamespace(name="torch"), "bf16", [], {})
+    build = BuildSpec(EngineOptions(), SimpleNamespace(name="torch"), "bf16", [], {})
     verdicts = {"encode": FAILED, "prefill": PASSED, "denoise": FAILED}
     with pytest.raises(ParityError, match="encode engine failed"):
         gate.require_passed(build, verdicts)

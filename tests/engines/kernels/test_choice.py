@@ -15,13 +15,15 @@ from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.torch import attention
 from evenstep_engines.backends.torch.layouts import with_its_kernels
-from evenstep_engines.build_spec import chosen_settings, make_build_spec
+from evenstep_engines.build_spec import make_build_spec
 from evenstep_engines.cache.prune import list_items, prune
+from evenstep_engines.family import open_family
+from evenstep_engines.kernel_names import Sizes
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup import kernel_choice
 from evenstep_engines.startup.kernel_choice import choice_path, kernels_in, reject_choice, with_chosen_kernels
-from evenstep_engines.startup.kernel_trials import Sizes, Trial, candidate_kernels, fastest, judged, run_trial
+from evenstep_engines.startup.kernel_trials import Trial, candidate_kernels, fastest, judged, run_trial
 from evenstep_engines.startup.policy import load_policy
 from evenstep_engines.worker import CallFailed, Worker
 from evenstep_policy.cosmos3.checkpoint.synthetic import tiny_checkpoint
@@ -58,7 +60,7 @@ def timings(monkeypatch, caplog):
 
 def build_of(cache, seed=0, settings=TINY, backend="torch", **options):
     checkpoint, options = tiny_checkpoint(seed), EngineOptions(backend, "bf16", cache, **options)
-    return make_build_spec(checkpoint, chosen_settings(checkpoint, settings), options, get_backend(backend), None)
+    return make_build_spec(open_family(checkpoint, settings), options, get_backend(backend), None)
 
 
 def chosen(build, may_time=True):

@@ -7,8 +7,9 @@ import torch
 
 from evenstep_engines.backends.tensorrt.layouts import tensorrt_layout
 from evenstep_engines.backends.torch.layouts import torch_layout
-from evenstep_policy.cosmos3.model.token_major import apply_layout, masked_attention
-from evenstep_policy.model.fp8 import layer_paths
+from evenstep_policy.cosmos3.model.quantised import layer_paths
+from evenstep_policy.cosmos3.model.token_major import apply_layout
+from evenstep_policy.model.kernel_layout import masked_attention
 from tests.support.cases import TINY_EDGE, TINY_NANO
 from tests.support.denoise_feed import spec_and_feed, worst_distance
 

@@ -9,7 +9,7 @@ import pytest
 from evenstep_engines.backends.tensorrt import BACKEND
 from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE, LOG_FILE
 from evenstep_policy.cosmos3.checkpoint.synthetic import tiny_checkpoint
-from evenstep_policy.model.fp8 import layer_paths
+from evenstep_policy.cosmos3.model.quantised import layer_paths
 from tests.support.edge_layer import MB, edge_spec
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("tensorrt_rtx")]

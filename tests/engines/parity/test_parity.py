@@ -5,16 +5,16 @@ from dataclasses import replace
 import pytest
 
 from evenstep_engines.backends import get_backend
-from evenstep_engines.build_spec import chosen_settings, make_build_spec
+from evenstep_engines.build_spec import make_build_spec
+from evenstep_engines.family import open_family
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity.compare import compare_graphs
 from evenstep_engines.parity.probes import planned_calls
 from evenstep_engines.parity.requests import compare_requests
 from evenstep_policy.checkpoint import open_checkpoint
-from evenstep_policy.cosmos3.tokenizer import load_tokenizer
+from evenstep_policy.cosmos3.model.quantised import layer_paths
 from evenstep_policy.graphs import Shape
-from evenstep_policy.model import fp8
 from evenstep_policy.model.tower import Tower
 from tests.support import sabotage
 from tests.support.cases import TINY_EDGE, TINY_NANO
@@ -28,9 +28,7 @@ def build_spec_of(engine_cache):
     def build_spec_of(precision, path=TINY_EDGE, buckets=(32,), **settings):
         checkpoint = open_checkpoint(path)
         options = EngineOptions("torch", precision, engine_cache, max_rows=2, prompt_buckets=buckets)
-        return make_build_spec(
-            checkpoint, chosen_settings(checkpoint, SMALL | settings), options, get_backend("torch"), None
-        )
+        return make_build_spec(open_family(checkpoint, SMALL | settings), options, get_backend("torch"), None)
 
     return build_spec_of
 
@@ -97,7 +95,7 @@ def test_a_fault_that_needs_mixed_lengths_is_caught_there(spec_of):
 @pytest.mark.slow
 def test_the_wider_fp8_limits_still_tell_sound_from_broken(spec_of, fault):
     spec = spec_of("denoise", "bf16")
-    spec = replace(spec, scales=dict.fromkeys(fp8.layer_paths(spec.checkpoint.config.num_hidden_layers), 2.0**-4))
+    spec = replace(spec, scales=dict.fromkeys(layer_paths(spec.checkpoint.config.num_hidden_layers), 2.0**-4))
     assert judge(sabotage.Sabotaged(eager(spec), fault or dict), spec).passed == (fault is None)
 
 
@@ -145,11 +143,11 @@ def test_a_shape_that_another_graphs_call_spoils_fails(build_spec_of, order):
 @pytest.mark.slow
 def test_whole_requests_pass_and_catch_a_prefill_that_hands_over_the_wrong_keys(build_spec_of, precision, settings):
     build = build_spec_of(precision, **settings)
-    engine, tokenizer = eager(*build.specs), load_tokenizer(build.checkpoint)
-    sound = compare_requests(build, tokenizer, engine, Observer(), run_here)
+    engine = eager(*build.specs)
+    sound = compare_requests(build, engine, Observer(), run_here)
     assert sound.passed and (sound.error > 1e-4) == (precision == "bf16")
     broken = sabotage.Miscomputing(engine, lambda tensor: -tensor, lambda shape: shape.graph == "prefill")
-    assert not compare_requests(build, tokenizer, broken, Observer(), run_here).passed
+    assert not compare_requests(build, broken, Observer(), run_here).passed
 
 
 class WrongAfter(sabotage.Miscomputing):

@@ -9,8 +9,9 @@ from evenstep_engines import memory
 from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.torch import TorchBackend
-from evenstep_engines.build_spec import chosen_settings, make_build_spec, policy_specs
+from evenstep_engines.build_spec import make_build_spec
 from evenstep_engines.errors import EngineError, OutOfMemory
+from evenstep_engines.family import open_family
 from evenstep_engines.memory import DoesNotFit, graph_weight_bytes
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
@@ -90,7 +91,7 @@ def test_a_lost_gpu_names_the_backend_to_restart_with(monkeypatch):
 def test_too_little_memory_is_refused_before_anything_is_built(monkeypatch, tmp_path):
     monkeypatch.setattr(memory, "available_host_bytes", lambda: 8 * 2**30)
     checkpoint, options = synthetic_checkpoint("edge"), EngineOptions(cache_dir=tmp_path)
-    build = make_build_spec(checkpoint, chosen_settings(checkpoint, {}), options, get_backend("onnxruntime"), None)
+    build = make_build_spec(open_family(checkpoint, {}), options, get_backend("onnxruntime"), None)
     with pytest.raises(DoesNotFit, match=r"^the model needs about 1\d\.\d GiB of memory, and 8.0 GiB is free$"):
         Launcher(Observer()).launch(build)
     assert not list(tmp_path.iterdir())
@@ -99,7 +100,7 @@ def test_too_little_memory_is_refused_before_anything_is_built(monkeypatch, tmp_
 @pytest.mark.parametrize("folder", [TINY_EDGE, TINY_NANO], ids=["edge", "nano"])
 def test_the_estimate_counts_the_weights_that_each_graph_holds(folder):
     checkpoint = open_checkpoint(folder)
-    for spec in policy_specs(checkpoint, chosen_settings(checkpoint, {}), EngineOptions(), get_backend("torch"), None):
+    for spec in open_family(checkpoint, {}).specs(EngineOptions(), get_backend("torch"), None):
         held = sum(buffer.nbytes for buffer in spec.module().buffers())
         assert graph_weight_bytes(spec) == pytest.approx(held, rel=0.05), spec.graph
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.registry import robot_for
 
-DROID = robot_for(PolicySettings(image_height=3, image_width=4))  # the size of VIEWS once tiled
+DROID = robot_for(Cosmos3Settings(image_height=3, image_width=4))  # the size of VIEWS once tiled
 HALF = 0.5**0.5
 STRAIGHT, QUARTER_TURN = [1, 0, 0, 0, 1, 0], [0, 1, 0, -1, 0, 0]  # the first two columns; the turn is about z
 JOINTS = Observation("", joint_position=np.repeat([[1.0], [2.0], [3.0]], 7, 1), gripper_position=np.array([0, 0.25, 1]))
@@ -50,12 +50,12 @@ def test_resizing_truncates():
     ],
 )
 def test_joint_rows_are_history_then_state_with_the_gripper_flipped(use_state, length, expected):
-    rows = robot_for(PolicySettings(use_state=use_state, history_length=length)).clean_rows(JOINTS)
+    rows = robot_for(Cosmos3Settings(use_state=use_state, history_length=length)).clean_rows(JOINTS)
     assert rows.tolist() == [[angle] * 7 + [gripper] for angle, gripper in expected]
 
 
 def test_pose_history_is_relative_to_the_hand_and_the_state_absolute():
-    rows = robot_for(PolicySettings(action_space="midtrain", history_length=2)).clean_rows(POSES)
+    rows = robot_for(Cosmos3Settings(action_space="midtrain", history_length=2)).clean_rows(POSES)
     assert_allclose(rows, [[2, 0, 0, 0, -1, 0, 1, 0, 0, 0.75], [1, 2, 0, *STRAIGHT, 0.75]], atol=1e-12)
 
 
@@ -65,7 +65,7 @@ def test_joint_actions_are_absolute_with_the_gripper_flipped_back():
 
 
 def test_motions_compose_from_the_present_pose():
-    droid = robot_for(PolicySettings(action_space="midtrain"))
+    droid = robot_for(Cosmos3Settings(action_space="midtrain"))
     start = droid.origin(POSES)
     stretched = [3 * value for value in STRAIGHT]  # not a rotation, and the nearest one is straight
     actions = droid.actions(np.array([[1, 0, 0, *QUARTER_TURN, 1], [1, 0, 0, *stretched, 0]]), start)
@@ -104,7 +104,7 @@ def test_bad_images_are_named(change, message):
 )
 def test_bad_state_is_named(name, value, message):
     space, observation = ("midtrain", POSES) if name.startswith("eef") else ("joint_pos", JOINTS)
-    droid = robot_for(PolicySettings(action_space=space, history_length=2))
+    droid = robot_for(Cosmos3Settings(action_space=space, history_length=2))
     with pytest.raises(InvalidInput, match=f"^observation/{name}: {message}"):
         droid.clean_rows(replace(observation, **{name: value}))
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from evenstep_engines.build_spec import chosen_settings, why_no_policy
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
@@ -90,7 +89,7 @@ def own_actions(actions):
 
 
 def described(checkpoint, **flags):
-    settings = chosen_settings(checkpoint, flags)
+    settings = checkpoint.resolve_settings(flags)
     return json.loads(json.dumps(settings.description(settings.spec)))
 
 
@@ -113,10 +112,10 @@ def test_a_change_keeps_the_actions_or_is_sampling_or_is_refused(so101, actions,
     if outcome == REFUSED:
         key = path.replace("columns", r"columns\[0\]")
         with pytest.raises(SettingsError, match=rf"^--robot: {key}\S*: got .+, (but the checkpoint has|need 1) "):
-            chosen_settings(so101, {"robot": nested(robot)})
+            so101.resolve_settings({"robot": nested(robot)})
     elif outcome == SAMPLING:
         flags = {path.partition(".")[2]: value, "absolute_actions": True}
-        assert chosen_settings(so101, {"robot": nested(robot)}) == chosen_settings(so101, flags)
+        assert so101.resolve_settings({"robot": nested(robot)}) == so101.resolve_settings(flags)
     else:
         assert_array_equal(actions(nested(robot)), own_actions)
 
@@ -124,21 +123,21 @@ def test_a_change_keeps_the_actions_or_is_sampling_or_is_refused(so101, actions,
 def test_a_file_inherits_what_it_leaves_out(so101, actions, own_actions):
     robot = LIMITS | {"state": None, "caption": {}}
     assert_array_equal(actions(robot), own_actions)
-    assert chosen_settings(so101, {"robot": robot}).robot.columns[1].limits == ((0,), (100,))
+    assert so101.resolve_settings({"robot": robot}).robot.columns[1].limits == ((0,), (100,))
 
 
 def test_a_refusal_gives_both_values_and_a_flag_still_overrides(so101):
     with pytest.raises(SettingsError, match=re.escape('[["wrist", "front"]], but the checkpoint has [["front", "wri')):
-        chosen_settings(so101, {"robot": {"cameras": {"rows": [["wrist", "front"]]}}})
+        so101.resolve_settings({"robot": {"cameras": {"rows": [["wrist", "front"]]}}})
     flags = {"action_chunk_size": 4, "resolution": "128x96", "image_height": 64, "prompt_format": "plain"}
-    assert chosen_settings(so101, flags | {"robot": described(so101, **flags)}) == chosen_settings(so101, flags)
+    assert so101.resolve_settings(flags | {"robot": described(so101, **flags)}) == so101.resolve_settings(flags)
 
 
 def test_rounded_statistics_give_way_to_the_checkpoints(so101):
     robot = described(so101)
     statistics = robot["actions"]["statistics"]
     statistics["q01"] = np.round(statistics["q01"], 3).tolist()
-    assert chosen_settings(so101, {"robot": robot}) == chosen_settings(so101, {})
+    assert so101.resolve_settings({"robot": robot}) == so101.resolve_settings({})
 
 
 def test_the_flags_that_amend_a_robot_cannot_contradict_it(so101, edge, tmp_path):
@@ -151,12 +150,12 @@ def test_the_flags_that_amend_a_robot_cannot_contradict_it(so101, edge, tmp_path
         (edge, {"robot": two_arms(), "absolute_actions": False}, "--abs.*got false, but --robot has true"),
     ]:
         with pytest.raises(SettingsError, match=f"^{message}"):
-            chosen_settings(checkpoint, flags)
+            checkpoint.resolve_settings(flags)
 
 
 def test_columns_are_amended_by_name_and_keep_the_limits_that_the_file_leaves_out(edge, tmp_path):
     checkpoint = stating(edge, robot=StoredRobot(two_arms(), tmp_path))
-    robot = chosen_settings(checkpoint, {"robot": {"columns": [{"name": "right_arm", "max_velocity": 5}]}}).robot
+    robot = checkpoint.resolve_settings({"robot": {"columns": [{"name": "right_arm", "max_velocity": 5}]}}).robot
     assert [(each.limits[1][0], each.max_velocity and each.max_velocity[0]) for each in robot.columns] == [
         *((170, 90), (100, None), (170, 5), (100, None))
     ]
@@ -168,7 +167,7 @@ def test_columns_are_amended_by_name_and_keep_the_limits_that_the_file_leaves_ou
         ({"left_arm": {}}, ": got .* need a list of objects"),
     ]:
         with pytest.raises(SettingsError, match=f"^--robot: columns{message}"):
-            chosen_settings(checkpoint, {"robot": {"columns": columns}})
+            checkpoint.resolve_settings({"robot": {"columns": columns}})
 
 
 def test_regrouping_keeps_the_width_and_the_place_of_a_name(edge, tmp_path):
@@ -176,7 +175,7 @@ def test_regrouping_keeps_the_width_and_the_place_of_a_name(edge, tmp_path):
 
     def regrouped(**widths):
         columns = [{"name": name, "width": width} for name, width in widths.items()]
-        return list(chosen_settings(checkpoint, {"robot": {"columns": columns}}).robot.slices)
+        return list(checkpoint.resolve_settings({"robot": {"columns": columns}}).robot.slices)
 
     assert regrouped(rest=14, gripper=1) == ["rest", "gripper"]
     for widths in ({"gripper": 1, "rest": 14}, {"rest": 14}):
@@ -192,33 +191,33 @@ def test_a_whole_description_must_agree_with_the_settings_that_the_checkpoint_st
         ({"domain_name": "umi"}, 'domain: got 12, but .* has "umi"'),
     ]:
         with pytest.raises(SettingsError, match=message):
-            chosen_settings(stating(edge, **stored), {"robot": two_arms()})
+            stating(edge, **stored).resolve_settings({"robot": two_arms()})
 
 
 def test_droid_takes_limits_and_stays_droid(edge):
-    own = chosen_settings(edge, {})
-    assert chosen_settings(edge, {"robot": described(edge)}).as_json() == own.as_json()
+    own = edge.resolve_settings({})
+    assert edge.resolve_settings({"robot": described(edge)}).as_json() == own.as_json()
     robot = {"columns": [{"name": "joint_position", "max_velocity": 1}], "settings": {"num_steps": 2}}
-    settings = chosen_settings(edge, {"robot": robot})
+    settings = edge.resolve_settings({"robot": robot})
     assert settings.as_json() == own.as_json() | {"num_steps": 2} and settings.spec.columns[0].max_velocity == (1,) * 7
     with pytest.raises(SettingsError, match='cameras.resize: got "pillow", but DROID has "droid" .a whole description'):
-        chosen_settings(edge, {"robot": {"cameras": {"resize": "pillow"}}})
+        edge.resolve_settings({"robot": {"cameras": {"resize": "pillow"}}})
 
 
 @pytest.mark.parametrize("flags", [{}, {"domain_name": "libero"}, {"robot": {"settings": {"shift": 2}}}])
 def test_another_domain_needs_a_description(edge, flags):
     checkpoint = stating(edge, domain_name="libero")
     with pytest.raises(SettingsError, match="the domain libero is not DROID's.*pass --robot libero$"):
-        chosen_settings(checkpoint, flags)
-    assert "--robot libero" in why_no_policy(checkpoint, flags) and why_no_policy(edge, flags) is None
-    assert chosen_settings(checkpoint, {"robot": "droid"}).domain_id == 5
+        checkpoint.resolve_settings(flags)
+    assert "--robot libero" in checkpoint.why_no_policy(flags) and edge.why_no_policy(flags) is None
+    assert checkpoint.resolve_settings({"robot": "droid"}).domain_id == 5
 
 
 def test_a_recipe_for_another_robot_is_not_served_as_droid(edge):
     with pytest.raises(SettingsError, match="nothing says that this fine-tune is for DROID"):
-        chosen_settings(replace(edge, training=replace(edge.training, other_robot=True)), {})
+        replace(edge, training=replace(edge.training, other_robot=True)).resolve_settings({})
     with pytest.raises(SettingsError, match="training normalised actions by minmax, and DROID has none"):
-        chosen_settings(stating(edge, action_normalization="minmax"), {})
+        stating(edge, action_normalization="minmax").resolve_settings({})
 
 
 def test_an_overlay_travels_as_content_and_meets_each_checkpoint_afresh(so101, tmp_path):

@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 from evenstep_client import PolicyClient
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.cosmos3.checkpoint.synthetic import tiny_checkpoint
-from evenstep_policy.cosmos3.model import load_module
+from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.errors import SettingsError
-from evenstep_policy.graphs import Geometry, Shape
+from evenstep_policy.graphs import Shape
 from evenstep_service.bench.capacity import ServerCosts, capacity
 from evenstep_service.bench.kernels import encode_flops
 from evenstep_service.bench.report import print_report
@@ -24,6 +24,7 @@ from evenstep_service.bench.workload import open_workload
 from evenstep_service.commands import app
 from evenstep_service.config.source import PolicySource
 from tests.support.cases import TINY_EDGE, TOLERANCE
+from tests.support.modules import load_module
 from tests.support.server import QUICK_TORCH, Server, run_evenstep
 
 SMALL = {"resolution": "128x96", "image_height": 96, "image_width": 128, "action_chunk_size": 8}

@@ -13,7 +13,7 @@ from websockets.asyncio.client import connect
 
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_client.protocol.messages import Request
-from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import ActionChunk
 from evenstep_service.commands.infer import _print_table
@@ -186,7 +186,7 @@ def test_what_cannot_be_checked_is_never_passed_as_checked(mode):
     with pytest.raises(SettingsError, match="--limits is none"):
         ServingOptions(limits="none", on_limit=mode)
     service, policy = InferenceService(Metrics(), ServingOptions(on_limit=mode)), SleepingPolicy(1, 0)
-    policy.settings = PolicySettings(action_space="midtrain")
+    policy.settings = Cosmos3Settings(action_space="midtrain")
     with pytest.raises(SettingsError, match="this policy gives end-effector poses"):
         service.install(policy.loaded())
     assert not service.ready

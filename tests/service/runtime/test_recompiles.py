@@ -5,9 +5,9 @@ from bisect import bisect_left
 import pytest
 
 from evenstep_client import PolicyClient
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.plan import Plan
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.graphs import Shape
 from evenstep_service.observability.metrics import CountingObserver, Metrics
@@ -34,7 +34,7 @@ def test_after_a_build_no_prompt_length_builds_or_compiles_anything(engine_cache
 
         assert [server.metrics().total(name) for name in COUNTERS] == [0, 0, 0]
         lengths = [tokens_sent(words) for words in range(38)]
-        buckets, caption_tokens = Plan().buckets, lengths[-1] - 37
+        buckets, caption_tokens = Cosmos3Plan().buckets, lengths[-1] - 37
         edges = [length for bucket in buckets[1:-1] for length in (bucket, bucket + 1)] + [3000, buckets[-1]]
         lengths += [tokens_sent(length - caption_tokens, guidance=3) for length in edges]
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenstep_client.protocol.messages import Request
-from evenstep_policy.cosmos3.settings import PolicySettings, resolve_settings
+from evenstep_policy.cosmos3.settings import Cosmos3Settings, resolve_settings
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import ActionChunk
 from evenstep_service.cluster.options import ReplicaOptions
@@ -94,7 +94,7 @@ def test_clamping_needs_a_sound_state_even_if_the_model_does_not(state, message)
 
 
 def test_a_panda_is_assumed_for_droid_alone():
-    arm = in_effect(PolicySettings()).columns[0]
+    arm = in_effect(Cosmos3Settings()).columns[0]
     assert (arm.max_velocity[0], arm.max_acceleration[1], arm.max_jerk[1]) == (2.175, 7.5, 3750)
     policy = described(FRANKA, FREE)
     assert in_effect(policy) == policy.robot
@@ -145,8 +145,8 @@ def test_a_file_limits_any_columns_and_the_other_limits_stay(tmp_path):
 def test_droid_keeps_the_pandas_limits_that_a_file_leaves_out(tmp_path):
     slow = {"name": "joint_position", "max_velocity": 1}
     overlaid = resolve_settings("edge", {}, {"robot": {"columns": [slow]}})
-    wanted = replace(in_effect(PolicySettings()).columns[0], max_velocity=(1,) * 7)
-    assert limited(PolicySettings(), tmp_path, slow).columns[0] == in_effect(overlaid).columns[0] == wanted
+    wanted = replace(in_effect(Cosmos3Settings()).columns[0], max_velocity=(1,) * 7)
+    assert limited(Cosmos3Settings(), tmp_path, slow).columns[0] == in_effect(overlaid).columns[0] == wanted
     with pytest.raises(SettingsError, match="max_velocity of joint_position would change"):
         check_same_robot(resolve_settings("edge", {}, {}), overlaid)
 
@@ -183,7 +183,7 @@ def test_a_reload_may_not_change_what_robots_have_read():
         (described(ARM | {"max_velocity": 100}, HAND), "max_velocity of arm"),
         (described(HAND, absolute=False), "action_space"),
         (replace(old, robot=replace(old.robot, cameras=cameras)), "cameras.rows"),
-        (PolicySettings(), "action_space"),
+        (Cosmos3Settings(), "action_space"),
     ]:
         with pytest.raises(SettingsError, match=f"^{name} would change"):
             check_same_robot(old, new)

@@ -23,7 +23,7 @@ from evenstep_client import PolicyClient, PolicyError
 from evenstep_client.protocol.messages import GRIPPER, IMAGE, JOINTS, Request
 from evenstep_client.protocol.proto import reply_from_proto
 from evenstep_client.v1.recording_pb2 import RecordedPolicy, RecordedRequest
-from evenstep_engines.plan import Plan
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_policy.errors import SettingsError
 from evenstep_service.commands import app
 from evenstep_service.config.options import ServingOptions
@@ -246,7 +246,7 @@ def test_recording_goes_on_when_its_folder_is_deleted(tmp_path):
 @contextmanager
 def recording_service(folder):
     metrics, loaded = Metrics(), SleepingPolicy(20, 0.001, max_rows=2).loaded()
-    loaded.identities, loaded.graphs.plan = {}, Plan()
+    loaded.identities, loaded.graphs.plan = {}, Cosmos3Plan()
     service = InferenceService(metrics, ServingOptions(record=folder))
     service.install(loaded)
     try:

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from evenstep_engines import store
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Backend, Engine, GraphSpec
+from evenstep_engines.backends.base import Backend, Engine
 from evenstep_engines.backends.tensorrt.bindings import TensorRTError, find_bindings, tensorrt_package
 from evenstep_engines.backends.tensorrt.builder import MIN_WORKSPACE_BYTES, build_engine
 from evenstep_engines.backends.tensorrt.layouts import tensorrt_layout
 from evenstep_engines.backends.tensorrt.runner import TensorRTEngine
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.options import PLAIN_MARK
 from evenstep_policy.model import fp8
 
@@ -74,7 +75,9 @@ class TensorRTBackend(Backend):
             bindings, timings = find_bindings(), None
             if cache_folder is not None and not bindings.is_rtx:  # TensorRT-RTX times no kernels
                 timings = cache_folder / store.TIMINGS_FOLDER / store.digest(bindings.version, self.device_name())
-            build_engine(bindings, spec, onnx_file, folder, self._workspace_bytes(spec), timings)
+            # The plainer graph is for where attention may not fuse, and then its scores are in memory.
+            needs = [spec.workspace_bytes(shape, with_scores=self._plain) for shape in spec.plan.shapes(spec.name)]
+            build_engine(bindings, spec, onnx_file, folder, max(MIN_WORKSPACE_BYTES, *needs), timings)
         finally:
             shutil.rmtree(folder / _EXPORT_FOLDER)  # a second copy of the weights, which the engine does not need
 
@@ -86,18 +89,6 @@ class TensorRTBackend(Backend):
         bindings = find_bindings()
         with bindings.attempting("use the GPU"):
             return TensorRTEngine(bindings, cuda.CudaDevice(), built)
-
-    def _workspace_bytes(self, spec: GraphSpec) -> int:
-        """Several times what the largest call needs, and so still enough for many rows or a long clip."""
-        if spec.graph != "denoise":
-            return MIN_WORKSPACE_BYTES
-        config, tokens = spec.checkpoint.config, sum(count for _, count in spec.geometry.tokens)
-        widest = 0
-        for shape in spec.plan.shapes(spec.name):
-            # The plainer graph is for where attention may not fuse, and then its scores are in memory.
-            scores = self._plain * config.num_attention_heads * (tokens + shape.capacity)
-            widest = max(widest, shape.rows * tokens * (2 * (config.hidden_size + config.intermediate_size) + scores))
-        return max(MIN_WORKSPACE_BYTES, 4 * widest * spec.dtype.itemsize)
 
 
 def _check_fp8(spec: GraphSpec) -> None:

@@ -6,11 +6,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
-from evenstep_engines.backends.base import GraphSpec, TensorSpec
 from evenstep_engines.backends.tensorrt.bindings import Bindings, TensorRTError, torch_dtype
 from evenstep_engines.backends.tensorrt.kernel_cache import read_kernel_cache, write_kernel_cache
 from evenstep_engines.backends.tensorrt.layouts import round_attention_weights
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.kernel_names import FP8_ATTENTION
+from evenstep_policy.graphs import TensorSpec
 
 ENGINE_FILE = "engine.plan"
 LOG_FILE = "build.log"

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from evenstep_engines.kernel_names import FP8_ATTENTION, Kernels, attention_in
-from evenstep_policy.cosmos3.model.token_major import KernelLayout, masked_attention
 from evenstep_policy.model import fp8
+from evenstep_policy.model.kernel_layout import KernelLayout, masked_attention
 
 _SOFTMAX_SCALE = np.array([2.0**-8], np.float32)  # TensorRT reads it during the build, so it must stay alive
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from evenstep_engines.backends.base import Engine, GraphSpec, TensorSpec
+from evenstep_engines.backends.base import Engine
 from evenstep_engines.backends.buffers import BoundCall, GraphBuffers
 from evenstep_engines.backends.cuda import CudaDevice
 from evenstep_engines.backends.tensorrt.bindings import Bindings, TensorRTError, torch_dtype
 from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE
 from evenstep_engines.backends.tensorrt.kernel_cache import read_kernel_cache, write_kernel_cache
-from evenstep_policy.graphs import Shape, Tensors
+from evenstep_engines.graph_spec import GraphSpec
+from evenstep_policy.graphs import Shape, Tensors, TensorSpec
 
 RUNTIME_CACHE_FILE = "runtime.cache"
 

@@ -9,10 +9,11 @@ from pathlib import Path
 import torch
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Backend, Engine, GraphSpec, Loaded
+from evenstep_engines.backends.base import Backend, Engine
 from evenstep_engines.backends.torch.layouts import gpu_module
 from evenstep_engines.backends.torch.runners import CudaGraphEngine, EagerEngine
 from evenstep_engines.errors import EngineError
+from evenstep_engines.graph_spec import GraphSpec, Loaded
 from evenstep_policy.model import fp8
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from evenstep_engines.kernel_names import FLASH3_MODULE
-from evenstep_policy.cosmos3.model.token_major import masked_attention
 from evenstep_policy.model import fp8
+from evenstep_policy.model.kernel_layout import masked_attention
 from evenstep_policy.model.layers import additive_mask
 
 KEY_ALIGNMENT = 16  # fused GPU kernels read the mask in vectors, so each of its rows must start on one

@@ -1,23 +1,20 @@
 """Turns a graph's spec into what torch runs."""
 
-from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
-from evenstep_engines.backends.base import Backend, GraphSpec, Loaded
+from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.devices import selected
 from evenstep_engines.backends.torch import attention
+from evenstep_engines.graph_spec import Forward, GraphSpec, Loaded
 from evenstep_engines.kernel_names import FP8_ATTENTION, Kernels, attention_in
-from evenstep_policy.cosmos3.model.token_major import KernelLayout, apply_layout
 from evenstep_policy.graphs import Tensors
+from evenstep_policy.model.kernel_layout import KernelLayout
 from evenstep_policy.model.layers import HIDDEN_LOGIT, folded_attention
-
-Forward = Callable[[Tensors], Tensors]
 
 
 def has_our_kernels(backend: Backend, device: torch.device) -> bool:
@@ -27,15 +24,13 @@ def has_our_kernels(backend: Backend, device: torch.device) -> bool:
 def gpu_module(spec: GraphSpec, device: torch.device, loaded: Loaded | None = None, triton: bool = True) -> Forward:
     """Without `triton` it is the plain module."""
     module = spec.module(device, aligned_attention, loaded=loaded)
-    return partial(
-        _run, device, import_module("evenstep_engines.cosmos3.fused").fused(spec, module) if triton else module
-    )
+    return partial(_run, device, spec.fused(module) if triton else module)
 
 
 def with_its_kernels(spec: GraphSpec, module: nn.Module) -> nn.Module:
     """For the CPU, where a named attention shows what it does to the numbers. Changes `module` in place."""
     if attention_in(spec.kernels):
-        apply_layout(module, torch_layout(spec.kernels))
+        spec.apply_layout(module, torch_layout(spec.kernels))
     return module
 
 

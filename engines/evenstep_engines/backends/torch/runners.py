@@ -5,10 +5,11 @@ from functools import partial
 
 import torch
 
-from evenstep_engines.backends.base import Engine, GraphSpec, Loaded
+from evenstep_engines.backends.base import Engine
 from evenstep_engines.backends.buffers import BoundCall, GraphBuffers
 from evenstep_engines.backends.cuda import CudaDevice
-from evenstep_engines.backends.torch.layouts import Forward, with_its_kernels
+from evenstep_engines.backends.torch.layouts import with_its_kernels
+from evenstep_engines.graph_spec import Forward, GraphSpec, Loaded
 from evenstep_policy.graphs import Shape, Tensors
 
 
@@ -37,8 +38,12 @@ class CudaGraphEngine(Engine):
                 for name, spec in self._specs.items()
             }
         self._prepared: dict[Shape, BoundCall | None] = {}
-        hot = [shape for spec, _ in modules for shape in spec.plan.shapes(spec.name) if spec.plan.is_hot(shape)]
-        self._largest = max(hot, key=lambda shape: (shape.rows, shape.graph == "denoise", shape.capacity), default=None)
+        hot = {
+            shape: (spec.activation_bytes(shape), shape.rows, shape.capacity)
+            for spec, _ in modules
+            for shape in filter(spec.plan.is_hot, spec.plan.shapes(spec.name))
+        }
+        self._largest = max(hot, key=hot.__getitem__, default=None)
 
     def prepare(self, shape: Shape) -> None:
         if shape in self._prepared:

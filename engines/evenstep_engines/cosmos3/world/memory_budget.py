@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.errors import OverBudget
+from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.memory import available_host_bytes, size_text, working_bytes
 from evenstep_policy.cosmos3.kv_cache import PromptCache
 

@@ -21,12 +21,13 @@ from evenstep_engines.cosmos3.world.vae import (
     decoder_footprint,
     encoder_footprint,
 )
-from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.checkpoint.weights import TensorFiles, shard_paths, stamp
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
 from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT, LATENT_SCALE
 from evenstep_policy.cosmos3.world.frames import Frames, latent_count
-from evenstep_policy.cosmos3.world.model import SOUND_FOLDER, Turn
+from evenstep_policy.cosmos3.world.model import SOUND_FOLDER
 from evenstep_policy.errors import CheckpointError, NonFiniteOutput
+from evenstep_policy.policy import Turn
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,11 @@ class DiffusersCodecs:
     """Any thread but the device's may use it. The VAE takes a turn on the device for each latent frame of each tile."""
 
     def __init__(
-        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, budget: MemoryBudget | None = None
+        self,
+        checkpoint: Cosmos3Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype,
+        budget: MemoryBudget | None = None,
     ) -> None:
         self._checkpoint, self._device, self._budget = checkpoint, device, budget or MemoryBudget(device)
         self._dtype = torch.bfloat16 if dtype == torch.float16 else dtype  # nothing bounds their activations

@@ -1,21 +1,23 @@
-"""An opened checkpoint, whichever trainer wrote its folder."""
+"""An opened Cosmos3 checkpoint, whichever trainer wrote its folder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.checkpoint.weights import Weights
 from evenstep_policy.cosmos3.checkpoint.config import ModelConfig, VaeConfig
 from evenstep_policy.cosmos3.checkpoint.training import Training
+from evenstep_policy.cosmos3.settings import Cosmos3Settings, resolve_settings, settings_warnings
+from evenstep_policy.errors import CheckpointError
+from evenstep_policy.graphs import GraphName
+from evenstep_policy.robots.registry import robot_for
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    """Small and picklable, so that another process can build engines from it."""
-
-    name: str  # an absolute path or a Hub id
-    folder: Path | None  # None for seeded random weights
+class Cosmos3Checkpoint(Checkpoint):
+    family = "cosmos3"
     config: ModelConfig
     vae_config: VaeConfig
     transformer: Weights
@@ -27,34 +29,44 @@ class Checkpoint:
     vae_arguments: Mapping[str, Any] | None = None  # for diffusers' class, if the VAE has no folder of its own
 
     @property
-    def revision(self) -> str | None:
-        """The Hub commit, after which the Hub's cache names the folder. None unless it came from the Hub."""
-        return self.folder.name if self.folder and not Path(self.name).is_absolute() else None
-
-    @property
-    def origin(self) -> str:
-        """The Hub id, or the folder's path with its links resolved. A link's `name` outlives the weights behind it."""
-        return str(self.folder) if self.folder and Path(self.name).is_absolute() else self.name
-
-    @property
     def not_a_policy(self) -> str | None:
-        """Why it cannot drive a robot."""
         if self.distilled_sigmas is not None:
             return "this checkpoint is distilled for images and video, so it is not a policy"
         return None if self.config.action_gen else "this checkpoint has no action weights, so it is not a policy"
+
+    def resolve_settings(self, overrides: Mapping[str, Any]) -> Cosmos3Settings:
+        if self.not_a_policy:
+            raise CheckpointError(f"{self.not_a_policy}; `serve --world-model` and `generate` can use it")
+        settings = resolve_settings(self.model_name, self.stored_settings, overrides)
+        self.training.require_settled(settings, self.stored_settings, overrides)
+        return settings
+
+    def why_no_policy(self, overrides: Mapping[str, Any]) -> str | None:
+        if self.not_a_policy:
+            return self.not_a_policy
+        settings = resolve_settings(self.model_name, self.stored_settings, overrides)
+        return "; and ".join(self.training.why_not_droid(settings, self.stored_settings, overrides)) or None
+
+    def warnings(self, overrides: Mapping[str, Any]) -> list[str]:
+        settings, stored = self.resolve_settings(overrides), self.stored_settings
+        return [
+            *robot_for(settings).warnings,
+            *settings_warnings(settings, stored),
+            *self.training.warnings(settings, stored, overrides),
+        ]
+
+    def weights_of(self, graph: GraphName) -> tuple[Weights, object]:
+        return (self.vae, self.vae_config) if graph == "encode" else (self.transformer, self.config)
+
+    @property
+    def describes_its_robot(self) -> bool:
+        return "robot" in self.stored_settings
+
+    @property
+    def model_name(self) -> str:
+        return self.config.model_name
 
     def part(self, name: str) -> Path:
         """The folder of what the published layout keeps under `name`."""
         assert self.folder is not None
         return self.elsewhere.get(name, self.folder / name)
-
-
-class Opening(NamedTuple):
-    """What the reader of a layout works from."""
-
-    name: str
-    folder: Path
-    has_weights: bool  # false where only the configs were downloaded
-    # (the base that the folder names, its revision, the parts needed or None for all) -> the base's folder, and
-    # whether its weights are there. --base-checkpoint beats the name.
-    find_base: Callable[[str | None, str | None, tuple[str, ...] | None], tuple[Path, bool]]

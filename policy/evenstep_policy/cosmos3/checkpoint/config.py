@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_policy.errors import CheckpointError
-from evenstep_policy.json_files import read_json
+from evenstep_policy.json_files import read_json, require_values
+from evenstep_policy.model.layers import TowerConfig
 
 LATENT_SCALE = 16  # pixels across one latent cell
 FRAMES_PER_LATENT = 4
 PATCH = 2  # latent cells across one token
 
-_FAMILIES = {"relu2": "edge", "silu": "nano"}
+_MODELS = {"relu2": "edge", "silu": "nano"}
 # Our towers compute only these variants, so another value would give wrong actions rather than an error.
 _TRANSFORMER_FIXED = {
     "attention_bias": False,
@@ -37,7 +38,7 @@ _VAE_FIXED = {"attn_scales": [], "in_channels": 12, "is_residual": True, "patch_
 
 
 @dataclass(frozen=True)
-class ModelConfig:
+class ModelConfig(TowerConfig):
     """Fields are named as in `transformer/config.json`."""
 
     hidden_act: str
@@ -65,8 +66,8 @@ class ModelConfig:
     unified_3d_mrope_temporal_modality_margin: int = 15000
 
     @property
-    def family(self) -> str:
-        return _FAMILIES[self.hidden_act]
+    def model_name(self) -> str:
+        return _MODELS[self.hidden_act]
 
     @property
     def renorms_text_keys(self) -> bool:
@@ -106,7 +107,7 @@ def model_config(values: dict[str, Any], path: Path) -> ModelConfig:
     for key, block in values.items():
         if isinstance(block, dict) and (_SIM.fullmatch(key) or block.get("video_temporal_causal")):
             raise CheckpointError(f"{path}: {key!r:.60} {_CAUSAL}")
-    if str(values.get("hidden_act")) not in _FAMILIES:
+    if str(values.get("hidden_act")) not in _MODELS:
         raise CheckpointError(f"{path}: hidden_act is {values.get('hidden_act')!r}, need relu2 (Edge) or silu (Nano)")
     scaling = values.get("rope_scaling")
     section = values.get("rope_axes_dim") or (scaling.get("mrope_section") if isinstance(scaling, dict) else None)
@@ -158,21 +159,6 @@ def read_distilled_sigmas(path: Path) -> tuple[float, ...] | None:
     if option := next(filter(values.get, _SCHEDULE_OPTIONS), None):
         raise CheckpointError(f"{path}: {option} is set, and is not supported")
     return tuple(shift * level / (1 + (shift - 1) * level) for level in levels)
-
-
-def require_values(path: Path, values: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
-    """An absent key has the wanted value."""
-    for name, wanted in fixed.items():
-        if values.get(name, wanted) != wanted:
-            raise CheckpointError(f"{path}: {name} is {values[name]!r}, and only {wanted!r} is supported")
-
-
-def object_at(path: Path, values: Any, keys: str) -> dict[str, Any]:
-    """The object under dotted `keys`; empty if it is absent or null."""
-    for key in keys.split("."):
-        if not isinstance(values := values.get(key) or {}, dict):
-            raise CheckpointError(f"{path}: {key} is {values!r:.60}, need a JSON object")
-    return dict(values)
 
 
 def _fill(kind: Any, path: Path, values: Mapping[str, Any]) -> Any:

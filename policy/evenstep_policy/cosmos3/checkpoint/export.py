@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_policy.checkpoint import files
+from evenstep_policy.checkpoint.base import Opening
 from evenstep_policy.checkpoint.lora import LoraWeights, rank_and_scale
 from evenstep_policy.checkpoint.weights import (
     AbsentWeights,
@@ -14,19 +15,18 @@ from evenstep_policy.checkpoint.weights import (
     shard_paths,
 )
 from evenstep_policy.cosmos3.checkpoint import names, schema
-from evenstep_policy.cosmos3.checkpoint.base import Checkpoint, Opening
+from evenstep_policy.cosmos3.checkpoint.base import Cosmos3Checkpoint
 from evenstep_policy.cosmos3.checkpoint.config import (
     ModelConfig,
     model_config,
-    object_at,
     read_model_config,
     read_vae_config,
     require_same_channels,
-    require_values,
 )
+from evenstep_policy.cosmos3.checkpoint.published import PUBLISHED_LAYOUT
 from evenstep_policy.cosmos3.checkpoint.training import read_training
 from evenstep_policy.errors import CheckpointError
-from evenstep_policy.json_files import read_json
+from evenstep_policy.json_files import object_at, read_json, require_values
 
 # By the object under model.config. Other values would change the answer, and are not implemented.
 _FIXED: dict[str, dict[str, Any]] = {
@@ -60,8 +60,18 @@ _OWN = {
     "config.vlm_config.model_instance.config": ("qk_norm_for_diffusion", "qk_norm_for_text", "use_und_k_norm_for_gen"),
 }  # fmt: skip
 
+EXPORT_LAYOUT = files.FolderLayout(
+    "Cosmos3",
+    lambda has: (
+        has("config.json") and (has("export_manifest.json") or has("checkpoint.json") and not has("model_index.json"))
+    ),
+    ["config.json"],
+    [*files.FLAT_CONFIGS, "export_manifest.json"],
+    ["tokenizer*.json", "chat_template.*", "vocab.json", "merges.txt", "*_tokens*.json"],
+)
 
-def open_export(opening: Opening) -> Checkpoint:
+
+def open_export(opening: Opening) -> Cosmos3Checkpoint:
     name, folder, has_weights, find_base = opening
     path = folder / "config.json"
     if not object_at(path, model := object_at(path, read_json(path), "model"), "config"):
@@ -70,12 +80,12 @@ def open_export(opening: Opening) -> Checkpoint:
         require_values(path, object_at(path, model, keys), fixed)
     has_tokenizer = (folder / "tokenizer_config.json").exists() or not has_weights
     base, base_has_weights = find_base(*_named_base(path, model), ("vae", *["text_tokenizer"] * (not has_tokenizer)))
-    files.require_files(f"the base {base}", base, files.REQUIRED["published"])
+    PUBLISHED_LAYOUT.require(f"the base {base}", files.within(base))
     config, vae_config = _dimensions(path, model, base), read_vae_config(base / "vae/config.json")
     require_same_channels(base, config, vae_config)
     stored, training = read_training(folder, is_fine_tune=True)
     vae_shapes = schema.encoder_shapes(vae_config)
-    return Checkpoint(
+    return Cosmos3Checkpoint(
         name,
         folder,
         config,
@@ -117,7 +127,7 @@ def _weights(path: Path, trained: dict[str, Any], config: ModelConfig, base: Pat
     try:
         if trained.get("lora_enabled"):
             rank, scale = rank_and_scale(path, trained.get("lora_rank"), trained.get("lora_alpha"))
-            return LoraWeights(tensors, tensors, wanted, rank, scale)
+            return LoraWeights(tensors, tensors, wanted, schema.TRANSFORMER_UNREAD, rank, scale)
         check_tensors(path.parent, tensors.headers, wanted, schema.TRANSFORMER_UNREAD)
     except CheckpointError as error:
         raise CheckpointError(f"{error} (with the dimensions of {base}; --base-checkpoint names another)") from None

@@ -4,22 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_policy.checkpoint import files
+from evenstep_policy.checkpoint.base import Opening
 from evenstep_policy.checkpoint.lora import LoraWeights, peft_rank_and_scale
 from evenstep_policy.checkpoint.weights import AbsentWeights, TensorFiles, Weights, check_tensors, shard_paths
 from evenstep_policy.cosmos3.checkpoint import names, schema
-from evenstep_policy.cosmos3.checkpoint.base import Checkpoint, Opening
-from evenstep_policy.cosmos3.checkpoint.config import (
-    ModelConfig,
-    model_config,
-    object_at,
-    require_same_channels,
-    require_values,
-    vae_config,
-)
+from evenstep_policy.cosmos3.checkpoint.base import Cosmos3Checkpoint
+from evenstep_policy.cosmos3.checkpoint.config import ModelConfig, model_config, require_same_channels, vae_config
 from evenstep_policy.cosmos3.checkpoint.lerobot_robot import stated_by_lerobot
 from evenstep_policy.cosmos3.checkpoint.training import read_training
 from evenstep_policy.errors import CheckpointError
-from evenstep_policy.json_files import read_json
+from evenstep_policy.json_files import object_at, read_json, require_values
 
 # LeRobot builds these into each backbone's class.
 _TYPES = {
@@ -46,9 +40,9 @@ _DIMENSIONS = {
 }
 
 
-def open_lerobot(opening: Opening) -> Checkpoint:
+def open_lerobot(opening: Opening) -> Cosmos3Checkpoint:
     name, folder, has_weights, find_base = opening
-    files.require_files(name, folder, [*files.REQUIRED["lerobot"], *["tokenizer"] * has_weights])
+    files.LEROBOT.require(name, files.within(folder), *(["tokenizer"] if has_weights else []))
     values = read_json(path := folder / "config.json")
     config, vae_arguments = _dimensions(path, values), object_at(path, values, "vae")
     require_values(path, vae_arguments, {"scale_factor_temporal": 4})
@@ -73,11 +67,12 @@ def open_lerobot(opening: Opening) -> Checkpoint:
         check_tensors(base, towers.headers, wanted, schema.TRANSFORMER_UNREAD)
         check_tensors(base, codec.headers, schema.encoder_shapes(encoder), schema.VAE_UNREAD)
         if lora:
-            transformer = LoraWeights(
-                towers, TensorFiles([folder / files.ADAPTER], names.from_lerobot_adapter), wanted, *lora
-            )
+            adapter = TensorFiles([folder / files.ADAPTER], names.from_lerobot_adapter)
+            transformer = LoraWeights(towers, adapter, wanted, schema.TRANSFORMER_UNREAD, *lora)
     elsewhere = {"text_tokenizer": folder / "tokenizer"}
-    return Checkpoint(name, folder, config, encoder, transformer, vae, stored, None, training, elsewhere, vae_arguments)
+    return Cosmos3Checkpoint(
+        name, folder, config, encoder, transformer, vae, stored, None, training, elsewhere, vae_arguments
+    )
 
 
 def _dimensions(path: Path, values: dict[str, Any]) -> ModelConfig:

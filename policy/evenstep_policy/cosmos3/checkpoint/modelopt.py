@@ -10,8 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from evenstep_policy.checkpoint.weights import Header, TensorFiles, Weights, check_tensors, published_name, shard_paths
-from evenstep_policy.cosmos3.checkpoint.schema import TRANSFORMER_UNREAD, Shapes
+from evenstep_policy.checkpoint.weights import (
+    Header,
+    Shapes,
+    TensorFiles,
+    Weights,
+    check_tensors,
+    published_name,
+    shard_paths,
+)
+from evenstep_policy.cosmos3.checkpoint.schema import TRANSFORMER_UNREAD
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.json_files import read_json
 

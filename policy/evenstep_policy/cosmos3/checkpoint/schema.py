@@ -1,8 +1,7 @@
 """The name and shape of every tensor that a checkpoint of given dimensions holds."""
 
+from evenstep_policy.checkpoint.weights import Shapes
 from evenstep_policy.cosmos3.checkpoint.config import ModelConfig, VaeConfig
-
-Shapes = dict[str, tuple[int, ...]]
 
 TIME_FEATURES = 256
 # Present in published checkpoints, and never read by our graphs.

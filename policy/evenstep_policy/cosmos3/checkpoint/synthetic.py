@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from evenstep_policy.checkpoint import Checkpoint
-from evenstep_policy.checkpoint.weights import Stamp
+from evenstep_policy.checkpoint.weights import Shapes, Stamp
 from evenstep_policy.cosmos3.checkpoint import schema
+from evenstep_policy.cosmos3.checkpoint.base import Cosmos3Checkpoint
 from evenstep_policy.cosmos3.checkpoint.config import ModelConfig, VaeConfig
 
 PUBLISHED = {
@@ -27,7 +27,7 @@ PUBLISHED_VAE = VaeConfig(160, 48, 2, (1, 2, 4, 4), (False, True, True), (0.0,) 
 class RandomWeights:
     """Each tensor depends on the seed and its name alone, so any process gets the same one in any order."""
 
-    shapes: schema.Shapes
+    shapes: Shapes
     seed: int
 
     @property
@@ -45,19 +45,21 @@ class RandomWeights:
         return torch.empty(shape).uniform_(-bound, bound, generator=generator).bfloat16()
 
 
-def synthetic_checkpoint(family: str, layers: int | None = None, seed: int = 0) -> Checkpoint:
+def synthetic_checkpoint(family: str, layers: int | None = None, seed: int = 0) -> Cosmos3Checkpoint:
     config = replace(PUBLISHED[family], num_hidden_layers=layers or PUBLISHED[family].num_hidden_layers)
     transformer = RandomWeights(schema.transformer_shapes(config), seed)
     vae = RandomWeights(schema.encoder_shapes(PUBLISHED_VAE), seed)
     name = f"{family} shape, {config.num_hidden_layers} layers, random weights of seed {seed}"
-    return Checkpoint(name, None, config, PUBLISHED_VAE, transformer, vae, {})
+    return Cosmos3Checkpoint(name, None, config, PUBLISHED_VAE, transformer, vae, {})
 
 
-def tiny_checkpoint(seed: int = 0) -> Checkpoint:
+def tiny_checkpoint(seed: int = 0) -> Cosmos3Checkpoint:
     """Edge's structure and head size, and small enough for any machine."""
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = replace(PUBLISHED["edge"], num_hidden_layers=2, vocab_size=512, **sizes)  # type: ignore[arg-type]
     vae_config = replace(PUBLISHED_VAE, base_dim=8)
     transformer = RandomWeights(schema.transformer_shapes(config), seed)
     vae = RandomWeights(schema.encoder_shapes(vae_config), seed)
-    return Checkpoint(f"tiny shape, random weights of seed {seed}", None, config, vae_config, transformer, vae, {})
+    return Cosmos3Checkpoint(
+        f"tiny shape, random weights of seed {seed}", None, config, vae_config, transformer, vae, {}
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_policy.cosmos3.checkpoint.recipes import settings_of_recipe
-from evenstep_policy.cosmos3.settings import SETTING_NAMES, PolicySettings
+from evenstep_policy.cosmos3.settings import SETTING_NAMES, Cosmos3Settings
 from evenstep_policy.errors import CheckpointError, SettingsError
 from evenstep_policy.json_files import misspelling_of, read_json, unknown_key
 from evenstep_policy.robots.built_in import BUILT_IN, DROID_DOMAINS
@@ -24,14 +24,16 @@ class Training:
     notes: list[str] = field(default_factory=list)  # warnings about its files
     http_only: bool = False  # its requests name their own domain, so what is unsettled stops nothing
 
-    def require_settled(self, settings: PolicySettings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
+    def require_settled(self, settings: Cosmos3Settings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
         problems = self.why_not_droid(settings, stored, flags)
         if not self.http_only:
             problems += self._unsettled(settings, stored, flags)
         if problems:
             raise SettingsError("; and ".join(dict.fromkeys(problems)))
 
-    def why_not_droid(self, settings: PolicySettings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
+    def why_not_droid(
+        self, settings: Cosmos3Settings, stored: Mapping[str, Any], flags: Mapping[str, Any]
+    ) -> list[str]:
         """What shows that a checkpoint which would be served as DROID was trained for something else."""
         if settings.robot is not None or self.http_only:
             return []
@@ -48,11 +50,11 @@ class Training:
             found.append(f"training normalised actions by {trained!s:.40}, and DROID has none; {fix}")
         return found
 
-    def warnings(self, settings: PolicySettings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
+    def warnings(self, settings: Cosmos3Settings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
         served = f"DROID with {settings.prompt_format} captions" if settings.robot is None else settings.robot.name
         return [*self.notes, *(f"serving {served}, but {each}" for each in self._unsettled(settings, stored, flags))]
 
-    def _unsettled(self, settings: PolicySettings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
+    def _unsettled(self, settings: Cosmos3Settings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
         stated, robot, found = {*stored, *flags}, settings.robot, []
         if self.is_fine_tune and robot is None:
             if "domain_name" not in stated and not names_a_robot(stored, flags):

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
 from evenstep_policy.cosmos3.checkpoint.schema import TIME_FEATURES
+from evenstep_policy.cosmos3.model.quantised import fp8_linear
 from evenstep_policy.graphs import Tensors
-from evenstep_policy.model.fp8 import Scales, fp8_linear
+from evenstep_policy.model.fp8 import Scales
 from evenstep_policy.model.layers import (
     MLP,
     Linear,
@@ -158,6 +159,8 @@ class TimeEmbedding(Module):
 
 
 class GenerationTower(Tower):
+    config: ModelConfig
+
     def __init__(
         self,
         source: Source,

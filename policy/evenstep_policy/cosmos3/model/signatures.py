@@ -1,20 +1,11 @@
 """The inputs and outputs of each graph."""
 
-from typing import NamedTuple
-
 import torch
 
 from evenstep_policy.cosmos3.checkpoint.config import LATENT_SCALE, ModelConfig
+from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.cosmos3.model import text
-from evenstep_policy.graphs import Geometry, Shape
-
-
-class TensorSpec(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype = torch.float32
-
-
-Specs = dict[str, TensorSpec]
+from evenstep_policy.graphs import Shape, Specs, TensorSpec
 
 
 def signature(

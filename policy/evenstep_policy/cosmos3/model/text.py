@@ -49,6 +49,8 @@ class TextLayer(Module):
 
 
 class TextTower(Tower):
+    config: ModelConfig
+
     def __init__(self, source: Source, config: ModelConfig, resident: bool = True) -> None:
         super().__init__(source, config, resident)
         # The table is larger than any layer, so a tower that saves memory leaves it on the host as it is stored.

@@ -4,8 +4,6 @@ Heads stay behind tokens, as the products write and read them, so nothing is tra
 keys that count are a prefix of each row, and a kernel needs only its length instead of a mask.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -14,26 +12,11 @@ from torch import Tensor, nn
 
 from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
 from evenstep_policy.cosmos3.model.generation import GenerationLayer
-from evenstep_policy.model.layers import RMSNorm, additive_mask
+from evenstep_policy.model.kernel_layout import KernelLayout
+from evenstep_policy.model.layers import RMSNorm
 
 Pair = tuple[Tensor, Tensor]
 Heads = tuple[Tensor, Tensor, Tensor]  # queries [B, N, H, d], then keys and values [B, K, KV, d]
-# (scaled queries [B, Q, H or KV, d], keys, values, int32 key lengths [B], N) -> shaped as the queries
-LengthAttention = Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
-
-
-def masked_attention(queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, tokens: int) -> Tensor:
-    """For kernels that take no lengths."""
-    visible = torch.arange(keys.shape[1], device=keys.device)[None] < lengths[:, None]
-    mixed = F.scaled_dot_product_attention(
-        queries.transpose(1, 2),
-        keys.transpose(1, 2),
-        values.transpose(1, 2),
-        additive_mask(visible, queries.dtype)[:, None, None],
-        scale=1.0,
-        enable_gqa=queries.shape[2] != keys.shape[2],
-    )
-    return mixed.transpose(1, 2)
 
 
 def rotate_by_halves(layer: GenerationLayer, x: Tensor, cos: Tensor, sin: Tensor) -> Pair:
@@ -66,17 +49,6 @@ def make_heads(
     if layout.key_alignment > 1 and (extra := -keys.shape[1] % layout.key_alignment):
         keys, values = (F.pad(x, (0, 0, 0, 0, 0, extra)) for x in (keys, values))
     return queries, keys, values
-
-
-@dataclass(frozen=True)
-class KernelLayout:
-    """The attention kernel, and the layout that it needs."""
-
-    attend: LengthAttention = masked_attention
-    # Heads that share keys become extra queries, which fills a GPU's waves better. Query heads are then ordered
-    # (group, KV head), so that folding them, and unfolding the result, are views.
-    folded: bool = True
-    key_alignment: int = 1  # zero keys pad each row to a multiple of this
 
 
 class TokenMajorLayer(GenerationLayer):

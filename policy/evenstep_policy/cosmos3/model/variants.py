@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT
+from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT, ModelConfig
 from evenstep_policy.cosmos3.model.generation import GenerationTower, Modality
 from evenstep_policy.graphs import Tensors
 from evenstep_policy.model.layers import Module
@@ -15,6 +15,8 @@ _ACTION_WEIGHTS = (1 / 6, 2 / 6, 2 / 6, 1 / 6)  # of the four actions that a lat
 
 
 class _Wrapped(Tower):
+    config: ModelConfig
+
     def __init__(self, tower: GenerationTower) -> None:
         super().__init__(tower.source, tower.config, resident=False)
         self.tower = tower

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from evenstep_policy.cosmos3.denoising import Denoiser, Row, Trajectory
+from evenstep_policy.cosmos3.graphs import TRIMMED, UNROUNDED
 from evenstep_policy.cosmos3.variants.pruning import Selection
-from evenstep_policy.graphs import PRUNED, TRIMMED, UNROUNDED, Shape, Tensors
+from evenstep_policy.graphs import PRUNED, Shape, Tensors
 
 
 class VariantDenoiser(Denoiser):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from evenstep_policy.graphs import Geometry
+from evenstep_policy.cosmos3.graphs import Geometry
 
 _BEST_LAYERS = 6
 _SHARED_PART = 104 / 184  # of a frame's kept positions, those that all frames have in common

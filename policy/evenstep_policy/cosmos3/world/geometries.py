@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 
 from evenstep_policy.cosmos3.checkpoint.config import LATENT_SCALE, PATCH
+from evenstep_policy.cosmos3.graphs import Geometry, TokenCounts
 from evenstep_policy.cosmos3.world.frames import latent_count, whole_latents
 from evenstep_policy.cosmos3.world.model import SoundFormat
 from evenstep_policy.cosmos3.world.task import CONTROLS
 from evenstep_policy.errors import SettingsError
-from evenstep_policy.graphs import Geometry, TokenCounts
 
 FORMS = "image:WxH, video:WxHxFRAMES, sound:WxHxFRAMES@FPS, dynamics:WxHxFRAMES+ACTIONS or transfer:WxHxFRAMES+CONTROLS"
 _SIZE = r"(?P<width>\d{2,5})x(?P<height>\d{2,5})"

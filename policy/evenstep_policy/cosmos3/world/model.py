@@ -7,18 +7,18 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
+from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.cosmos3.kv_cache import PromptCache
 from evenstep_policy.cosmos3.tokenizer import Tokenizer
 from evenstep_policy.cosmos3.world.frames import Frames
 from evenstep_policy.errors import CheckpointError
-from evenstep_policy.graphs import Geometry, Graphs
+from evenstep_policy.graphs import Graphs
 from evenstep_policy.json_files import read_json
+from evenstep_policy.policy import Turn
 from evenstep_policy.robots.adapter import RobotAdapter
 
 SOUND_FOLDER = "sound_tokenizer"
-# Runs one short piece of device work to its end and returns the result, or raises to end the job.
-Turn = Callable[[Callable[[], Any]], Any]
 
 
 class Codecs(Protocol):
@@ -36,6 +36,10 @@ class Codecs(Protocol):
     def decode_sound(self, latents: Tensor, turn: Turn) -> Tensor:
         """[width, tokens] -> [channels, samples]"""
 
+    def load_vae(self) -> Any: ...
+
+    def close(self) -> None: ...
+
 
 class SoundFormat(NamedTuple):
     sample_rate: int
@@ -45,7 +49,7 @@ class SoundFormat(NamedTuple):
         return -(-int(frames / fps * self.sample_rate) // self.samples_per_token)
 
 
-def read_sound_format(checkpoint: Checkpoint) -> SoundFormat | None:
+def read_sound_format(checkpoint: Cosmos3Checkpoint) -> SoundFormat | None:
     """None unless the checkpoint has both the towers' sound weights and the codec."""
     path = checkpoint.folder and checkpoint.folder / SOUND_FOLDER / "config.json"
     if not checkpoint.config.sound_gen or path is None or not path.exists():
@@ -61,7 +65,7 @@ def read_sound_format(checkpoint: Checkpoint) -> SoundFormat | None:
 
 @dataclass(frozen=True)
 class WorldModel:
-    checkpoint: Checkpoint
+    checkpoint: Cosmos3Checkpoint
     tokenizer: Tokenizer
     cache: PromptCache
     codecs: Codecs

@@ -15,10 +15,11 @@ from evenstep_policy.cosmos3.layout import Layout, Segment, in_sequence, patchif
 from evenstep_policy.cosmos3.sampler import Renoising, Solver, UniPC
 from evenstep_policy.cosmos3.world.captions import Captions
 from evenstep_policy.cosmos3.world.frames import Frames, latent_count
-from evenstep_policy.cosmos3.world.model import Turn, WorldModel
+from evenstep_policy.cosmos3.world.model import WorldModel
 from evenstep_policy.cosmos3.world.step_cache import StepCache
 from evenstep_policy.cosmos3.world.task import Settings
 from evenstep_policy.errors import NonFiniteOutput
+from evenstep_policy.policy import Turn
 
 Progress = Callable[[str, int, int], None]  # stage, done, total
 

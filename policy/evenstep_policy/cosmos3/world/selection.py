@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from evenstep_policy.checkpoint import Checkpoint
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
 from evenstep_policy.cosmos3.policy import checked_prompt
 from evenstep_policy.cosmos3.world.captions import on_one_line
 from evenstep_policy.cosmos3.world.frames import segment_length, start_in
@@ -64,15 +64,15 @@ def accept(task: Task, model: WorldModel, limits: Limits) -> Order:
     return Order(task, mode, settings, mode.geometry(task, settings))
 
 
-def possible_modes(checkpoint: Checkpoint, sound: SoundFormat | None) -> list[str]:
+def possible_modes(checkpoint: Cosmos3Checkpoint, sound: SoundFormat | None) -> list[str]:
     """Without `policy`, which a server lists for any checkpoint with action weights, as it can drive a robot."""
     return [name for name in _MODES if name != "policy" and unsupported_reason(name, checkpoint, sound) is None]
 
 
-def unsupported_reason(mode: str, checkpoint: Checkpoint, sound: SoundFormat | None) -> str | None:
+def unsupported_reason(mode: str, checkpoint: Cosmos3Checkpoint, sound: SoundFormat | None) -> str | None:
     if checkpoint.distilled_sigmas is not None and mode not in _DISTILLED:
         return f"a distilled checkpoint does only {' and '.join(_DISTILLED)}"
-    if checkpoint.config.family == "edge" and mode not in _ON_EDGE:
+    if checkpoint.model_name == "edge" and mode not in _ON_EDGE:
         return "Edge was not trained for it"
     if mode in _WITH_ACTIONS and not checkpoint.config.action_gen:
         return "this checkpoint has no action weights"

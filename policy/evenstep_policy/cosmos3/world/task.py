@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from evenstep_policy.cosmos3.settings import MAX_SEED, MAX_STEPS
 from evenstep_policy.errors import InvalidInput
+from evenstep_policy.settings import MAX_SEED, MAX_STEPS
 from evenstep_policy.values import check_number
 
 CONTROLS = ("edge", "blur", "depth", "seg", "wsm")  # in the order of their tokens

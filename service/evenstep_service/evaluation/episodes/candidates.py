@@ -9,11 +9,10 @@ from typing import Any, Protocol
 
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, image_key, state_key
-from evenstep_engines.build_spec import chosen_settings
 from evenstep_engines.observer import Observer
-from evenstep_policy.cosmos3.policy import Job, Policy
 from evenstep_policy.errors import EvenstepError, InvalidInput, NonFiniteOutput
 from evenstep_policy.observation import Observation
+from evenstep_policy.policy import Job, Policy
 from evenstep_policy.robots.base import Array, Column
 from evenstep_service.config.source import PolicySource
 from evenstep_service.observability.terminal import one_line
@@ -56,17 +55,14 @@ class LocalCandidate:
 
     def __init__(self, name: str, source: PolicySource) -> None:
         self.name, self._source = name, replace(source, checkpoint=source.open())
-        self.robot = Robot.of(chosen_settings(self._source.open(), source.settings))
+        self.robot = Robot.of(self._source.open().resolve_settings(source.settings))
 
     @contextmanager
     def run(self, observer: Observer) -> Iterator[Running]:
         with closing(load_source(self._source, observer, warm=False)) as loaded:
-            policy = loaded.policy
-            other = replace(
-                policy.settings, prompt_format="plain" if policy.settings.prompt_format == "json" else "json"
-            )
-            recaptioned = Policy(policy.config, other, policy.tokenizer, policy.graphs, policy.cache)
-            yield Running(loaded.fingerprint, partial(_predict_here, policy), partial(_predict_here, recaptioned))
+            other = loaded.policy.with_other_format()
+            reworded = partial(_predict_here, other) if other else None
+            yield Running(loaded.fingerprint, partial(_predict_here, loaded.policy), reworded)
 
 
 def _predict_here(policy: Policy, observations: Sequence[Observation], seeds: Sequence[int]) -> list[Array]:

@@ -219,7 +219,7 @@ def _info(model: ServedModel, seed: int) -> Json:
         "fps": int(fps) if (fps := settings.conditioning_fps).is_integer() else fps,
         "seed": seed,
         "action_chunk_size": settings.action_chunk_size,
-        "max_action_dim": loaded.checkpoint.config.action_dim,
+        "max_action_dim": http.checkpoint.config.action_dim,
         "raw_action_dim": (settings.robot or loaded.policy.robot.spec).width,
         "action_stats_path": http.statistics_file and http.statistics_file.name,
         "requires_state": http.requires_state,

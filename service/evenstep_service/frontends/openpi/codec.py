@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, InputError
-from evenstep_policy.cosmos3.settings import MAX_PROMPT_BYTES
+from evenstep_policy.settings import MAX_PROMPT_BYTES
 
 MAX_DEPTH = 16
 _MAX_AXES = 8

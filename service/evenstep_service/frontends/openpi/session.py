@@ -13,7 +13,7 @@ from evenstep_client.protocol.messages import EXTERIOR_1, MAX_MESSAGE_BYTES, Inp
 from evenstep_client.protocol.openpi import EXTERIOR_0, prompt_key, reply_to_dict, request_from_dict
 from evenstep_client.protocol.options import stated_options
 from evenstep_client.protocol.proto import robot_to_dict
-from evenstep_policy.cosmos3.settings import MAX_PROMPT_BYTES
+from evenstep_policy.settings import MAX_PROMPT_BYTES
 from evenstep_service.errors import ServingError
 from evenstep_service.frontends.intake import let_go
 from evenstep_service.frontends.openpi.codec import Budget, OverBudget, pack, unpack

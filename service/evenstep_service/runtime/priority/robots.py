@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from PIL import Image
 
 from evenstep_client.protocol.messages import IMAGE_KEYS, ImageData, Request
-from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.settings import PolicySettings
 
 MAX_ROBOT_MESSAGE_BYTES = 32 * 2**20
 MAX_ROBOT_PREFILLS = 2  # calls of the text tower: a new prompt's, and the empty one's for guidance

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from evenstep_policy.cosmos3.settings import PolicySettings
 from evenstep_policy.robots.base import Array, Column, column_parts
 from evenstep_policy.robots.registry import robot_for
+from evenstep_policy.settings import PolicySettings
 from evenstep_service.storage.datasets.files import DatasetError
 
 if TYPE_CHECKING:

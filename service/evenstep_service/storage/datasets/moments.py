@@ -138,9 +138,8 @@ class FrameIndices:
 
 def sample_dataset(path: Path, source: PolicySource, count: int) -> list[Observation]:
     """Up to `count` observations, evenly spaced, for the robot that `source` drives."""
-    from evenstep_engines.build_spec import chosen_settings
 
-    robot = Robot.of(chosen_settings(source.open(), source.settings))
+    robot = Robot.of(source.open().resolve_settings(source.settings))
     with closing(Dataset(str(path))) as dataset:
         moments = Moments(dataset, robot, source.options.dataset_features, with_actions=False)
         return [

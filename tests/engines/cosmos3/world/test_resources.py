@@ -17,7 +17,8 @@ from evenstep_engines.memory import working_bytes
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.cosmos3.model.generation import GenerationTower
-from evenstep_policy.cosmos3.model.token_major import KernelLayout, apply_layout
+from evenstep_policy.cosmos3.model.token_major import apply_layout
+from evenstep_policy.model.kernel_layout import KernelLayout
 from evenstep_service.errors import describe
 from evenstep_service.runtime import background
 from tests.support.cases import TINY_NANO, relative_error
@@ -74,7 +75,7 @@ def test_a_rollout_that_does_not_fit_is_refused_before_any_turn(policy, monkeypa
         memory_budget, "available_host_bytes", lambda: max(map(working_bytes, policy.graphs.specs.values()))
     )
     with pytest.raises(OverBudget, match="decoding 128x96 video needs about .* kept for robots' requests"):
-        next(policy.codecs.decode_pieces(torch.zeros(48, 9, 6, 8), None))
+        next(policy.policy.codecs.decode_pieces(torch.zeros(48, 9, 6, 8), None))
 
 
 @pytest.mark.parametrize("geometries", [None, "transfer:80x48x9+2"])

@@ -8,14 +8,14 @@ import torch
 from diffusers.models.transformers import transformer_cosmos3
 
 from evenstep_engines.backends import get_backend
-from evenstep_engines.backends.base import GraphSpec
 from evenstep_engines.backends.tensorrt.builder import LOG_FILE
 from evenstep_engines.cache.identity import differing_field, execution_identity
+from evenstep_engines.cosmos3.graphs import graph_spec
+from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.observer import Observer, run_here
-from evenstep_engines.plan import Plan
 from evenstep_policy.checkpoint import open_checkpoint
+from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.cosmos3.world.geometries import parse_geometry
-from evenstep_policy.graphs import Geometry
 from tests.support.cases import TINY_NANO, relative_error
 from tests.support.parity import compare
 from tests.support.sabotage import Sabotaged
@@ -101,7 +101,7 @@ def test_onnx_runtime_agrees_and_new_weights_and_prompt_lengths_compile_nothing(
 
 
 def spec_of(geometry, precision="fp32"):
-    return GraphSpec("denoise", open_checkpoint(TINY_NANO), geometry, Plan((), 1, batched_up_to=0), precision)
+    return graph_spec("denoise", open_checkpoint(TINY_NANO), geometry, Cosmos3Plan((), 1, batched_up_to=0), precision)
 
 
 @pytest.mark.slow

@@ -51,12 +51,12 @@ def robot_defaults(task: Task, model: WorldModel) -> dict[str, Any]:
         raise InvalidInput("robot_units", f"the checkpoint's robot is not known: {error}") from None
     if robot.row_width != robot.spec.width:
         raise InvalidInput("robot_units", "this robot's actions are poses, and a job has no pose to start them from")
-    policy, width = robot.settings, robot.spec.width
-    if domain_id(asked := task.options.get("domain_name", policy.domain_name)) != policy.domain_id:
-        raise InvalidInput("domain_name", f"got {asked}, but robot_units are those of {policy.domain_name}")
+    domain, width = robot.spec.domain, robot.spec.width
+    if domain_id(asked := task.options.get("domain_name", domain)) != domain_id(domain):
+        raise InvalidInput("domain_name", f"got {asked}, but robot_units are those of {domain}")
     if (asked := task.options.get("action_width", width)) != width:
         raise InvalidInput("action_width", f"got {asked}, but {robot.spec.name} has {width} values in robot_units")
-    return {"domain_name": policy.domain_name, "action_width": width, "fps": policy.conditioning_fps}
+    return {"domain_name": domain, "action_width": width, "fps": robot.settings.conditioning_fps}
 
 
 def _robot(task: Task, model: WorldModel) -> RobotAdapter | None:

@@ -10,7 +10,7 @@ from evenstep_policy.cosmos3.canvas import Canvas, choose_canvas
 from evenstep_policy.cosmos3.captions import action_caption
 from evenstep_policy.cosmos3.checkpoint.config import LATENT_SCALE
 from evenstep_policy.cosmos3.layout import media_time, row_segment
-from evenstep_policy.cosmos3.settings import PolicySettings
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.cosmos3.world.captions import Captions, on_one_line, system_text, with_fields
 from evenstep_policy.cosmos3.world.frames import Frames, start_in, whole_latents
 from evenstep_policy.cosmos3.world.geometries import JobGeometry
@@ -100,7 +100,7 @@ def geometry(task: Task, settings: Settings) -> JobGeometry:
 def _captions(task: Task, settings: Settings) -> Captions:
     """Words are put into the JSON caption of training. A JSON object is such a caption already."""
     canvas = canvas_of(task, settings)
-    timing = PolicySettings(prompt_format="json", action_chunk_size=settings.frames - 1, conditioning_fps=settings.fps)
+    timing = Cosmos3Settings(prompt_format="json", action_chunk_size=settings.frames - 1, conditioning_fps=settings.fps)
     own = with_fields(task.prompt, replace(settings, width=canvas.width, height=canvas.height))
     caption = own or action_caption(task.prompt, VIEWS[settings.view], timing, canvas)
     return Captions(caption, on_one_line(task.negative_prompt), system_text(settings, "video"))

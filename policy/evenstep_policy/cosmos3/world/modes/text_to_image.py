@@ -10,7 +10,7 @@ _DEFAULTS = Settings(frames=1, num_steps=50, guidance=7, guidance_interval=(400,
 
 
 def settle(task: Task, model: WorldModel) -> Settings:
-    side, tier = (640, "480") if model.checkpoint.config.family == "edge" else (1024, "720")
+    side, tier = (640, "480") if model.checkpoint.model_name == "edge" else (1024, "720")
     return with_options(replace(_DEFAULTS, width=side, height=side, resolution=tier), task)
 
 

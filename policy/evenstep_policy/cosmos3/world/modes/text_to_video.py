@@ -9,7 +9,7 @@ from evenstep_policy.cosmos3.world.task import Settings, Task
 
 def defaults(task: Task, model: WorldModel) -> Settings:
     """Also for the modes that continue an input, whose shape Nano keeps."""
-    if model.checkpoint.config.family == "edge":
+    if model.checkpoint.model_name == "edge":
         return Settings(832, 480, guidance=5, shift=3, resolution="480")
     source = task.image or task.video
     return in_shape_of(source.size, Settings()) if source else Settings()

@@ -1,0 +1,129 @@
+"""Cosmos3 as a family: which graphs a policy has under the user's options, and the policy that drives them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from evenstep_engines.backends import cuda
+from evenstep_engines.backends.base import Backend
+from evenstep_engines.build_spec import base_precision
+from evenstep_engines.cosmos3.calibration import find_scales
+from evenstep_engines.cosmos3.fp8_export import report_precision, with_precision_decided
+from evenstep_engines.cosmos3.graphs import DenoiseSpec, EncodeSpec, PrefillSpec
+from evenstep_engines.cosmos3.plan import policy_plan
+from evenstep_engines.cosmos3.requests import answer_requests
+from evenstep_engines.cosmos3.world.memory_budget import MemoryBudget
+from evenstep_engines.cosmos3.world.video_codecs import DiffusersCodecs
+from evenstep_engines.family import Family, HostGraphs
+from evenstep_engines.graph_spec import GraphSpec
+from evenstep_engines.observer import Observer, OnDevice
+from evenstep_engines.options import EngineOptions
+from evenstep_engines.runner import GraphRunner
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
+from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT
+from evenstep_policy.cosmos3.graphs import TRIMMED, UNROUNDED, VariantPlan
+from evenstep_policy.cosmos3.kv_cache import PromptCache
+from evenstep_policy.cosmos3.model.quantised import exported_scales, layer_paths
+from evenstep_policy.cosmos3.policy import Cosmos3Policy, policy_geometry
+from evenstep_policy.cosmos3.settings import Cosmos3Settings
+from evenstep_policy.cosmos3.tokenizer import Tokenizer, load_tokenizer
+from evenstep_policy.cosmos3.variants.pruning import pruned_geometry
+from evenstep_policy.errors import SettingsError
+from evenstep_policy.graphs import PRUNED
+from evenstep_policy.model.fp8 import Scales
+from evenstep_policy.model.weight_pool import WeightPool
+from evenstep_policy.observation import Observation
+
+logger = logging.getLogger(__name__)
+
+_SMALLEST_PROMPT_CACHE_BYTES = 2**27  # a few short prompts
+
+
+class Cosmos3Family(Family):
+    options = ("offload_text", "keep_tokens", "unrounded_steps", "trim_last_layer")
+    checkpoint: Cosmos3Checkpoint
+    settings: Cosmos3Settings
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.checkpoint)
+
+    @property
+    def tokenizer_digest(self) -> str:
+        return self.tokenizer.digest
+
+    def specs(self, options: EngineOptions, backend: Backend, scales: Scales | None = None) -> list[GraphSpec]:
+        geometry, variants = policy_geometry(self.checkpoint.config, self.settings), _chosen_variants(options)
+        plan = replace(policy_plan(options, backend, geometry), variants=variants)
+        common = self.checkpoint, plan, base_precision(options, backend)
+        dense = DenoiseSpec(*common, scales, pool=WeightPool(), geometry=geometry)
+        denoise, shared = {"": dense}, not backend.builds  # a built engine holds weights of its own
+        if variants.kept_share is not None:
+            frames = self.settings.action_chunk_size // FRAMES_PER_LATENT
+            fewer = pruned_geometry(geometry, frames, variants.kept_share)
+            denoise[""] = replace(dense, scored_frames=frames)
+            denoise[PRUNED] = replace(dense, variant=PRUNED, geometry=fewer, shares_weights=shared)
+        if any(variants.unrounded_steps):
+            denoise[UNROUNDED] = replace(dense, variant=UNROUNDED, scales=None, steps=variants.unrounded_steps)
+        if variants.trimmed:
+            last = denoise[variants.last]
+            denoise[TRIMMED] = replace(last, variant=TRIMMED, shares_weights=shared, changes_answer=False, steps=())
+        prefill = PrefillSpec(*common, offloaded=bool(options.offload_text), geometry=geometry)
+        return [EncodeSpec(*common, geometry=geometry), prefill, *denoise.values()]
+
+    def make_policy(self, graphs: GraphRunner, options: EngineOptions) -> Cosmos3Policy:
+        cache = PromptCache(_prompt_cache_bytes(options.prompt_cache_bytes, graphs.device))
+        budget = MemoryBudget(graphs.device, list(graphs.specs.values()), cache)
+        codecs = DiffusersCodecs(self.checkpoint, graphs.device, graphs.dtype, budget)
+        return Cosmos3Policy(self.checkpoint.config, self.settings, self.tokenizer, graphs, cache, codecs)
+
+    def answer_requests(self, graphs: HostGraphs, count: int) -> tuple[list[Tensor], list[int]]:
+        return answer_requests(self.checkpoint.config, self.settings, self.tokenizer, graphs, count)
+
+    def decide_precision(self, options: EngineOptions, backend: Backend) -> EngineOptions:
+        return with_precision_decided(self.checkpoint, self.settings, options, backend)
+
+    def largest_specs(self, options: EngineOptions, backend: Backend) -> list[GraphSpec]:
+        """FP8 saves memory only in an export, since calibration runs in 16 bits."""
+        options = self.decide_precision(options, backend)
+        scales = exported_scales(self.checkpoint) if options.precision == "fp8" else None
+        if not scales and any(_chosen_variants(options).unrounded_steps):  # it serves on more than calibration held
+            scales = dict.fromkeys(layer_paths(self.checkpoint.config.num_hidden_layers), 1.0)
+        return self.specs(options, backend, scales or None)
+
+    def find_scales(
+        self,
+        options: EngineOptions,
+        backend: Backend,
+        observations: Sequence[Observation],
+        observer: Observer,
+        on_device: OnDevice,
+    ) -> Scales | None:
+        report_precision(self.checkpoint, self.settings, options, backend)
+        if options.precision != "fp8":
+            return None
+        return find_scales(self.checkpoint, self.settings, options, backend, observations, observer, on_device)
+
+
+FAMILY = Cosmos3Family
+
+
+def _chosen_variants(options: EngineOptions) -> VariantPlan:
+    first, last = options.unrounded_steps or (0, 0)
+    if (first or last) and options.precision != "fp8":
+        raise SettingsError("unrounded_steps: only fp8 uses it; add --precision fp8, or leave it out")
+    return VariantPlan(options.keep_tokens, (first, last), options.trim_last_layer)
+
+
+def _prompt_cache_bytes(asked: int, device: torch.device) -> int:
+    """Shrinks the cache on a small card, where a full one would make requests run out of memory."""
+    if device.type != "cuda" or cuda.shares_host_memory():
+        return asked
+    room = max(torch.cuda.mem_get_info()[0] // 2, _SMALLEST_PROMPT_CACHE_BYTES)  # the rest is for requests
+    if room < asked:
+        logger.info("the GPU has room for %d MiB of cached prompts, not %d", room // 2**20, asked // 2**20)
+    return min(asked, room)

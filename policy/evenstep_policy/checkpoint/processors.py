@@ -1,0 +1,89 @@
+"""What a LeRobot folder of any policy says about its robot: cameras, action columns and normalisation."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from evenstep_policy.checkpoint import files
+from evenstep_policy.checkpoint.weights import TensorFiles
+from evenstep_policy.errors import CheckpointError
+from evenstep_policy.json_files import object_at, read_json, require_values
+from evenstep_policy.robots.base import WHOLE_STATE
+from evenstep_policy.robots.normalization import METHODS
+
+STATE, ACTION = "observation.state", "action"
+RENAMER = "rename_observations_processor"
+NORMALIZERS = {files.PREPROCESSOR: "normalizer_processor", files.POSTPROCESSOR: "unnormalizer_processor"}
+_USUAL_STEPS = (RENAMER, "to_batch_processor", "device_processor")
+_OPTIONAL_STEPS = ("relative_actions_processor", "absolute_actions_processor")  # harmless unless enabled
+_METHODS = {
+    "IDENTITY": "none", "MEAN_STD": "meanstd", "MIN_MAX": "minmax", "QUANTILES": "quantile", "QUANTILE10": "quantile10",
+}  # fmt: skip
+
+
+def read_steps(path: Path, understood: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Returns a processor's steps by name, and refuses those that are neither usual nor `understood`."""
+    listed, normalizer = read_json(path).get("steps"), NORMALIZERS[path.name]
+    if not isinstance(listed, list) or not all(isinstance(step, dict) for step in listed):
+        raise CheckpointError(f"{path}: steps is {listed!r:.60}, need a list of objects")
+    steps: dict[str, dict[str, Any]] = {}
+    for step in listed:
+        name = str(step.get("registry_name") or step.get("class"))
+        is_off = name in _OPTIONAL_STEPS and not object_at(path, step, "config").get("enabled")
+        if name not in (*_USUAL_STEPS, *understood, normalizer) and not is_off:
+            raise CheckpointError(f"{path}: the step {name!r:.100} may change the answer, and is not supported")
+        if name in steps and name in (RENAMER, normalizer):
+            raise CheckpointError(f"{path}: the step {name} is there twice, which is not supported")
+        steps[name] = step
+    if normalizer not in steps:
+        raise CheckpointError(f"{path} has no {normalizer} step, so nothing says how training normalised")
+    return steps
+
+
+def read_cameras(path: Path, config: dict[str, Any], renames: dict[str, Any]) -> list[str]:
+    """Under the names that the robot sends, which `rename_map` turns into the policy's."""
+    features = object_at(path, config, "input_features")
+    keys = [key for key, feature in features.items() if isinstance(feature, dict) and feature.get("type") == "VISUAL"]
+    if not 1 <= len(keys) <= 3:
+        raise CheckpointError(f"{path}: input_features has {len(keys)} cameras, need 1 to 3")
+    sent = []
+    for key in keys:
+        if len(sources := [source for source, target in renames.items() if target == key] or [key]) > 1:
+            raise CheckpointError(f"{path.with_name(files.PREPROCESSOR)}: rename_map turns two keys into {key}")
+        sent.append(re.sub(r"^observation\.(images\.)?", "", sources[0]))
+    return sent
+
+
+def read_action_width(path: Path, config: dict[str, Any]) -> int:
+    shape = object_at(path, config, f"output_features.{ACTION}").get("shape")
+    if not (isinstance(shape, list) and len(shape) == 1 and type(shape[0]) is int):
+        raise CheckpointError(f"{path}: the shape of output_features.action is {shape!r:.60}, need one number")
+    return int(shape[0])
+
+
+def named_columns(labels: list[str], width: int) -> list[dict[str, Any]]:
+    """Names change no answer, so those that cannot name a column are passed over."""
+    if len(set(labels) - {WHOLE_STATE}) == width and all(re.fullmatch(r"\w[\w.-]{0,63}", each) for each in labels):
+        return [{"name": label, "width": 1} for label in labels]
+    return [{"name": WHOLE_STATE, "width": width}]
+
+
+def read_units(path: Path, steps: dict[str, dict[str, Any]], key: str, kind: str) -> dict[str, Any]:
+    step = steps[NORMALIZERS[path.name]]
+    options = object_at(path, step, "config")
+    require_values(path, options, {"eps": 1e-8, "normalize_observation_keys": None})
+    mode = str(object_at(path, options, "norm_map").get(kind, "IDENTITY"))
+    if mode not in _METHODS:
+        raise CheckpointError(f"{path}: norm_map has {mode!r:.40} for {kind}, need one of {', '.join(_METHODS)}")
+    if (method := _METHODS[mode]) == "none":
+        return {"normalization": method}
+    if key not in object_at(path, options, "features"):
+        raise CheckpointError(f"{path}: {kind} is normalised by {mode}, but features has no {key}")
+    file = step.get("state_file")
+    saved = TensorFiles([path.parent / Path(str(file)).name] if file else [], str)
+    # LeRobot would pass the values through unchanged, and an arm would get the model's units.
+    if missing := [name for name in METHODS[method] if f"{key}.{name}" not in saved.headers]:
+        raise CheckpointError(f"{path}: {mode} needs the statistic {key}.{missing[0]}, which its state_file lacks")
+    statistics = {name: saved.read(f"{key}.{name}").flatten().tolist() for name in METHODS[method]}
+    return {"normalization": method, "statistics": statistics}

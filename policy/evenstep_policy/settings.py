@@ -1,0 +1,67 @@
+"""What a policy of any family is asked to do, and the limits of a request. No torch is imported."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from evenstep_policy.robots.base import RobotSpec
+from evenstep_policy.robots.description import describe_robot
+from evenstep_policy.values import check_number
+
+MAX_STEPS = 100
+MAX_PROMPT_TOKENS = 4098
+MAX_PROMPT_BYTES = 256 * 1024
+MAX_SEED = 2**32 - 1
+# name: (lowest, highest, whole numbers only)
+SAMPLING_RANGES = {"num_steps": (1, MAX_STEPS, True), "shift": (0.01, 100, False), "guidance": (0, 100, False)}
+
+
+class PolicySettings:
+    """Everything besides the weights and the tokenizer that decides an answer. These are the ones that all may read.
+
+    A family's are a frozen dataclass that derives from this, and each of its `setting` fields becomes a flag.
+    """
+
+    robot: RobotSpec | None
+    num_steps: int
+    guidance: float = 1.0  # 1 is none
+    action_chunk_size: int
+    conditioning_fps: float  # actions a second
+    action_space: str
+    use_state: bool
+    history_length: int  # rows of state that the model sees, the present one included if `use_state`
+    image_height: int
+    image_width: int
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns them as fingerprints and recordings have them. `Checkpoint.resolve_settings` takes that back."""
+        raise NotImplementedError
+
+    @property
+    def chunk_seconds(self) -> float:
+        return self.action_chunk_size / self.conditioning_fps
+
+    @property
+    def spec(self) -> RobotSpec:
+        assert self.robot is not None
+        return self.robot
+
+    def description(self, robot: RobotSpec) -> dict[str, Any]:
+        """Describes `robot`, which is `spec` with the limits in effect, as `--robot` reads it."""
+        return describe_robot(robot)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One request's departures from the settings. None keeps the setting."""
+
+    num_steps: int | None = None
+    guidance: float | None = None
+    shift: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, limits in SAMPLING_RANGES.items():
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), *limits)
+
+
+AS_SET = Sampling()
