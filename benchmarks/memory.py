@@ -22,7 +22,13 @@ from tests.support.server import Server
 
 TOKEN = "a-secret"
 QUEUED_BYTES, MAX_GROWTH, MEMORY_CAP = 100_000_000, 400_000_000, 2**30
-CASES = ("Infer", "InferBatch", "Stream", "Health", "openpi", "http", "metrics")
+CASES = ("Infer", "InferBatch", "Stream", "Health", "Reflection", "openpi", "http", "metrics")
+# With the token, each of these may hold a message, so their growth has no bound but the connections.
+ONE_ON_EACH_CONNECTION = ("Infer", "Stream", "Health", "Reflection")
+_PATHS = {
+    "Health": "/grpc.health.v1.Health/Check",
+    "Reflection": "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+}
 _PIECE = 2**18
 _SIZE = MAX_MESSAGE_BYTES - 1024  # with room for the rest of the message
 # The sleeping policy cannot answer over HTTP, so a body there is read and parsed, and then gets an error.
@@ -35,14 +41,15 @@ intake._STALL_SECONDS = sockets.HANDSHAKE_SECONDS = 600
 Loader._load = lambda self, source, display: (*self._load_models(source, display), None)
 sleeping.main()
 """
+COMMAND = [sys.executable, "-c", _SERVER, 1, 0.01, 1]
 
 
 def start_server(queued_bytes=QUEUED_BYTES):
     flags = "--max-queued-bytes", queued_bytes, "--token", TOKEN, "--limits", "none", "--http-port", 0
-    return Server(*flags, command=[sys.executable, "-c", _SERVER, 1, 0.01, 1])
+    return Server(*flags, command=COMMAND)
 
 
-def _status(server, name):
+def status(server, name):
     return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
 
 
@@ -74,7 +81,7 @@ def data_frame(content):
 
 
 async def _grpc(server, method, token):
-    path = "/grpc.health.v1.Health/Check" if method == "Health" else f"/evenstep.v1.PolicyService/{method}"
+    path = _PATHS.get(method, f"/evenstep.v1.PolicyService/{method}")
     reader, writer = await open_call(server.grpc_address, path, token)
     message, sent = memoryview(_protobuf(method)), 0
     writer.write(data_frame(b"\0" + len(message).to_bytes(4)))
@@ -166,17 +173,17 @@ def flood(server, case, token, connections, rounds=1):
             writer.transport.abort()
         return Counter(outcome for _, outcome in results)
 
-    before = _status(server, "VmRSS")
-    cap = _status(server, "VmData") + MEMORY_CAP, resource.getrlimit(resource.RLIMIT_DATA)[1]
+    before = status(server, "VmRSS")
+    cap = status(server, "VmData") + MEMORY_CAP, resource.getrlimit(resource.RLIMIT_DATA)[1]
     resource.prlimit(server.process.pid, resource.RLIMIT_DATA, cap)
     outcomes = asyncio.run(run())
-    return _status(server, "VmHWM") - before, outcomes
+    return status(server, "VmHWM") - before, outcomes
 
 
 def main():
     worst = 0
     for case in sys.argv[1:] or CASES:
-        for token in (None, TOKEN):
+        for token in (None,) if case in ONE_ON_EACH_CONNECTION else (None, TOKEN):
             with start_server() as server:
                 grown, outcomes = flood(server, case, token, 64, rounds=1 if case in ("openpi", "http") else 3)
             print(

@@ -19,7 +19,7 @@ from evenstep_service.frontends.grpc.world import WorldRpcs
 from evenstep_service.frontends.intake import Intake
 from evenstep_service.frontends.metrics_server import MonitoringServer
 from evenstep_service.frontends.openpi.server import OpenPiFrontend
-from evenstep_service.frontends.sockets import ConnectionTable, join_address, resolve
+from evenstep_service.frontends.sockets import ConnectionTable, join_address, raise_open_file_limit, resolve
 from evenstep_service.observability.logs import never_waiting_for_the_log
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.observability.terminal import one_line
@@ -57,6 +57,7 @@ async def run_server(
 ) -> None:
     """Returns after SIGTERM or SIGINT. The ports open first, so that probes can tell starting from dead."""
     keep_freed_memory()
+    raise_open_file_limit()
     stop, reload = _signal_events()
     metrics = Metrics()
     service = InferenceService(metrics, options)
@@ -67,8 +68,8 @@ async def run_server(
         host, table = listening.host, ConnectionTable("metrics", metrics)
         monitoring = MonitoringServer(host, listening.metrics_port, metrics.registry, lambda: service.ready, table)
         stack.callback(monitoring.stop)
-        intake = Intake(options.max_queued_bytes, metrics)
-        frontend, openpi = GrpcFrontend(service, access, jobs, intake), OpenPiFrontend(service, access, intake)
+        intake = Intake(options, metrics)
+        frontend, openpi = GrpcFrontend(service, access, jobs), OpenPiFrontend(service, access, intake)
         grpc_port = await frontend.start(host, listening.grpc_port)
         frontends: list[_Frontend] = [frontend, openpi]
         stack.push_async_callback(_drain, service, frontends)

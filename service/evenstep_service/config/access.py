@@ -36,13 +36,17 @@ class Access:
             raise SettingsError("TLS needs both --tls-cert and --tls-key")
         self.ssl_context()
 
-    def check(self, authorization: str | None) -> None:
-        """Raises `ServingError` unless this value of the Authorization header lets a client in."""
+    def admits(self, authorization: str | None) -> bool:
+        """Whether this value of the Authorization header lets a client in."""
         if self.token is None:
-            return
+            return True
         scheme, _, token = (authorization or "").strip().partition(" ")
         matches = hmac.compare_digest(token.strip().encode(errors="replace"), self.token.encode())
-        if not matches or scheme.lower() not in _SCHEMES:
+        return matches and scheme.lower() in _SCHEMES
+
+    def check(self, authorization: str | None) -> None:
+        """Raises `ServingError` unless it `admits` the client."""
+        if not self.admits(authorization):
             got = "a wrong token" if authorization else "no token"
             raise ServingError("UNAUTHENTICATED", f"authorization: got {got}, need 'Bearer TOKEN' or 'Api-Key TOKEN'")
 
@@ -79,6 +83,7 @@ class Access:
             if self.tls_client_ca is not None:
                 flags, context.verify_mode = "--tls-client-ca", ssl.CERT_REQUIRED
                 context.load_verify_locations(self.tls_client_ca)
+                context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # it may be an intermediate authority
         except OSError as error:
             raise SettingsError(f"{flags}: need matching, unencrypted PEM files ({error.strerror})") from None
         return context

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES
 from evenstep_policy.cosmos3.world.task import Limits
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.settings import MAX_SEED
@@ -22,6 +23,7 @@ class ServingOptions:
     deterministic_seed: bool = setting(False, "Give every request that brings no seed --seed itself, or 0.")
     max_queued_requests: int = setting(128, "Most requests waiting or running.")
     max_queued_bytes: int = setting(2**30, "Most memory that those requests may hold.")
+    max_message_bytes: int = setting(MAX_MESSAGE_BYTES, "The largest message that a client may send.")
     limits: str | None = setting(
         None, "panda, fr3, none, or a JSON file of limits by column. Default: the robot's own, and panda for DROID."
     )
@@ -35,6 +37,8 @@ class ServingOptions:
             raise SettingsError(f"--seed: got {self.seed}, need 0 to {MAX_SEED}")
         if min(self.max_queued_requests, self.max_queued_bytes) < 1:
             raise SettingsError("--max-queued-requests and --max-queued-bytes must be at least 1")
+        if not 1 <= self.max_message_bytes <= MAX_MESSAGE_BYTES:
+            raise SettingsError(f"--max-message-bytes: got {self.max_message_bytes}, need 1 to {MAX_MESSAGE_BYTES}")
         if self.record_max_bytes < _MIN_RECORD_BYTES:
             raise SettingsError(f"--record-max-bytes: got {self.record_max_bytes}, need at least {_MIN_RECORD_BYTES}")
         if self.on_limit not in ("report", "clamp", "refuse"):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import resource
 import socket
 import ssl
 import time
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256  # on each port
 HANDSHAKE_SECONDS = 10.0  # for TLS, and then again for the protocol above it
+_OPEN_FILES = 2**16
 _SECONDS_BETWEEN_WARNINGS = 60
 # A frozen client's kernel still answers these probes, unlike pings. A dead peer is dropped after two minutes.
 _TCP_KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
@@ -53,22 +55,18 @@ def resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
     return family, address
 
 
-def listen_error(flag: str, host: str, port: int, error: Exception) -> SettingsError:
-    cause = getattr(error, "strerror", None) or "it was just taken"
+def listen_error(flag: str, host: str, port: int, error: OSError) -> SettingsError:
+    cause = error.strerror
     return SettingsError(f"cannot listen on {join_address(host, port)}: {cause}; choose another {flag} or --host")
 
 
-def bind(flag: str, host: str, port: int, dual_stack: bool = False) -> socket.socket:
-    """Accepted connections inherit these options. With `dual_stack`, every interface means IPv6 as well as IPv4."""
+def bind(flag: str, host: str, port: int) -> socket.socket:
+    """Listens, with options that accepted connections inherit."""
     family, address = resolve(host, port)
-    if dual_stack := dual_stack and address[0] in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
-        family, address = socket.AF_INET6, ("::", port)
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)  # asyncio sets TCP_NODELAY only then
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if dual_stack:
-            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         for name, value in _TCP_KEEPALIVE.items():
             if hasattr(socket, name):
                 listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
@@ -92,12 +90,13 @@ async def accept(
     )
 
 
-def check_free(flag: str, host: str, port: int) -> None:
-    """For gRPC, which answers a failed bind with a screen of its own logging and an exception without the cause."""
-    family, address = resolve(host, port)
-    try:
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(address)
-    except OSError as error:
-        raise listen_error(flag, host, port, error) from None
+def check_free(flag: str, host: str, port: int) -> str:
+    """Returns the numeric address for gRPC, which answers a failed bind with a screen of logging and no cause."""
+    with bind(flag, host, port) as probe:
+        return join_address(socket.getnameinfo(probe.getsockname(), socket.NI_NUMERICHOST)[0], port)
+
+
+def raise_open_file_limit() -> None:
+    """Raises the soft limit, whose usual 1,024 is no more than the connections of the four ports."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))

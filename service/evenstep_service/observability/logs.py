@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal, TextIO, get_args
@@ -16,6 +17,7 @@ from evenstep_policy.values import setting
 from evenstep_service.observability.log_writer import LogWriter
 
 logger = logging.getLogger(__name__)
+peer: ContextVar[str | None] = ContextVar("peer", default=None)  # HOST:PORT of the client that is being served
 
 LogFormat = Literal["text", "json"]
 LogLevel = Literal["debug", "info", "warning", "error"]
@@ -45,7 +47,7 @@ def configure_logging(options: LogOptions = _DEFAULT_OPTIONS) -> None:
         _capture_other_output()
     # Libraries stay at warnings: their debug lines can hold whole requests, tokens included.
     floor = max(level, logging.WARNING)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler], level=floor)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s%(caller)s", handlers=[handler], level=floor)
     for package in ("evenstep_policy", "evenstep_engines", "evenstep_service"):
         logging.getLogger(package).setLevel(level)
 
@@ -67,6 +69,7 @@ def warn_before_logging(message: str, log_format: str | None) -> None:
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        record.caller = f" (from {peer.get()})" if peer.get() else ""
         # Looks up sys.stderr each time: rich swaps it while bars are showing, to print above them.
         stream = sys.stderr.target if isinstance(sys.stderr, _JsonLines) else sys.stderr
         try:
@@ -85,6 +88,8 @@ class _JsonFormatter(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
         }
+        if address := peer.get():
+            entry["peer"] = address
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
         facts = {name: value for name, value in getattr(record, "facts", {}).items() if name not in entry}

@@ -28,7 +28,7 @@ GRAPHS = ("encode", "prefill", "denoise")
 _WORLD_GRAPHS = ("world_prefill", "world_denoise")
 STAGES = ("queue", "prepare", *GRAPHS, "finish")
 DROP_REASONS = ("queue_full", "disk_full", "write_error", "size_cap")
-PORTS = ("grpc", "openpi", "http", "metrics")
+PORTS = ("openpi", "http", "metrics")
 # From 50 ms to 2.2 s no edge is 15% above the last, so neither is a percentile's error. An edge is never removed.
 _BUCKETS = (
     *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.044, 0.05, 0.056, 0.062, 0.068, 0.075, 0.082, 0.09),
@@ -100,10 +100,10 @@ class Metrics:
         self.queued_requests = Gauge("evenstep_queued_requests", "Requests waiting or running.", registry=registry)
         self.queued_bytes = Gauge("evenstep_queued_bytes", "Memory that those requests hold.", registry=registry)
         self.message_bytes = Gauge(
-            "evenstep_message_bytes", "MemoryBudget that messages hold, from their first byte.", registry=registry
+            "evenstep_message_bytes", "Held by OpenPI and HTTP messages until their answer.", registry=registry
         )
         self.stalled_connections = Counter(
-            "evenstep_stalled_connections_total", "Closed for holding room that others needed.", registry=registry
+            "evenstep_stalled_connections_total", "Closed for stalling while others waited.", registry=registry
         )
         self.refused_connections = Counter(
             "evenstep_refused_connections_total", "Turned away by a full port.", ["port"], registry=registry

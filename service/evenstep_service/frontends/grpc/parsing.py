@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from evenstep_client.protocol.messages import InputError
+from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, InputError
 
 M = TypeVar("M", bound=Message)
 
@@ -16,7 +16,9 @@ _HARMLESS_BYTES = 2 * MAX_FIELDS
 _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 
 
-def parse(kind: type[M], data: bytes) -> M:
+def parse(kind: type[M], data: bytes, max_bytes: int = MAX_MESSAGE_BYTES) -> M:
+    if len(data) > max_bytes:  # Ray's proxy has a limit of its own
+        raise InputError("request", f"got {len(data)} bytes, need at most {max_bytes}")
     try:
         if len(data) > _HARMLESS_BYTES:
             _count_fields(kind.DESCRIPTOR, data, 0, len(data), 0)

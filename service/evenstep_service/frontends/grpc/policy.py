@@ -23,11 +23,11 @@ _MAX_UNREAD_RESPONSES = 64  # after these, a stream's observations are left unre
 
 class PolicyRpcs:
     def __init__(self, service: InferenceService) -> None:
-        self._service = service
+        self._service, self._max_bytes = service, service.options.max_message_bytes
 
     async def infer(self, message: bytes, timeout: float | None, connection: Hashable = None) -> pb.InferResponse:
         def read() -> Request:
-            return request_from_proto(parse(pb.InferRequest, message))
+            return request_from_proto(parse(pb.InferRequest, message, self._max_bytes))
 
         return reply_to_proto(await self._service.infer(read, len(message), timeout, connection=connection))
 
@@ -61,7 +61,9 @@ class PolicyRpcs:
         self, message: bytes, timeout: float | None, _: Hashable = None
     ) -> pb.GetPolicyInfoResponse:
         model = self._service.model()
-        return policy_info(model.loaded, model.world, self._service.options.on_limit, model.robot)
+        info = policy_info(model.loaded, model.world, self._service.options.on_limit, model.robot)
+        info.limits.max_message_bytes = self._max_bytes
+        return info
 
     async def _serve_stream(
         self,
@@ -104,7 +106,7 @@ class PolicyRpcs:
 
     async def _parse(self, kind: type[M], message: bytes) -> M:
         try:
-            return await asyncio.to_thread(parse, kind, message)
+            return await asyncio.to_thread(parse, kind, message, self._max_bytes)
         except InputError as error:
             raise self._service.refusal(error) from None
 

@@ -1,159 +1,159 @@
-"""The gRPC frontend, with standard health and reflection."""
+"""The gRPC port. grpcio reads a message whole, so this decides when: after the token, and a few at a time."""
 
 import asyncio
+from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import suppress
 from functools import partial
 from itertools import starmap
-from typing import Any, NoReturn
+from typing import Any
+from urllib.parse import unquote
+from weakref import WeakValueDictionary
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health, health_pb2
 
-from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, REASON_METADATA_KEY
+from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, REASON_METADATA_KEY, InputError
 from evenstep_client.protocol.world import SERVICE as WORLD_SERVICE
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_service.config.access import Access
 from evenstep_service.errors import ServingError
+from evenstep_service.frontends import sockets
 from evenstep_service.frontends.grpc.policy import PolicyRpcs, status_details
-from evenstep_service.frontends.grpc.relay import Relay
+from evenstep_service.frontends.grpc.public import Context, PublicRpcs
 from evenstep_service.frontends.grpc.world import RPCS, WorldRpcs
-from evenstep_service.frontends.intake import OWN_BYTES, Intake, let_go
-from evenstep_service.frontends.sockets import bind
+from evenstep_service.frontends.intake import let_go
+from evenstep_service.observability.logs import peer
 from evenstep_service.runtime.service import InferenceService
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
-_JOB_STALL_SECONDS = 120  # a client that stops reading must not keep its place among the jobs
-_OPTIONS = (
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_concurrent_streams", 256),
+_READS_AT_ONCE = 2  # of each connection's single requests, and of all batches and jobs together
+_STALL_SECONDS = 120  # a client that stops sending or reading must not keep its turn, or its place among the jobs
+_OPTIONS = {
+    "grpc.so_reuseport": 0,  # or a second server could share the port, and get some of its robots
+    "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
+    "grpc.max_concurrent_streams": 256,
+    # A call that is not being read holds only its first window. Probing would widen that to many megabytes.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 2**18,
+    "grpc.http2.max_frame_size": 2**20,
     # A client may ping every second, to notice a frozen server or a dead link. Half of that allows for jitter.
-    ("grpc.http2.min_ping_interval_without_data_ms", 500),
-    ("grpc.keepalive_permit_without_calls", 1),
+    "grpc.http2.min_ping_interval_without_data_ms": 500,
+    "grpc.keepalive_permit_without_calls": 1,
     # Frees the connection and the work of a robot that lost its power or its link.
-    ("grpc.keepalive_time_ms", 60_000),
-)
+    "grpc.keepalive_time_ms": 60_000,
+}
 
 
 class GrpcFrontend:
-    def __init__(
-        self, service: InferenceService, access: Access, world: WorldRpcs | None = None, intake: Intake | None = None
-    ) -> None:
+    def __init__(self, service: InferenceService, access: Access, world: WorldRpcs | None = None) -> None:
         self._service, self._access = service, access
-        self._relay = Relay(service, intake or Intake(service.options.max_queued_bytes, service.metrics))
-        self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(options=_OPTIONS)
+        self._turns: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()  # None is bulk work's
+        limits = {
+            "grpc.max_receive_message_length": service.options.max_message_bytes,
+            "grpc.max_allowed_incoming_connections": sockets.MAX_CONNECTIONS,
+            "grpc.server_handshake_timeout_ms": round(1000 * sockets.HANDSHAKE_SECONDS),
+        }
+        self._server = grpc.aio.server(options=list((_OPTIONS | limits).items()))
         rpcs = PolicyRpcs(service)
         methods = {
             "Infer": self._unary(rpcs.infer),
-            "InferBatch": self._unary(rpcs.infer_batch),
+            "InferBatch": self._unary(rpcs.infer_batch, is_bulk=True),
             "Stream": self._stream(rpcs.stream),
             "GetPolicyInfo": self._unary(rpcs.get_policy_info),
         }
         self._services = {SERVICE_NAME: methods}
         if world is not None:
             self._services[WORLD_SERVICE] = {rpc: self._job(partial(world.serve, rpc)) for rpc in RPCS}
-        self._server.add_generic_rpc_handlers(
-            list(starmap(grpc.method_handlers_generic_handler, self._services.items()))
-        )
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            (*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server
-        )
+        self._public = PublicRpcs(access, list(self._services))
+        services = self._services | self._public.services
+        self._server.add_generic_rpc_handlers(list(starmap(grpc.method_handlers_generic_handler, services.items())))
 
     async def start(self, host: str, port: int) -> int:
         """Listens, with health NOT_SERVING. Returns the port that was bound."""
-        listener = bind("--grpc-port", host, port, dual_stack=True)
-        self._server.add_insecure_port(self._relay.address)
+        address = sockets.check_free("--grpc-port", host, port)
+        if self._access.tls_cert is None:
+            port = self._server.add_insecure_port(address)
+        else:
+            port = self._server.add_secure_port(address, _credentials(self._access))
         await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
         await self._server.start()
-        await self._relay.start(listener, self._access.ssl_context())
-        return int(listener.getsockname()[1])
+        return port
 
     async def set_serving(self) -> None:
         await self._set_health(health_pb2.HealthCheckResponse.SERVING)
 
     async def stop(self, grace_seconds: float) -> None:
-        await self._health.enter_graceful_shutdown()
-        self._relay.stop_accepting()
+        await self._public.health.enter_graceful_shutdown()
         await self._server.stop(grace_seconds)
-        await self._relay.close()
 
     async def _set_health(self, status: int) -> None:
         for service in (health.OVERALL_HEALTH, *self._services):
-            await self._health.set(service, status)
+            await self._public.health.set(service, status)
 
-    def _unary(self, rpc: Callable[[bytes, float | None, str], Awaitable[Any]]) -> grpc.RpcMethodHandler:
-        """Takes bytes: they are parsed off the event loop, and a malformed message is the caller's mistake.
+    def _unary(self, rpc: Callable[[bytes, float | None, str], Awaitable[Any]], is_bulk: bool = False) -> Any:
+        """A handler that gives `rpc` bytes, which it parses off the event loop.
 
         On the wire it is a stream of one message. As a unary handler it would get that before it could check the token.
         """
 
-        async def handle(_: object, context: grpc.aio.ServicerContext) -> bytes:
-            try:
-                self._authenticate(context)
-                message = await self._only_message(context)
-                with self._room_of(message, context):
-                    reply = (await rpc(message, context.time_remaining(), context.peer())).SerializeToString()
-            except ServingError as failure:
-                message = b""  # the abort's traceback keeps this frame until the next garbage collection
-                await _abort(context, failure)
-            if len(reply) > OWN_BYTES and (link := self._relay.links.get(context.peer())):  # it has a video
-                reservation = self._relay.intake.charge_reply(link.sender, len(reply))
-                context.add_done_callback(lambda _: reservation.release())
-            return reply
+        async def answer(context: Context) -> Any:
+            message = await self._read_in_turn(context, is_bulk)
+            return (await rpc(message, context.time_remaining(), context.peer())).SerializeToString()
 
-        return grpc.stream_unary_rpc_method_handler(handle)
+        return grpc.stream_unary_rpc_method_handler(partial(self._handle, answer))
 
-    def _stream(self, rpc: Callable[[AsyncIterator[bytes], str], Any]) -> grpc.RpcMethodHandler:
-        async def messages(context: grpc.aio.ServicerContext) -> AsyncIterator[bytes]:
+    def _stream(self, rpc: Callable[[AsyncIterator[bytes], str], Any]) -> Any:
+        async def messages(context: Context) -> AsyncIterator[bytes]:
             # In a list, because a variable would keep an idle stream's last message.
             while (latest := [await context.read()])[0] is not grpc.aio.EOF:
-                with self._room_of(latest[0], context):  # the next is asked for once the queue counts this one
-                    yield latest.pop()
+                yield latest.pop()
 
-        async def handle(_: object, context: grpc.aio.ServicerContext) -> None:
-            try:
-                self._authenticate(context)
-                await _write_all(rpc(messages(context), context.peer()), context, None)
-            except ServingError as failure:
-                await _abort(context, failure)
+        async def answer(context: Context) -> None:
+            await _write_all(rpc(messages(context), context.peer()), context, None)
 
-        return grpc.stream_stream_rpc_method_handler(handle)
+        return grpc.stream_stream_rpc_method_handler(partial(self._handle, answer))
 
-    def _job(self, rpc: Callable[[bytes, str], Any]) -> grpc.RpcMethodHandler:
-        async def handle(_: object, context: grpc.aio.ServicerContext) -> None:
-            try:
-                self._authenticate(context)
-                message = await self._only_message(context)
-                with self._room_of(message, context):
-                    await _write_all(rpc(message, context.peer()), context, _JOB_STALL_SECONDS)
-            except ServingError as failure:
-                message = b""
-                await _abort(context, failure)
+    def _job(self, rpc: Callable[[bytes], Any]) -> Any:
+        async def answer(context: Context) -> None:
+            await _write_all(rpc(await self._read_in_turn(context, is_bulk=True)), context, _STALL_SECONDS)
 
-        return grpc.stream_stream_rpc_method_handler(handle)
+        return grpc.stream_stream_rpc_method_handler(partial(self._handle, answer))
 
-    async def _only_message(self, context: grpc.aio.ServicerContext) -> bytes:
-        message: bytes = await context.read()
-        if message is grpc.aio.EOF:
-            raise ServingError("INVALID_INPUT", "got no message, need one", "request")
-        return message
-
-    def _room_of(self, message: bytes, context: grpc.aio.ServicerContext) -> AbstractContextManager[object]:
-        link = self._relay.links.get(context.peer())
-        return (link and link.hand_over(len(message))) or nullcontext()
-
-    def _authenticate(self, context: grpc.aio.ServicerContext) -> None:
+    async def _handle(self, answer: Callable[[Context], Awaitable[Any]], _: object, context: Context) -> Any:
+        peer.set(unquote(context.peer()).partition(":")[2])  # from "ipv4:HOST:PORT"
         try:
-            self._access.check(dict(context.invocation_metadata() or ()).get("authorization"))
+            self._authenticate(context)
+            return await answer(context)
+        except ServingError as failure:
+            let_go(failure)
+            reason = ((REASON_METADATA_KEY, failure.reason),)
+            await context.abort(grpc.StatusCode[failure.code], status_details(failure), reason)
+
+    def _authenticate(self, context: Context) -> None:
+        try:
+            self._access.check(dict(context.invocation_metadata()).get("authorization"))
         except ServingError as failure:
             raise self._service.refusal(failure) from None
 
+    async def _read_in_turn(self, context: Context, is_bulk: bool) -> bytes:
+        """Reads a call's only message. A robot's never waits for another connection's."""
+        turns = self._turns.setdefault(None if is_bulk else context.peer(), asyncio.Semaphore(_READS_AT_ONCE))
+        with suppress(TimeoutError):
+            async with turns, asyncio.timeout(_STALL_SECONDS):
+                message: bytes = await context.read()
+            if message is not grpc.aio.EOF:
+                return message
+        raise self._service.refusal(InputError("request", f"got no whole message, need one within {_STALL_SECONDS} s"))
 
-async def _write_all(responses: Any, context: grpc.aio.ServicerContext, stall_seconds: float | None) -> None:
+
+def _credentials(access: Access) -> grpc.ServerCredentials:
+    files = access.tls_key, access.tls_cert, access.tls_client_ca
+    key, chain, authority = (file and file.read_bytes().removeprefix(BOM_UTF8) for file in files)
+    return grpc.ssl_server_credentials([(key, chain)], authority, require_client_auth=authority is not None)
+
+
+async def _write_all(responses: Any, context: Context, stall_seconds: float | None) -> None:
     try:
         async for response in responses:
             async with asyncio.timeout(stall_seconds):
@@ -162,10 +162,3 @@ async def _write_all(responses: Any, context: grpc.aio.ServicerContext, stall_se
         raise ServingError("CANCELLED", "the client stopped reading") from None
     finally:
         await responses.aclose()
-
-
-async def _abort(context: grpc.aio.ServicerContext, failure: ServingError) -> NoReturn:
-    let_go(failure)
-    reason = ((REASON_METADATA_KEY, failure.reason),)
-    await context.abort(grpc.StatusCode[failure.code], status_details(failure), reason)
-    raise AssertionError("abort always raises")

@@ -47,7 +47,7 @@ class WorldRpcs:
         assert self._options.guardrail is not None
         self._guardrail = await start_thread(partial(load_guardrail, self._options.guardrail))
 
-    async def serve(self, rpc: str, message: bytes, _connection: object = None) -> AsyncIterator[Any]:
+    async def serve(self, rpc: str, message: bytes) -> AsyncIterator[Any]:
         request_id, reason = secrets.token_hex(8), "CANCELLED"
         try:
             if self._jobs >= self._options.max_queued_jobs:

@@ -18,13 +18,15 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
-from evenstep_client.protocol.messages import IMAGE, MAX_MESSAGE_BYTES, InputError, Reply, Request
+from evenstep_client.protocol.messages import IMAGE, InputError, Reply, Request
 from evenstep_service.config.access import Access
 from evenstep_service.config.http import HttpOptions
 from evenstep_service.errors import ServingError
 from evenstep_service.frontends.http.codec import batch_items, encode_video, has_large_image, parse_body, read_item
-from evenstep_service.frontends.intake import OWN_BYTES, Intake, Reservation, Sender, let_go
+from evenstep_service.frontends.intake import Sender, let_go
+from evenstep_service.frontends.sockets import join_address
 from evenstep_service.messages import policy_info
+from evenstep_service.observability.logs import peer
 from evenstep_service.runtime.models import ServedModel
 from evenstep_service.runtime.service import InferenceService
 
@@ -65,9 +67,8 @@ class _Item:
 
 
 class _Routes:
-    def __init__(self, service: InferenceService, access: Access, options: HttpOptions, intake: Intake) -> None:
+    def __init__(self, service: InferenceService, access: Access, options: HttpOptions) -> None:
         self._service, self._access, self._options = service, access, options
-        self._intake = intake
         self._numbers = count(1)  # NVIDIA's server numbers its requests, and names the number when one fails
 
     async def health(self, http: HttpRequest) -> Response:
@@ -131,53 +132,50 @@ class _Routes:
         return {"actions": [reply.actions.tolist() for reply in replies], "warnings": _warnings(replies)}
 
     def _screen(self, http: HttpRequest) -> None:
+        peer.set(http.client and join_address(*http.client))
         if refusal := self._access.check_headers(http.headers.getlist):
             raise self._refused(*refusal)
 
     @asynccontextmanager
     async def _message(self, http: HttpRequest) -> AsyncIterator[tuple[Json, int]]:
-        """The body and its size, which counts towards `--max-queued-bytes` from its first byte."""
+        """Gives the parsed body and its size. A large one keeps its turn until the block ends."""
         if http.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise self._refused(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, InputError("Content-Type", "need application/json"))
-        declared = 0 if "transfer-encoding" in http.headers else int(http.headers.get("content-length", 0))
-        reservation, body = self._room(http.state.sender, declared), bytearray()
+        sender, body = http.state.sender, bytearray()
         try:
-            try:
-                async with asyncio.timeout(_BODY_SECONDS):
-                    async for chunk in http.stream():
-                        if (
-                            size := len(body) + len(chunk)
-                        ) > reservation.size:  # a chunked body does not say how long it is
-                            reservation.release()
-                            room = OWN_BYTES // 2 if size <= OWN_BYTES // 2 else max(size, MAX_MESSAGE_BYTES)
-                            reservation = self._room(reservation.sender, room)
-                        reservation.moved(len(chunk))
-                        body += chunk
-                self._check_size(size := len(body))
-                self._intake.shrink(reservation, size)
-                reservation.settle()
-                message = await _off_the_loop(parse_body, body)
-            except TimeoutError:
-                late = InputError("request", f"need the whole body within {_BODY_SECONDS} seconds")
-                raise self._refused(HTTPStatus.REQUEST_TIMEOUT, late) from None
-            except InputError as error:
-                raise self._refused(HTTPStatus.BAD_REQUEST, error) from None
-            finally:
-                body = bytearray()
-            yield message, size
+            await self._read_body(http, sender, body)
+            with sender.answering():
+                try:
+                    message = await _off_the_loop(parse_body, body)
+                except InputError as error:
+                    raise self._refused(HTTPStatus.BAD_REQUEST, error) from None
+                size = len(body)
+                body.clear()
+                yield message, size
         finally:
-            reservation.release()
+            body.clear()  # a refusal's traceback would keep it
+            sender.release()
 
-    def _room(self, sender: Sender, size: int) -> Reservation:
-        self._check_size(size)
+    async def _read_body(self, http: HttpRequest, sender: Sender, body: bytearray) -> None:
+        self._check_size(0 if "transfer-encoding" in http.headers else int(http.headers.get("content-length", 0)))
         try:
-            return self._intake.take(sender, size)
-        except ServingError as full:
-            raise self._refused(HTTPStatus.SERVICE_UNAVAILABLE, full) from None
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for chunk in http.stream():
+                    self._check_size(len(body) + len(chunk))
+                    sender.count(len(chunk))
+                    body += chunk
+                    if sender.needs_turn:
+                        await sender.take_turn()
+        except TimeoutError:
+            if sender.needs_turn:
+                full = ServingError("QUEUE_FULL", "other large messages are being read; try again or elsewhere")
+                raise self._refused(HTTPStatus.SERVICE_UNAVAILABLE, full) from None
+            late = InputError("request", f"need the whole body within {_BODY_SECONDS} seconds")
+            raise self._refused(HTTPStatus.REQUEST_TIMEOUT, late) from None
 
     def _check_size(self, size: int) -> None:
-        if size > MAX_MESSAGE_BYTES:
-            large = InputError("request", f"got more than {MAX_MESSAGE_BYTES} bytes, need fewer")
+        if size > (most := self._service.options.max_message_bytes):
+            large = InputError("request", f"got more than {most} bytes, need fewer")
             raise self._refused(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, large)
 
     def _refused(self, status: HTTPStatus, error: Exception) -> HTTPException:
@@ -185,9 +183,9 @@ class _Routes:
         return HTTPException(status, str(self._service.refusal(error)), headers)
 
 
-def make_app(service: InferenceService, access: Access, options: HttpOptions, intake: Intake) -> Starlette:
+def make_app(service: InferenceService, access: Access, options: HttpOptions) -> Starlette:
     """Run it on the service's event loop, with each connection's `Sender` as `sender` in its state."""
-    routes = _Routes(service, access, options, intake)
+    routes = _Routes(service, access, options)
 
     async def error(http: HttpRequest, exception: Any) -> Response:
         return _json({"error": exception.detail}, exception.status_code, exception.headers)

@@ -12,7 +12,7 @@ from evenstep_service.config.access import Access
 from evenstep_service.config.http import HttpOptions
 from evenstep_service.frontends import sockets
 from evenstep_service.frontends.http.app import make_app
-from evenstep_service.frontends.intake import Intake, Reservation, Sender
+from evenstep_service.frontends.intake import Intake, Sender
 from evenstep_service.runtime.service import InferenceService
 
 _IDLE_SECONDS = 30
@@ -22,9 +22,8 @@ class _Connection(H11Protocol):
     """uvicorn alone would take any number of connections, and wait for ever for a request's headers."""
 
     def __init__(self, server: uvicorn.Server, table: sockets.ConnectionTable, intake: Intake) -> None:
-        self._table, self._intake, self._sender = table, intake, Sender(lambda: self.transport.abort())
-        self._unread: Reservation | None = None
-        super().__init__(server.config, server.server_state, {"sender": self._sender})
+        self._table = table
+        super().__init__(server.config, server.server_state, {"sender": Sender(intake, lambda: self.transport.abort())})
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -34,20 +33,7 @@ class _Connection(H11Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watch.cancel()
-        self._release_reply()
         super().connection_lost(exc)
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._unread = self._intake.charge_reply(self._sender, self.transport.get_write_buffer_size())
-
-    def resume_writing(self) -> None:
-        self._release_reply()
-        super().resume_writing()
-
-    def _release_reply(self) -> None:
-        if self._unread is not None:
-            self._unread.release()
 
     def _close_if_idle(self, finished_before: object) -> None:
         cycle = self.cycle  # the latest request, if there has been one
@@ -68,9 +54,9 @@ class HttpFrontend:
     def __init__(
         self, service: InferenceService, access: Access, options: HttpOptions, intake: Intake | None = None
     ) -> None:
-        intake = intake or Intake(service.options.max_queued_bytes, service.metrics)
+        intake = intake or Intake(service.options, service.metrics)
         config = uvicorn.Config(
-            make_app(service, access, options, intake),
+            make_app(service, access, options),
             http="h11",
             ws="none",
             lifespan="off",

@@ -13,7 +13,7 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 from websockets.protocol import State
 
-from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, InputError
+from evenstep_client.protocol.messages import InputError
 from evenstep_service.config.access import Access
 from evenstep_service.errors import ServingError, shutting_down
 from evenstep_service.frontends import sockets
@@ -21,6 +21,7 @@ from evenstep_service.frontends.intake import Intake
 from evenstep_service.frontends.openpi.connection import BoundedConnection
 from evenstep_service.frontends.openpi.session import serve_connection
 from evenstep_service.frontends.sockets import MAX_CONNECTIONS, bind
+from evenstep_service.observability.logs import peer
 from evenstep_service.runtime.service import InferenceService
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ _MAX_FRAGMENTS = 2**16  # empty ones do not count towards the size of a message
 class OpenPiFrontend:
     def __init__(self, service: InferenceService, access: Access, intake: Intake | None = None) -> None:
         self._service, self._access = service, access
-        self._intake = intake or Intake(service.options.max_queued_bytes, service.metrics)
+        self._intake = intake or Intake(service.options, service.metrics)
         self._table = sockets.ConnectionTable("openpi", service.metrics)
         self._server: Server | None = None
         self._admitted: WeakSet[ServerConnection] = WeakSet()
@@ -53,7 +54,7 @@ class OpenPiFrontend:
             open_timeout=sockets.HANDSHAKE_SECONDS,
             process_request=self._screen,
             compression=None,
-            max_size=MAX_MESSAGE_BYTES,
+            max_size=self._service.options.max_message_bytes,
             max_queue=1,
             ping_interval=None,
             close_timeout=_CLOSE_SECONDS,
@@ -76,7 +77,8 @@ class OpenPiFrontend:
             connection.transport.abort()
 
     def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
-        """None lets the handshake go on."""
+        """Answers /healthz and those who may not connect. None lets the handshake go on."""
+        peer.set(connection.remote_address and sockets.join_address(*connection.remote_address[:2]))
         if request.path.partition("?")[0] == "/healthz":
             if self._service.ready:
                 return connection.respond(HTTPStatus.OK, "OK\n")
@@ -102,10 +104,8 @@ class OpenPiFrontend:
         assert task is not None and connection.request is not None and isinstance(connection, BoundedConnection)
         self._handlers.add(task)
         try:
-            receive = partial(self._receive, connection)
-            await serve_connection(
-                self._service, connection.request.path, receive, connection.reply, connection.answering
-            )
+            receive, path = partial(self._receive, connection), connection.request.path
+            await serve_connection(self._service, path, receive, connection.send, connection.sender.answering)
             await connection.close(CloseCode.GOING_AWAY, shutting_down().problem)
         except ConnectionClosed:
             pass
@@ -129,6 +129,7 @@ class OpenPiFrontend:
                     return None
         except ConnectionClosed as closed:
             if closed.sent is not None and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
-                self._service.refusal(InputError("request", f"got more than {MAX_MESSAGE_BYTES} bytes, need fewer"))
+                most = self._service.options.max_message_bytes
+                self._service.refusal(InputError("request", f"got more than {most} bytes, need fewer"))
             return None
         return fragments[0] if len(fragments) == 1 else b"".join(fragments)

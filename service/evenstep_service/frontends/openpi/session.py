@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from evenstep_client.protocol.images import decode_image
-from evenstep_client.protocol.messages import EXTERIOR_1, MAX_MESSAGE_BYTES, InputError, Request
+from evenstep_client.protocol.messages import EXTERIOR_1, InputError, Request
 from evenstep_client.protocol.openpi import EXTERIOR_0, prompt_key, reply_to_dict, request_from_dict
 from evenstep_client.protocol.options import stated_options
 from evenstep_client.protocol.proto import robot_to_dict
@@ -105,7 +105,7 @@ async def _greeting(service: InferenceService) -> bytes | None:
 
 async def _answer(service: InferenceService, frame: Frame, bare: bool, connection: object) -> Frame:
     try:
-        message = await _decode(frame)
+        message = await _decode(frame, service.options.max_message_bytes)
         if _endpoint(message) == "reset":  # the policy keeps nothing between requests
             return _RESET_REPLY
     except Exception as error:
@@ -121,11 +121,11 @@ async def _answer(service: InferenceService, frame: Frame, bare: bool, connectio
     return pack(reply.actions if bare else reply_to_dict(reply) | {"action": reply.actions})
 
 
-async def _decode(frame: Frame) -> dict[Any, Any]:
+async def _decode(frame: Frame, max_bytes: int) -> dict[Any, Any]:
     if isinstance(frame, str):
         raise InputError("request", "got a text frame, need a binary frame with a msgpack map")
-    if len(frame) > MAX_MESSAGE_BYTES:
-        raise InputError("request", f"got {len(frame)} bytes, need at most {MAX_MESSAGE_BYTES}")
+    if len(frame) > max_bytes:
+        raise InputError("request", f"got {len(frame)} bytes, need at most {max_bytes}")
     try:
         return unpack(frame, _ON_THE_LOOP)
     except OverBudget:
