@@ -105,23 +105,23 @@ class Policy(sleeping.SleepingPolicy):
 def serve():
     """The sleeping policy has no world model, so two threads stand in for jobs, and take a job's way to the device."""
     from evenstep_service.runtime.background import JobTurns, start_thread
-    from evenstep_service.runtime.service import InferenceService
+    from evenstep_service.runtime.loader import Loader
 
     def job(service, pass_seconds):
-        engine = service.current().graphs.engine
-        turns = JobTurns(service.scheduler, engine, service.no_robot_waits, pass_seconds, lambda *_: None)
+        engine = service.models.get().loaded.graphs.engine
+        turns = JobTurns(service.scheduler, engine, service.admission.empty, pass_seconds, lambda *_: None)
         while service.scheduler.robots_can_spare() > DEADLINE:  # until the robots have begun
             time.sleep(0.1)
         while True:
             turns.take(partial(time.sleep, pass_seconds))
 
-    def install_with_jobs(service, *models, install=InferenceService.install):
-        install(service, *models)
+    async def load_with_jobs(loader, load=Loader.load_first):
+        await load(loader)
         for pass_seconds in (REQUEST_SECONDS, 2 * DEADLINE):
-            start_thread(partial(job, service, pass_seconds))
+            start_thread(partial(job, loader._service, pass_seconds))
 
     if os.environ["MIX"] == "world":
-        InferenceService.install = install_with_jobs
+        Loader.load_first = load_with_jobs
     sleeping.SleepingPolicy = Policy
     sleeping.main()
 

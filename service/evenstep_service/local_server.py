@@ -97,7 +97,7 @@ def _serve(parent: Connection) -> None:
         try:
             with suppress(EOFError, OSError):
                 while question := parent.recv():
-                    parent.send(question(served[0].as_policy()))
+                    parent.send(question(served[0].as_policy().loaded))
         finally:
             if not heeded(signal.SIGTERM):
                 os._exit(0)  # its only client has gone, so there is nothing to drain

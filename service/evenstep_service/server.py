@@ -61,7 +61,7 @@ async def run_server(
     stop, reload = _signal_events()
     metrics = Metrics()
     service = InferenceService(metrics, options)
-    loader = Loader(service, source, metrics, world, http)
+    loader = Loader(service, source, world, http)
     jobs = WorldRpcs(service, world) if world.world_model else None
     async with AsyncExitStack() as stack:
         stack.enter_context(never_waiting_for_the_log(metrics.dropped_log_lines.inc))
@@ -92,7 +92,9 @@ async def run_server(
         logger.info("a token is required" if access.token else "no token is required")
         if warning := access.exposure(resolve(host, 0)[1][0]):
             logger.warning(warning)
-        serving = _serve(loader, jobs, frontend, reload, lambda: on_ready(addresses, service.model()), changed_keys)
+        serving = _serve(
+            loader, jobs, frontend, reload, lambda: on_ready(addresses, service.models.get()), changed_keys
+        )
         await _first_of(serving, stop.wait(), asyncio.wrap_future(service.scheduler.device_lost))
         logger.info("stopping")
     if service.scheduler.device_lost.done():

@@ -82,7 +82,9 @@ def serve(checkpoint, cache, observations, **options):
             results.append((outcome, dict(zip(WARNING_KINDS, counts() - before, strict=True))))
 
     try:
-        service.install(load_policy(checkpoint, SETTINGS, EngineOptions(backend="torch", cache_dir=cache), warm=False))
+        service.models.install(
+            load_policy(checkpoint, SETTINGS, EngineOptions(backend="torch", cache_dir=cache), warm=False)
+        )
         asyncio.run(ask_all())
     finally:
         service.close()

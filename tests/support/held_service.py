@@ -41,7 +41,9 @@ class Rig:
         self.policy = SleepingPolicy(steps, step_seconds, max_rows, lambda _: self._permits.acquire())
         self.policy.settings = Cosmos3Settings(action_chunk_size=256, conditioning_fps=1, guidance=1)  # 256 s a chunk
         self.service = InferenceService(Metrics(), ServingOptions(**options))
-        self.service.install(self.policy.loaded("cuda"))  # so that estimates ignore how long the test holds a step
+        self.service.models.install(
+            self.policy.loaded("cuda")
+        )  # so that estimates ignore how long the test holds a step
         submit = self.service.scheduler.submit
 
         def count(*arguments):

@@ -48,6 +48,9 @@ class SleepingPolicy:
     def expect_seed(self, seed):
         pass
 
+    def prompt_calls(self, job):
+        return 0
+
     def shared_shape(self, jobs):
         return Shape("denoise", len(jobs)) if len(jobs) <= self._max_rows else None
 

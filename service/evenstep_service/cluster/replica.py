@@ -37,9 +37,8 @@ class Replica:
             raise SettingsError(f"{TOKEN_VARIABLE} is not set on this Ray node; set it before `ray start` on each")
         logger.info("a token is required" if self.access.token else "no token is required")
         _check_transport()
-        metrics = Metrics()
-        self.service = InferenceService(metrics, options.serving)
-        self._rpcs, self._loader = PolicyRpcs(self.service), Loader(self.service, options.source, metrics)
+        self.service = InferenceService(Metrics(), options.serving)
+        self._rpcs, self._loader = PolicyRpcs(self.service), Loader(self.service, options.source)
         self.monitoring = self._open_metrics_port(options.metrics_host, options.metrics_port)
 
     async def load(self) -> None:

@@ -168,8 +168,8 @@ def _infer_here(source: PolicySource, observation: dict[str, Any], save_input: P
     service = InferenceService(Metrics())
     try:
         with StartupProgress() as progress:
-            service.install(load_source(source, progress, warm=False))
-        policy, shown = service.current().policy, None
+            service.models.install(loaded := load_source(source, progress, warm=False))
+        policy, shown = loaded.policy, None
         if save_input:  # first, since it is most wanted where the actions are refused
             (shown := ModelInput.of(policy, observation_of(request))).save(save_input)
         robot = policy.settings.robot

@@ -3,10 +3,11 @@
 import logging
 import sys
 from bisect import bisect_left
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
@@ -18,14 +19,14 @@ from evenstep_policy.settings import MAX_PROMPT_TOKENS
 from evenstep_service.errors import CODES
 
 if TYPE_CHECKING:
-    from evenstep_engines.cosmos3.world.loading import LoadedWorld
     from evenstep_engines.startup.policy import LoadedPolicy
     from evenstep_policy.graphs import Shape
 
 logger = logging.getLogger(__name__)
 
-GRAPHS = ("encode", "prefill", "denoise")
-_WORLD_GRAPHS = ("world_prefill", "world_denoise")
+M = TypeVar("M", Counter, Gauge, Histogram, Info)
+
+GRAPHS = ("encode", "prefill", "denoise")  # every family names its graphs after these stages
 STAGES = ("queue", "prepare", *GRAPHS, "finish")
 DROP_REASONS = ("queue_full", "disk_full", "write_error", "size_cap")
 PORTS = ("openpi", "http", "metrics")
@@ -41,120 +42,66 @@ _PROMPT_BUCKETS = (32, 192, 256, 1024, 2048, MAX_PROMPT_TOKENS)
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self.ready = Gauge("evenstep_ready", "1 while the server takes requests.", registry=registry)
-        self._requests = Counter(
-            "evenstep_requests_total", "Inference requests, by how they ended.", ["code", "reason"], registry=registry
-        )
-        self._request_seconds = Histogram(
-            "evenstep_request_duration_seconds", "Time to answer a request.", buckets=_BUCKETS, registry=registry
-        )
-        self._stage_seconds = Histogram(
-            "evenstep_stage_duration_seconds", "Time in each stage.", ["stage"], buckets=_BUCKETS, registry=registry
-        )
-        self._prompt_seconds = Histogram(
-            "evenstep_request_duration_by_prompt_seconds",
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        gauge, counter = partial(self._add, Gauge), partial(self._add, Counter)
+        histogram = partial(self._add, partial(Histogram, buckets=_BUCKETS))
+        self.ready = gauge("ready", "1 while the server takes requests.")
+        self._requests = counter("requests_total", "Inference requests, by how they ended.", code=(), reason=())
+        for reason in CODES:  # each has one code, so not every pair is a series
+            self.count_request(reason, 0)
+        self._request_seconds = histogram("request_duration_seconds", "Time to answer a request.")
+        self._stage_seconds = histogram("stage_duration_seconds", "Time in each stage.", stage=STAGES)
+        self._prompt_seconds = histogram(
+            "request_duration_by_prompt_seconds",
             "Time to answer a request, by the most tokens of its prompt's bucket and whether it was new or cached.",
-            ["bucket", "prompt"],
-            buckets=_BUCKETS,
-            registry=registry,
+            bucket=_PROMPT_BUCKETS,
+            prompt=("new", "cached"),
         )
-        self._identity = Info("evenstep_policy", "What is being served.", registry=registry)
-        self._chunk_seconds = Gauge("evenstep_chunk_duration_seconds", "How long one reply lasts.", registry=registry)
-        self._prompt_cache = Gauge("evenstep_prompt_cache_bytes", "Memory of cached prompts.", registry=registry)
-        device_memory = Gauge("evenstep_device_memory_bytes", "In use on the whole GPU; 0 without.", registry=registry)
-        device_memory.set_function(_device_memory_bytes)
-        self.recompiles = Counter(
-            "evenstep_recompiles_total",
-            "Compiles, captures and first runs after warm-up.",
-            ["graph"],
-            registry=registry,
+        self._identity = self._add(Info, "policy", "What is being served.")
+        self._chunk_seconds = gauge("chunk_duration_seconds", "How long one reply lasts.")
+        self._prompt_cache = gauge("prompt_cache_bytes", "Memory of cached prompts.")
+        gauge("device_memory_bytes", "In use on the whole GPU; 0 without.").set_function(_device_memory_bytes)
+        self.recompiles = counter("recompiles_total", "Compiles, captures and first runs after warm-up.", graph=GRAPHS)
+        self.eager_requests = counter("eager_requests_total", "HTTP requests of a size that has no engine.")
+        self.builds = counter("engine_builds_total", "Engines built.", graph=GRAPHS)
+        self.rebuilds = counter(
+            "engine_rebuilds_total", "Stored engines built again.", graph=GRAPHS, reason=REBUILD_REASONS
         )
-        self.eager_requests = Counter(
-            "evenstep_eager_requests_total", "HTTP requests of a size that has no engine.", registry=registry
+        self.fallbacks = counter(
+            "backend_fallbacks_total", "Backends given up on.", backend=BACKENDS, reason=FALLBACK_REASONS
         )
-        self.builds = Counter("evenstep_engine_builds_total", "Engines built.", ["graph"], registry=registry)
-        self.rebuilds = Counter(
-            "evenstep_engine_rebuilds_total", "Stored engines built again.", ["graph", "reason"], registry=registry
+        self.swaps = counter("swaps_total", "Reloads of the checkpoint.", result=("ok", "failed"))
+        self._parity_error = gauge("parity_error_ratio", "Relative error of the worst parity check.", graph=())
+        self._parity_limit = gauge("parity_limit_ratio", "The error that this check allowed.", graph=())
+        self._parity_failed = gauge(
+            "parity_failed", "1 while a graph serves that failed the parity gate.", graph=GRAPHS
         )
-        self.fallbacks = Counter(
-            "evenstep_backend_fallbacks_total", "Backends given up on.", ["backend", "reason"], registry=registry
+        self._action_error = gauge("parity_action_error_ratio", "Relative error of whole requests' actions.")
+        self.queued_requests = gauge("queued_requests", "Requests waiting or running.")
+        self.queued_bytes = gauge("queued_bytes", "Memory that those requests hold.")
+        self.message_bytes = gauge("message_bytes", "Memory that messages hold, from their first byte.")
+        self.stalled_connections = counter("stalled_connections_total", "Closed for holding memory that others needed.")
+        self.refused_connections = counter("refused_connections_total", "Turned away by a full port.", port=PORTS)
+        self.dropped_log_lines = counter("dropped_log_lines_total", "Lines that the log's reader was too slow for.")
+        rows = partial(Histogram, buckets=(1, 2, 3, 4, 6, 8, 16))
+        self._batch_rows = self._add(rows, "batch_rows", "Rows in each denoise call.")
+        self._busy_seconds = counter("device_busy_seconds_total", "Time spent in steps.")
+        self._violations = counter("action_limit_violations_total", "Chunks beyond a limit.", kind=LIMIT_KINDS)
+        self._warnings = counter("observation_warnings_total", "Observations that look wrong.", kind=WARNING_KINDS)
+        self.recorded = counter("recorded_requests_total", "Requests recorded.")
+        self.dropped_records = counter(
+            "dropped_records_total", "Requests left out of the recording.", reason=DROP_REASONS
         )
-        self.swaps = Counter("evenstep_swaps_total", "Reloads of the checkpoint.", ["result"], registry=registry)
-        self._parity_error = Gauge(
-            "evenstep_parity_error_ratio", "Relative error of the worst parity check.", ["graph"], registry=registry
-        )
-        self._parity_limit = Gauge(
-            "evenstep_parity_limit_ratio", "The error that this check allowed.", ["graph"], registry=registry
-        )
-        self._parity_failed = Gauge(
-            "evenstep_parity_failed",
-            "1 while a graph serves that failed the parity gate.",
-            ["graph"],
-            registry=registry,
-        )
-        self._action_error = Gauge(
-            "evenstep_parity_action_error_ratio", "Relative error of whole requests' actions.", registry=registry
-        )
-        self.queued_requests = Gauge("evenstep_queued_requests", "Requests waiting or running.", registry=registry)
-        self.queued_bytes = Gauge("evenstep_queued_bytes", "Memory that those requests hold.", registry=registry)
-        self.message_bytes = Gauge(
-            "evenstep_message_bytes", "Held by OpenPI and HTTP messages until their answer.", registry=registry
-        )
-        self.stalled_connections = Counter(
-            "evenstep_stalled_connections_total", "Closed for stalling while others waited.", registry=registry
-        )
-        self.refused_connections = Counter(
-            "evenstep_refused_connections_total", "Turned away by a full port.", ["port"], registry=registry
-        )
-        for port in PORTS:
-            self.refused_connections.labels(port)
-        self.dropped_log_lines = Counter(
-            "evenstep_dropped_log_lines_total", "Lines that the log's reader was too slow for.", registry=registry
-        )
-        self._batch_rows = Histogram(
-            "evenstep_batch_rows", "Rows in each denoise call.", buckets=(1, 2, 3, 4, 6, 8, 16), registry=registry
-        )
-        self._busy_seconds = Counter("evenstep_device_busy_seconds_total", "Time spent in steps.", registry=registry)
-        self._violations = Counter(
-            "evenstep_action_limit_violations_total", "Chunks beyond a limit.", ["kind"], registry=registry
-        )
-        self.observation_warnings = Counter(
-            "evenstep_observation_warnings_total", "Observations that look wrong.", ["kind"], registry=registry
-        )
-        for kind in WARNING_KINDS:
-            self.observation_warnings.labels(kind)
-        self.recorded = Counter("evenstep_recorded_requests_total", "Requests recorded.", registry=registry)
-        self.dropped_records = Counter(
-            "evenstep_dropped_records_total", "Requests left out of the recording.", ["reason"], registry=registry
-        )
-        for reason in DROP_REASONS:
-            self.dropped_records.labels(reason)
-        self._jobs = Counter(
-            "evenstep_generation_jobs_total", "World-model jobs, by how they ended.", ["reason"], registry=registry
-        )
-        self.queued_jobs = Gauge(
-            "evenstep_queued_generation_jobs", "World-model jobs waiting or running.", registry=registry
-        )
-        for kind in LIMIT_KINDS:
-            self._violations.labels(kind)
-        for labels in product(BACKENDS, FALLBACK_REASONS):
-            self.fallbacks.labels(*labels)
-        for result in ("ok", "failed"):
-            self.swaps.labels(result)
-        for reason, code in CODES.items():
-            self._requests.labels(code, reason)
-            self._jobs.labels(reason)
-        for stage in STAGES:
-            self._stage_seconds.labels(stage)
-        for bucket, prompt in product(_PROMPT_BUCKETS, ("new", "cached")):
-            self._prompt_seconds.labels(bucket, prompt)
-        for graph, reason in product(GRAPHS, REBUILD_REASONS):
-            self._parity_failed.labels(graph)
-            self.recompiles.labels(graph)
-            self.builds.labels(graph)
-            self.rebuilds.labels(graph, reason)
+        self._jobs = counter("generation_jobs_total", "World-model jobs, by how they ended.", reason=CODES)
+        self.queued_jobs = gauge("queued_generation_jobs", "World-model jobs waiting or running.")
+
+    def _add(self, kind: Callable[..., M], name: str, text: str, /, **labels: Iterable[object]) -> M:
+        """Registers a metric, with a series at zero for each combination of its labels' known values."""
+        metric = kind(f"evenstep_{name}", text, list(labels), registry=self.registry)
+        for values in product(*labels.values()) if labels else ():
+            metric.labels(*values)
+        return metric
 
     def describe_policy(self, loaded: "LoadedPolicy") -> None:
         runs_on = {"backend": loaded.backend, "precision": loaded.precision, "device": loaded.device_name}
@@ -167,16 +114,13 @@ class Metrics:
             self._parity_error.labels(graph).set(verdict.worst.error if verdict else 0)
             self._parity_limit.labels(graph).set(verdict.worst.limit if verdict else 0)
             self._parity_failed.labels(graph).set(verdict is not None and not verdict.passed)
-        actions = loaded.verdicts["denoise"].actions if loaded.verdicts else None
+        actions = next((verdict.actions for verdict in loaded.verdicts.values() if verdict.actions), None)
         self._action_error.set(actions.error if actions else 0)
 
-    def describe_world(self, world: "LoadedWorld") -> None:
-        for graph in _WORLD_GRAPHS:
-            self._parity_failed.labels(graph).set(graph in world.failed_graphs)
-
-    def describe_http(self, failed_graphs: Collection[str]) -> None:
-        for graph in ("encode", "denoise"):
-            self._parity_failed.labels(f"http_{graph}").set(graph in failed_graphs)
+    def describe_parity(self, graphs: Iterable[str], failed: Collection[str], prefix: str = "") -> None:
+        """Says which of a model's further graphs, such as the world model's, serve in spite of the parity gate."""
+        for graph in graphs:
+            self._parity_failed.labels(prefix + graph).set(graph in failed)
 
     def count_request(self, reason: str, count: int = 1) -> None:
         self._requests.labels(CODES[reason], reason).inc(count)
@@ -187,12 +131,17 @@ class Metrics:
     def count_violation(self, kind: str) -> None:
         self._violations.labels(kind).inc()
 
-    def count_call(self, shape: "Shape", seconds: float) -> None:
+    def count_call(self, seconds: float, batch_rows: int | None) -> None:
         self._busy_seconds.inc(seconds)
-        if shape.graph == "denoise":
-            self._batch_rows.observe(shape.rows)
+        if batch_rows is not None:
+            self._batch_rows.observe(batch_rows)
 
-    def time_request(self, seconds: Mapping[str, float], prompt_tokens: int, prompt_cached: bool) -> None:
+    def count_reply(
+        self, seconds: Mapping[str, float], prompt_tokens: int, prompt_cached: bool, warning_kinds: Iterable[str]
+    ) -> None:
+        self.count_request("OK")
+        for kind in warning_kinds:
+            self._warnings.labels(kind).inc()
         bucket = _PROMPT_BUCKETS[bisect_left(_PROMPT_BUCKETS, prompt_tokens)]
         self._prompt_seconds.labels(bucket, "cached" if prompt_cached else "new").observe(seconds["total"])
         self._request_seconds.observe(seconds["total"])

@@ -3,13 +3,16 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
+from evenstep_client.protocol.images import MAX_IMAGE_PIXELS
 from evenstep_service.errors import ServingError
+from evenstep_service.runtime.priority.robots import MAX_ROBOT_PIXELS
 
 _ROBOTS_BYTES = 0.5  # of the bound: what robots may hold however much bulk work does
+_DECODED_BYTES, _RESIZING_BYTES = 3, 16  # of one pixel: as uint8 RGB, and as four float32 while its image is resized
 
 
 @dataclass(eq=False)
@@ -29,12 +32,13 @@ class _Lane:
 
 
 class Admission:
-    """Use it from one event loop."""
+    """Use it from one event loop, but for `decoding`."""
 
     def __init__(self, max_requests: int, max_bytes: int) -> None:
         self._max_requests, self._max_bytes = max_requests, max_bytes
         self._robots, self._bulk = _Lane(), _Lane()
-        self.empty = threading.Event()  # any thread may wait for this
+        self._decoding_bytes, self._decoded = 0, threading.Condition()
+        self.empty = threading.Event()  # no request waits, not even for its preparation or its rollout
         self.empty.set()
 
     @property
@@ -43,11 +47,11 @@ class Admission:
 
     @property
     def bytes(self) -> int:
-        return self._robots.bytes + self._bulk.bytes
+        return self._robots.bytes + self._bulk.bytes + self._decoding_bytes
 
     @asynccontextmanager
     async def hold(self, requests: int, size: int, wait: bool, is_robot: bool = False) -> AsyncIterator[QueueSlot]:
-        """Without `wait`, raises at once if there is no room. Those who wait go first, in order, robots before bulk."""
+        """Takes a slot, or without `wait` raises if none is free. Waiters go first, in order, robots before bulk."""
         slot = QueueSlot(requests, size, wait, is_robot)
         try:
             await self._enter(slot)
@@ -55,8 +59,33 @@ class Admission:
         finally:
             self._leave(slot)
 
+    @contextmanager
+    def decoding(self, pixels: Sequence[int]) -> Iterator[None]:
+        """Counts the memory of one request's images while a worker thread decodes and resizes them.
+
+        It blocks until they fit, or until no others are being decoded. A robot's are small, and never wait.
+        """
+        if sum(pixels) <= MAX_ROBOT_PIXELS:
+            yield
+            return
+        # Decoding stops with an error after three of the largest images.
+        size = _DECODED_BYTES * min(sum(pixels), 3 * MAX_IMAGE_PIXELS) + _RESIZING_BYTES * max(pixels)
+        if size > self._max_bytes:
+            got = f"got {sum(pixels) / 1e6:.1f} megapixels, which take about {size} bytes to decode"
+            need = f"need smaller images, or a server whose --max-queued-bytes is above {self._max_bytes}"
+            raise ServingError("INVALID_INPUT", f"{got}; {need}", "images")
+        with self._decoded:
+            self._decoded.wait_for(lambda: not self._decoding_bytes or self.bytes + size <= self._max_bytes)
+            self._decoding_bytes += size
+        try:
+            yield
+        finally:
+            with self._decoded:
+                self._decoding_bytes -= size
+                self._decoded.notify_all()
+
     async def move_to_bulk(self, slot: QueueSlot) -> None:
-        """For a request that has turned out larger than a robot's. It is admitted anew."""
+        """Admits anew a request that has turned out larger than a robot's."""
         self._leave(slot)
         slot.is_robot = False
         await self._enter(slot)

@@ -36,7 +36,7 @@ class Estimates:
         self._recent: dict[Shape, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT_CALLS))
 
     def record(self, shape: "Shape", host_seconds: float) -> None:
-        """After each call. A GPU runs behind the host, so there it learns from whichever calls have finished."""
+        """Learns from a call. A GPU runs behind the host, so there it uses whichever calls have finished."""
         for each, seconds in self._timer.take_finished() if self._timer else [(shape, host_seconds)]:
             self._recent[each].append(seconds)
             self._current[each] = median([self._initial.get(each, seconds), *self._recent[each]])
@@ -50,7 +50,7 @@ class Estimates:
         return sum(self._current.get(shape, 0.0) for shape in shapes)
 
     def favours_sharing(self, shared: "Shape", apart: Iterable["Shape"]) -> bool:
-        """One warm-up run of each shape is too rough to tell, so without a measured table the answer is yes."""
+        """Says whether one call beats several. Without a cost table it says yes, as a warm-up is too rough."""
         return not self._measured or self._initial[shared] < sum(self._initial[shape] for shape in apart)
 
     def at_best(self, shapes: Iterable["Shape"]) -> float:
@@ -74,26 +74,30 @@ class ScheduledRequest:
     result: Future["ScheduledRequest"]  # gives this request back once it has its `chunk`
     connection: Connection
     arrived: float
-    due: float  # orders those whose turn it could be
     deadline: float = math.inf  # only ever a client's own
     stream: object = None  # the same for all requests of one stream
-    default_sized: bool = True
+    robot_id: Hashable = None  # the same for all requests of one robot; None unless it is default-sized
+    warnings: dict[str, str] = field(default_factory=dict)  # about the observation, by kind
     started: bool = False
     started_as_robot: bool = False
+    ran_as_bulk: bool = False  # at any step so far
     waited_for_bulk: bool = False
-    passed_by: set[Hashable] = field(default_factory=set)  # the connections of robots served while it waited
+    passed_by: set[Hashable] = field(default_factory=set)  # the ids of robots served while it waited
     shared_call: bool = False  # with another request, at any step so far
     remaining: Counter["Shape"] | None = None  # None once a step has outdated it
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by stage
     chunk: ActionChunk = field(init=False, repr=False)
-    warnings: dict[str, str] = field(default_factory=dict)  # about the observation, by kind
+
+    def __post_init__(self) -> None:
+        # Orders those whose turn it could be. A generous timeout is as good as none.
+        self.due = min(self.arrived + self.policy.settings.chunk_seconds, self.deadline)
 
     @property
     def is_robot(self) -> bool:
-        return self.default_sized and not self.connection.is_crowded
+        return self.robot_id is not None and not self.connection.is_crowded
 
     def remaining_shapes(self) -> Counter["Shape"]:
-        """Counted, since every turn asks for the time of every request, and a batch may have thousands of calls."""
+        """Counts its calls by shape, since every turn asks for every request's time, and there may be thousands."""
         if self.remaining is None:
             self.remaining = Counter(self.policy.remaining_shapes(self.job))
         return self.remaining
@@ -124,9 +128,9 @@ def next_group(line: Sequence[ScheduledRequest], now: float) -> list[ScheduledRe
         if not _may_share([*group, work], now):
             break
         group.append(work)
-    # A request joins the shared calls once its image and its prompt have been through their own.
+    # A request joins the shared calls once it has been through the stages that are not batched.
     for work in group if len(group) > 1 else ():
-        if first.policy.next_step([work.job]).shape.graph != "denoise":
+        if first.policy.next_step([work.job]).shape.graph not in first.policy.batched:
             return [work]
     for work in group:
         work.shared_call |= len(group) > 1

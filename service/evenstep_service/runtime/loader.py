@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
@@ -16,7 +16,7 @@ from evenstep_policy.observation import Observation
 from evenstep_service.config.http import NO_HTTP, HttpOptions, HttpSettings
 from evenstep_service.config.options import NO_WORLD, WorldOptions
 from evenstep_service.config.source import PolicySource
-from evenstep_service.observability.metrics import CountingObserver, Metrics
+from evenstep_service.observability.metrics import CountingObserver
 from evenstep_service.observability.terminal import StartupProgress, one_line
 from evenstep_service.runtime.allocator import return_freed_memory
 from evenstep_service.runtime.background import start_thread
@@ -35,7 +35,6 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-
 Loaded = tuple["LoadedPolicy | None", "LoadedWorld | None", HttpPolicies | None]
 
 
@@ -44,12 +43,11 @@ class Loader:
         self,
         service: InferenceService,
         source: PolicySource,
-        metrics: Metrics,
         world: WorldOptions = NO_WORLD,
         http: HttpOptions = NO_HTTP,
     ) -> None:
-        self._service, self._source, self._metrics, self._world = service, source, metrics, world
-        self._http, self._is_serving = http, False
+        self._service, self._metrics = service, service.metrics
+        self._source, self._world, self._http = source, world, http
 
     async def load_first(self) -> None:
         with StartupProgress() as display:
@@ -59,7 +57,7 @@ class Loader:
 
     async def swap(self) -> None:
         """Loads the checkpoint again. Whatever goes wrong, the old one goes on serving."""
-        old = self._service.model()
+        old = self._service.models.get()
         logger.info("swap: loading the checkpoint again")
         try:
             new = await start_thread(lambda: self._load_successor(old))
@@ -78,29 +76,23 @@ class Loader:
         self._service.scheduler.call_when_idle(return_freed_memory)
 
     def _install(self, policy: "LoadedPolicy | None", world: "LoadedWorld | None", http: HttpPolicies | None) -> None:
-        self._service.install(policy, world, http)
-        self._is_serving = True
+        self._service.models.install(policy, world, http)
         if world is not None:
-            self._metrics.describe_world(world)
+            self._metrics.describe_parity(("world_prefill", "world_denoise"), world.failed_graphs)
         if http is not None:
-            self._metrics.describe_http(http.geometries.failed_graphs)
+            self._metrics.describe_parity(("encode", "denoise"), http.geometries.failed_graphs, "http_")
         main, options = policy or world, self._service.options
         assert main is not None
         name, revision = main.checkpoint.origin, main.checkpoint.revision or "none"
         logger.info("serving checkpoint %r, revision %s", name, revision)
-        limits = "none" if policy is None else self._service.limits.name_for(policy.policy.settings)
+        limits = "none" if policy is None else self._service.models.limits.name_for(policy.policy.settings)
         logger.info("action limits %r, on_limit %s", limits, options.on_limit)
 
     def _load_successor(self, old: ServedModel) -> Loaded:
-
         source, running = self._source, _running(old)
         checkpoint = source.open()
-        if old.http is not None:
-            before, after = old.http.settings, HttpSettings(checkpoint, source.settings)
-            check_same_robot(before.main, after.main)
-            check_same_robot(before.common, after.common)
-            if before.requires_state != after.requires_state:
-                raise SettingsError("use_state would change under running robots; restart")
+        if isinstance(old.derived, HttpPolicies):
+            old.derived.check_successor(HttpSettings(checkpoint, source.settings))
         elif old.loaded is not None:
             check_same_robot(old.loaded.policy.settings, checkpoint.resolve_settings(source.settings))
         # Under `auto`, a failing engine or a full GPU would otherwise put something slower in place of a sound policy.
@@ -109,48 +101,44 @@ class Loader:
         return self._load(replace(source, checkpoint=checkpoint, options=options), StartupProgress())
 
     def _load(self, source: PolicySource, display: Observer) -> Loaded:
-        observer = CountingObserver(self._metrics, display)
-        if self._http.http_port is None:
-            return *self._load_models(source, observer), None
-        from evenstep_engines.cosmos3.policy_geometries import PolicyGeometries
-
-        checkpoint, on_limit = source.open(), self._service.options.on_limit
-        settings = HttpSettings(checkpoint, source.settings)
-        planned = settings.planned(self._http)
-        if on_limit != "report" and not settings.has_robot:
-            raise SettingsError(f"--on-limit {on_limit}: requests to --http-port have no limits without --robot")
-        if settings.not_for_other_ports:
-            logger.warning("--http-port: %s", settings.not_for_other_ports)
-        source = replace(source, checkpoint=settings.checkpoint, settings=settings.main_overrides)
-        policy, world = self._load_models(source, observer)
-        assert policy is not None
+        """Loads the policy, and on its weights what the flags add. Only Cosmos3 has those, and others are refused."""
+        observer, on_limit = CountingObserver(self._metrics, display), self._service.options.on_limit
+        policy = world = http = http_settings = no_policy = None
+        if self._http.http_port is not None:
+            http_settings = HttpSettings(source.open(), source.settings)
+            sizes = http_settings.planned(self._http)
+            if on_limit != "report" and not http_settings.has_robot:
+                raise SettingsError(f"--on-limit {on_limit}: requests to --http-port have no limits without --robot")
+            if http_settings.not_for_other_ports:
+                logger.warning("--http-port: %s", http_settings.not_for_other_ports)
+            source = replace(source, checkpoint=http_settings.checkpoint, settings=http_settings.main_overrides)
+        if self._world.world_model:
+            geometries, source = self._world.planned(), replace(source, checkpoint=source.open())
+            if no_policy := source.open().why_no_policy(source.settings):
+                logger.info("serving only the world model, because %s", no_policy)
         with ExitStack() as on_failure:
-            on_failure.callback(ServedModel(policy, world).close)
-            geometries = PolicyGeometries(policy, source.options, planned, observer, self._on_device)
-            on_failure.pop_all()
-        return policy, world, HttpPolicies(settings, policy, geometries)
+            if not no_policy:
+                policy = on_failure.enter_context(closing(self._load_policy(source, observer)))
+            if self._world.world_model:
+                from evenstep_engines.cosmos3.world.loading import load_world
 
-    def _load_models(
-        self, source: PolicySource, observer: Observer
-    ) -> tuple["LoadedPolicy | None", "LoadedWorld | None"]:
-        if not self._world.world_model:
-            return self._load_policy(source, observer), None
-        from evenstep_engines.cosmos3.world.loading import load_world
+                world = load_world(
+                    source.open(), source.options, geometries, policy, observer, on_device=self._on_device
+                )
+                on_failure.callback(world.close)
+                planned = ", ".join(map(str, geometries)) or "none"
+                logger.info("world model: %s; planned: %s", ", ".join(world.modes), planned)
+            if http_settings is not None:
+                from evenstep_engines.cosmos3.policy_geometries import PolicyGeometries
 
-        geometries, checkpoint = self._world.planned(), source.open()
-        if cause := checkpoint.why_no_policy(source.settings):
-            logger.info("serving only the world model, because %s", cause)
-        policy = None if cause else self._load_policy(replace(source, checkpoint=checkpoint), observer)
-        with ExitStack() as on_failure:
-            if policy is not None:
-                on_failure.callback(policy.close)
-            world = load_world(checkpoint, source.options, geometries, policy, observer, on_device=self._on_device)
+                assert policy is not None
+                sized = PolicyGeometries(policy, source.options, sizes, observer, self._on_device)
+                http = HttpPolicies(http_settings, sized)
             on_failure.pop_all()
-        logger.info("world model: %s; planned: %s", ", ".join(world.modes), ", ".join(map(str, geometries)) or "none")
-        return policy, world
+        return policy, world, http
 
     def _load_policy(self, source: PolicySource, observer: Observer) -> "LoadedPolicy":
-        loaded = load_source(source, observer, on_device=self._on_device, time_kernels=not self._is_serving)
+        loaded = load_source(source, observer, on_device=self._on_device, time_kernels=not self._service.models.current)
         if self._service.options.decode_video:  # every OpenPI request will need it
             try:
                 check_rollout(loaded.policy)
@@ -164,7 +152,7 @@ class Loader:
 
 
 def _running(model: ServedModel) -> "LoadedPolicy | LoadedWorld":
-    return model.world or model.as_policy()
+    return model.world or model.as_policy().loaded
 
 
 def _name(loaded: "LoadedPolicy | None") -> str:

@@ -15,7 +15,6 @@ from evenstep_service.runtime.batching import ScheduledRequest
 from evenstep_service.runtime.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from evenstep_engines.startup.policy import LoadedPolicy
     from evenstep_policy.policy import Policy
 
 _MAX_VIDEO_BYTES = MAX_MESSAGE_BYTES - 2**20  # the rest is for the actions
@@ -31,10 +30,10 @@ class Rollouts:
         self._scheduler = scheduler
         self._decoding = asyncio.Lock()  # one at a time bounds the decoder's memory
 
-    async def decode(self, loaded: "LoadedPolicy", work: ScheduledRequest) -> NDArray[Any]:
-        """Of a request whose actions are finished."""
+    async def decode(self, work: ScheduledRequest) -> NDArray[Any]:
+        """Decodes the video of a request whose actions are finished."""
         turns, started = DeviceTurns(self._scheduler, work.engine), time.monotonic()
-        decode = partial(loaded.policy.predicted_video, work.job, turns.take)
+        decode = partial(work.policy.predicted_video, work.job, turns.take)
         try:
             async with asyncio.timeout(None if work.deadline == math.inf else work.deadline - started), self._decoding:
                 return await in_thread(decode, turns.stop)

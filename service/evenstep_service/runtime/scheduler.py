@@ -14,7 +14,6 @@ import numpy as np
 from evenstep_policy.errors import NonFiniteOutput
 from evenstep_policy.observation import ActionChunk
 from evenstep_service.errors import ServingError, shutting_down
-from evenstep_service.observability.metrics import Metrics
 from evenstep_service.runtime.batching import ScheduledRequest, fail
 from evenstep_service.runtime.priority.order import Order
 
@@ -32,8 +31,10 @@ _ANSWERED.set_result(None)
 
 
 class Scheduler:
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics = metrics
+    """`on_call` is told each step's seconds, and its rows if its stage is batched."""
+
+    def __init__(self, on_call: Callable[[float, int | None], None]) -> None:
+        self._on_call = on_call
         self._changed = threading.Condition()
         self._order = Order()
         self._tasks: deque[_DeviceTask] = deque()
@@ -78,7 +79,7 @@ class Scheduler:
         return result
 
     def check_device(self, engine: "Engine") -> None:
-        """After an error in a device task, which may have taken the device with it."""
+        """Exits if the device is lost. Call it after an error in a device task."""
         self.call_when_idle(lambda: self._check_device(engine))
 
     def close(self, timeout: float | None = None) -> bool:
@@ -152,7 +153,7 @@ class Scheduler:
             return
         seconds = time.monotonic() - started
         first.estimates.record(shape, seconds)
-        self._metrics.count_call(shape, seconds)
+        self._on_call(seconds, shape.rows if shape.graph in first.policy.batched else None)
         for work in group:
             work.seconds[shape.graph] += seconds
             work.remaining = None

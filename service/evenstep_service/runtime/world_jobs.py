@@ -75,11 +75,12 @@ class WorldJob:
     async def run_beside_robots(
         self,
         service: InferenceService,
+        loaded: "LoadedPolicy | None",
         request_id: str,
         progress: "Progress",
         consume: Callable[[Iterator[Generation]], None],
     ) -> None:
-        """`consume` is called on the job's thread, and the job goes on as fast as it takes segments."""
+        """Runs the job, as fast as `consume` takes segments on its thread. `loaded` is the same weights' policy."""
 
         def on_wait(needed: float, spare: float) -> None:
             cause = f"a pass may take {needed:.2g} s, and the robots being served can spare {max(spare, 0):.2g} s"
@@ -99,8 +100,8 @@ class WorldJob:
             with closing(self.segments(request_id, turns.take, on_progress)) as segments:
                 consume(segments)
 
-        seconds = None if self._may_delay_robots else self._longest_pass(service.loaded_policy)
-        turns = JobTurns(service.scheduler, self._engine, service.no_robot_waits, seconds, on_wait)
+        seconds = None if self._may_delay_robots else self._longest_pass(loaded)
+        turns = JobTurns(service.scheduler, self._engine, service.admission.empty, seconds, on_wait)
         await in_thread(work, stop)
 
     def _longest_pass(self, loaded: "LoadedPolicy | None") -> float:
@@ -111,10 +112,8 @@ class WorldJob:
         seconds = min((each / shape.rows for shape, each in timings.items() if shape.graph == "denoise"), default=0.0)
         layouts = self._order.geometry.token_counts(self._model.sound)
         tokens = max(sum(count for _, count in layout) for layout in layouts)
-        return (
-            seconds
-            * max(1.0, tokens / sum(count for _, count in cast("Cosmos3Policy", loaded.policy).layout.tokens)) ** 2
-        )
+        policy_tokens = sum(count for _, count in cast("Cosmos3Policy", loaded.policy).layout.tokens)
+        return seconds * max(1.0, tokens / policy_tokens) ** 2
 
     def segments(self, request_id: str, turn: "Turn", progress: "Progress") -> Generator[Generation, None, None]:
         self._check_texts()

@@ -90,7 +90,7 @@ def test_a_replica_does_not_start_on_a_transport_too_narrow_for_a_request(monkey
 def test_a_replica_whose_device_is_lost_fails_its_health_checks():
     async def scenario():
         replica = Replica(local_options(require_token=False))
-        replica.service.install(SleepingPolicy(1, 0).loaded())
+        replica.service.models.install(SleepingPolicy(1, 0).loaded())
         await replica.check_health()
         assert (answer := await replica.Check(b"")).status == answer.SERVING
         replica.service.scheduler.check_device(SimpleNamespace(synchronize=lambda: 1 / 0))

@@ -51,7 +51,7 @@ OBSERVATION = {"prompt": "lift", "observation/image": np.zeros((540, 640, 3), np
 async def serving(token=None, **options):
     metrics = Metrics()
     service = InferenceService(metrics, ServingOptions(limits="none", max_queued_bytes=100_000_000, **options))
-    service.install(sleeping.SleepingPolicy(1, 0).loaded())
+    service.models.install(sleeping.SleepingPolicy(1, 0).loaded())
     turns, access = intake.Intake(service.options, metrics), Access(token)
     frontends = {
         "grpc": GrpcFrontend(service, access),

@@ -188,7 +188,7 @@ def test_what_cannot_be_checked_is_never_passed_as_checked(mode):
     service, policy = InferenceService(Metrics(), ServingOptions(on_limit=mode)), SleepingPolicy(1, 0)
     policy.settings = Cosmos3Settings(action_space="midtrain")
     with pytest.raises(SettingsError, match="this policy gives end-effector poses"):
-        service.install(policy.loaded())
+        service.models.install(policy.loaded())
     assert not service.ready
     service.close()
 
@@ -243,7 +243,7 @@ def through_both_frontends(chunk, options=None, **extra):
 
     async def run():
         service = InferenceService(metrics, options or ServingOptions())
-        service.install(policy.loaded())
+        service.models.install(policy.loaded())
         frontends = GrpcFrontend(service, Access()), OpenPiFrontend(service, Access())
         grpc_port, openpi_port = [await frontend.start("127.0.0.1", 0) for frontend in frontends]
         try:

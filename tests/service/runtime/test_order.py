@@ -13,7 +13,7 @@ import pytest
 from evenstep_policy.graphs import Shape
 from evenstep_service.runtime.batching import Estimates, ScheduledRequest
 from evenstep_service.runtime.priority.order import Order
-from evenstep_service.runtime.priority.robots import Connection
+from evenstep_service.runtime.priority.robots import MAX_ROBOT_CALLS, Connection
 from tests.support.sleeping import Job, SleepingPolicy
 
 STEPS, STEP_SECONDS = 4, 0.05
@@ -58,11 +58,9 @@ class Simulation:
     def send(self, client, steps=STEPS):
         number, claim, deadline = next(self.numbers), ExitStack(), self.now + client.timeout
         stream, default_sized = client if client.kind == "stream" else None, client.kind not in ("batch", "long")
-        if default_sized:
-            claim.enter_context(client.connection.sending(stream or number))
-        due = min(deadline, self.now + self.policy.settings.chunk_seconds)
+        robot_id = claim.enter_context(client.connection.sending(stream or number)) if default_sized else None
         fixed = (None, self.policy, None, self.estimates, Job("", 0, steps), Future(), client.connection)
-        work = ScheduledRequest(*fixed, self.now, due, deadline, stream, default_sized)
+        work = ScheduledRequest(*fixed, self.now, deadline, stream, robot_id)
         client.sent.append(Sent(client, number, work, claim))
         self.order.add(work)
 
@@ -78,8 +76,8 @@ class Simulation:
                     sent.claim.close()
                     if client.kind != "stream":
                         client.next_at = self.now + self.random.uniform(0, client.pause)
-            if client.kind == "calls":  # never fewer than two, so never a robot
-                while len(client.sent) < 5:
+            if client.kind == "calls":  # always too many for robots
+                while len(client.sent) < MAX_ROBOT_CALLS + 4:
                     self.send(client)
             elif self.now >= client.next_at and (client.kind == "stream" or not client.sent):
                 for _ in range(6 if client.kind == "batch" else 1):
@@ -161,6 +159,13 @@ def test_all_bulk_work_advances_beside_robots_that_never_pause():
     simulation = Simulation([Client("robot"), Client("stream"), *bulk], rollouts=True).run(90)
     assert all(simulation.answered[client] for client in bulk) and simulation.seconds["rollout"]
     assert simulation.seconds["robot"] + simulation.seconds["stream"] >= 0.89 * 90
+
+
+def test_robots_that_share_a_connection_are_served_as_often_as_the_others():
+    shared = Connection()
+    clients = [Client("robot", connection=shared) for _ in range(MAX_ROBOT_CALLS)] + [Client("robot"), Client("robot")]
+    counts = [len(answers) for answers in Simulation(clients).run(30).answered.values()]
+    assert len(counts) == len(clients) and max(counts) - min(counts) <= 1
 
 
 def test_a_generous_timeout_is_served_as_often_as_none():

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import threading
+from unittest.mock import patch
 
 import grpc
 import numpy as np
@@ -13,6 +14,7 @@ from evenstep_client.protocol.messages import REASON_METADATA_KEY
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_policy.graphs import Shape
 from evenstep_service.runtime.background import DeviceTurns, start_thread
+from evenstep_service.runtime.priority.robots import CROWDED_WARNING
 from tests.support.held_service import in_loop, plain, request, running
 from tests.support.sleeping import until
 
@@ -122,7 +124,7 @@ async def test_sharing_never_breaks_a_deadline():
 @in_loop
 async def test_with_a_cost_table_requests_share_a_call_only_where_that_is_faster(two_rows, order):
     async with running(max_rows=2) as rig:
-        rig.service.install(rig.policy.loaded("cuda", {Shape("denoise", 1): 1.0, Shape("denoise", 2): two_rows}))
+        rig.service.models.install(rig.policy.loaded("cuda", {Shape("denoise", 1): 1.0, Shape("denoise", 2): two_rows}))
         calls = [await rig.send(name) for name in ("held", "a", "b")]
         rig.release()
         await asyncio.gather(*calls)
@@ -132,7 +134,7 @@ async def test_with_a_cost_table_requests_share_a_call_only_where_that_is_faster
 @in_loop
 async def test_a_cost_table_beats_the_warm_ups_timings():
     async with running() as rig:
-        rig.service.install(rig.policy.loaded("cuda", {Shape("denoise", 1): 100.0}))
+        rig.service.models.install(rig.policy.loaded("cuda", {Shape("denoise", 1): 100.0}))
         rig.release()
         assert await reason(rig.stub.Infer(request("hopeless", 50))) == (Code.DEADLINE_EXCEEDED, "BUDGET_EXPIRED")
         assert rig.order == ""
@@ -173,7 +175,8 @@ async def test_bulk_work_that_fills_the_queue_leaves_room_for_robots_and_for_not
         assert await reason(rig.connect().Infer(request("long", num_steps=100))) == full
         robots = [await rig.send("a", on=rig.stub), await rig.send("b")]
         waiting = asyncio.create_task(rig.service.infer(lambda: plain("long", num_steps=100), wait=True))
-        assert await reason(rig.stub.Infer(request("a's second"))) == full
+        with patch("evenstep_service.runtime.priority.robots.MAX_ROBOT_CALLS", 1):
+            assert await reason(rig.stub.Infer(request("a's second"))) == full
         rig.release()
         await asyncio.gather(batch, waiting, *robots)
         assert rig.order.startswith("batch a b ") and "long" in rig.order
@@ -196,8 +199,7 @@ async def test_a_robot_waits_for_one_step_of_a_large_request_however_urgent_that
 @in_loop
 async def test_a_long_new_prompt_is_bulk_work():
     async with running(steps=2) as rig:
-        remaining = rig.policy.remaining_shapes
-        rig.policy.remaining_shapes = lambda job: [Shape("prefill")] * (3 if job.name == "long" else 2) + remaining(job)
+        rig.policy.prompt_calls = lambda job: 3 if job.name == "long" else 2
         calls = [await rig.send("long", 100), await rig.send("robot")]
         rig.release()
         await asyncio.gather(*calls)
@@ -205,12 +207,46 @@ async def test_a_long_new_prompt_is_bulk_work():
 
 
 @in_loop
-async def test_many_calls_on_one_connection_are_bulk_work():
+async def test_a_few_calls_on_one_connection_are_robots():
     async with running(steps=2) as rig:
-        calls = [await rig.send(name, 100, on=rig.stub) for name in "ab"] + [await rig.send("robot")]
+        calls = [await rig.send(name, 100, on=rig.stub) for name in "abcd"] + [await rig.send("robot")]
+        rig.release()
+        assert not any(CROWDED_WARNING in reply.warnings for reply in await asyncio.gather(*calls))
+        assert rig.order == "a a b b c c d d robot robot"
+
+
+@in_loop
+async def test_more_calls_on_one_connection_are_bulk_work_and_their_replies_say_so():
+    async with running(steps=3) as rig:
+        calls = [await rig.send(name, 100, on=rig.stub) for name in "abcde"] + [await rig.send("robot")]
+        rig.release()
+        first, *_, last, robot = [CROWDED_WARNING in reply.warnings for reply in await asyncio.gather(*calls)]
+        assert first and last and not robot
+        assert rig.order.startswith("a a robot robot robot ")  # one step as a robot, and then the one of bulk work
+
+
+@in_loop
+async def test_large_images_take_turns_in_the_memory_budget_and_one_that_exceeds_it_is_refused():
+    async with running(max_queued_bytes=300_000_000) as rig:  # a photo needs 228 MB
+        prepare, held, decoded = rig.policy.prepare, [], threading.Event()
+
+        def slow(*arguments):
+            held.append(rig.service.admission.bytes)
+            decoded.wait(30)
+            return prepare(*arguments)
+
+        rig.policy.prepare = slow
+        calls = [rig.connect().Infer(request("photo", image=photo())) for _ in range(2)]
+        await until(lambda: held and rig.service.admission.requests == 2)
+        await asyncio.sleep(0.5)  # time for the second to go ahead, if it could
+        decoded.set()
         rig.release()
         await asyncio.gather(*calls)
-        assert rig.order == "a a robot robot b b"  # the first step was a robot's, and the second the one of bulk work
+        assert all(228_000_000 < size < 300_000_000 for size in held) and rig.service.admission.bytes == 0
+    async with running(max_queued_bytes=200_000_000) as rig:
+        call = rig.stub.Infer(request("photo", image=photo()))
+        assert await reason(call) == (Code.INVALID_ARGUMENT, "INVALID_INPUT")
+        assert "--max-queued-bytes" in await call.details()
 
 
 @in_loop
@@ -237,7 +273,7 @@ async def test_large_images_are_decoded_apart_from_a_robots():
 @in_loop
 async def test_a_gpu_is_never_given_a_second_bulk_step_before_it_has_finished_the_first():
     async with running(steps=2) as rig:
-        rig.service.current().graphs.engine.synchronize = lambda: rig.policy.calls.append(["wait"])
+        rig.service.models.get().loaded.graphs.engine.synchronize = lambda: rig.policy.calls.append(["wait"])
         rig.release()
         await rig.stub.Infer(request("robot"))
         await rig.stub.InferBatch(batch_of("bulk", 1))
@@ -251,7 +287,7 @@ async def test_a_rollout_and_a_batch_take_turns():
         await until(lambda: rig.policy.calls)
         scheduler, ask, asked = rig.service.scheduler, rig.service.scheduler.call_as_bulk, threading.Event()
         scheduler.call_as_bulk = lambda task: (ask(task), asked.set())[0]
-        turns = DeviceTurns(scheduler, rig.service.current().graphs.engine)
+        turns = DeviceTurns(scheduler, rig.service.models.get().loaded.graphs.engine)
         frame = start_thread(lambda: turns.take(lambda: rig.policy.calls.append(["frame"])))
         await until(asked.is_set)
         rig.release()

@@ -226,8 +226,8 @@ def test_only_infer_returns_video(client):
 
 
 def job_turns(rig, pass_seconds, on_wait=None):
-    engine = rig.service.current().graphs.engine
-    return JobTurns(rig.service.scheduler, engine, rig.service.no_robot_waits, pass_seconds, on_wait)
+    engine = rig.service.models.get().loaded.graphs.engine
+    return JobTurns(rig.service.scheduler, engine, rig.service.admission.empty, pass_seconds, on_wait)
 
 
 @in_loop

@@ -248,7 +248,7 @@ def recording_service(folder):
     metrics, loaded = Metrics(), SleepingPolicy(20, 0.001, max_rows=2).loaded()
     loaded.identities, loaded.graphs.plan = {}, Cosmos3Plan()
     service = InferenceService(metrics, ServingOptions(record=folder))
-    service.install(loaded)
+    service.models.install(loaded)
     try:
         yield service, metrics.registry.get_sample_value
     finally:
@@ -284,7 +284,7 @@ def test_a_standard_reader_decodes_a_closed_file_with_its_own_schemas(tmp_path):
 
     with recording_service(tmp_path) as (service, _):
         asyncio.run(run(service))
-        calls = service.current().policy.calls
+        calls = service.models.get().loaded.policy.calls
     (path,) = tmp_path.iterdir()
     with path.open("rb") as file:
         reader = make_reader(file, validate_crcs=True)

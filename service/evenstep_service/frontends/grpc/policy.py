@@ -43,7 +43,7 @@ class PolicyRpcs:
     async def stream(
         self, messages: AsyncIterable[bytes], connection: Hashable = None
     ) -> AsyncIterator[pb.StreamResponse]:
-        self._service.current()
+        self._service.models.get().as_policy()
         room = asyncio.Semaphore(_MAX_UNREAD_RESPONSES)
         responses: asyncio.Queue[pb.StreamResponse | None] = asyncio.Queue()
         serving = asyncio.create_task(self._serve_stream(messages, responses, room, connection))
@@ -60,7 +60,7 @@ class PolicyRpcs:
     async def get_policy_info(
         self, message: bytes, timeout: float | None, _: Hashable = None
     ) -> pb.GetPolicyInfoResponse:
-        model = self._service.model()
+        model = self._service.models.get()
         info = policy_info(model.loaded, model.world, self._service.options.on_limit, model.robot)
         info.limits.max_message_bytes = self._max_bytes
         return info

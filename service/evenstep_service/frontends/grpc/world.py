@@ -80,11 +80,14 @@ class WorldRpcs:
             work.exception()  # or asyncio logs a failure that its client left before hearing of
 
     async def _work(self, rpc: str, message: bytes, request_id: str, outbox: Outbox) -> None:
-        stopped = threading.Event()
-        with self._service.world() as world:
-            job = await in_thread(partial(self._accept, rpc, message, world, stopped), stopped.set)
+        stopped, model = threading.Event(), self._service.models.get()
+        assert model.world is not None
+        with self._service.models.hold():
+            job = await in_thread(partial(self._accept, rpc, message, model.world, stopped), stopped.set)
             async with self._place(outbox):
-                await job.run_beside_robots(self._service, request_id, outbox.report, partial(outbox.fill, job))
+                await job.run_beside_robots(
+                    self._service, model.loaded, request_id, outbox.report, partial(outbox.fill, job)
+                )
 
     @asynccontextmanager
     async def _place(self, outbox: Outbox) -> AsyncIterator[None]:

@@ -27,6 +27,7 @@ from evenstep_service.frontends.intake import Sender, let_go
 from evenstep_service.frontends.sockets import join_address
 from evenstep_service.messages import policy_info
 from evenstep_service.observability.logs import peer
+from evenstep_service.runtime.http_policies import HttpPolicies
 from evenstep_service.runtime.models import ServedModel
 from evenstep_service.runtime.service import InferenceService
 
@@ -34,36 +35,14 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 _BODY_SECONDS = 60
-_FIELDS = {IMAGE: "image", "observation.state": "state", "resolution": "image_size"}  # as this protocol names them
-# Its own, so that images and the loading of weights never hold up the threads that prepare other ports' requests.
-_WORKERS = ThreadPoolExecutor(2, thread_name_prefix="http")
-# A robot's image waits neither for a batch's or a video's, nor for the weights of a size that has no engine.
-_BULK_WORKERS = ThreadPoolExecutor(2, thread_name_prefix="http-bulk")
-_POLICY_MAKER = ThreadPoolExecutor(1, thread_name_prefix="http-policy")
-
-
-class _Item:
-    """One observation. Its image decides which policy answers it."""
-
-    def __init__(
-        self, service: InferenceService, message: Any, with_video: bool = False, batched: bool = False
-    ) -> None:
-        self._service, self._message, self._with_video, self._batched = service, message, with_video, batched
-        self._requests: list[Request] = []
-
-    async def choose(self, model: ServedModel) -> ServedModel:
-        assert model.http is not None
-        is_bulk = self._batched or await _off_the_loop(has_large_image, self._message)
-        request, geometry = await _off_the_loop(read_item, self._message, _BULK_WORKERS if is_bulk else _WORKERS)
-        policy = model.http.get_cached(model.http.settings.checked(geometry))
-        policy = policy or await _off_the_loop(model.http.get, geometry, _POLICY_MAKER)
-        seed = (self._service.options.seed or 0) if request.seed is None else request.seed
-        self._requests.append(replace(request, seed=seed, return_video=self._with_video))
-        self._service.metrics.eager_requests.inc(policy.is_eager)
-        return model.answering_as(policy)
-
-    def read(self) -> Request:
-        return self._requests.pop()  # a request that waits holds only its canvas
+_FIELDS = {
+    IMAGE: "image",
+    "images": "image",
+    "observation.state": "state",
+    "resolution": "image_size",
+}  # as this protocol names them
+_WORKERS = ThreadPoolExecutor(2, thread_name_prefix="http")  # its own, so that JSON holds up no other port's requests
+_VIDEO_WORKERS = ThreadPoolExecutor(2, thread_name_prefix="http-video")  # a robot's body does not wait for a video
 
 
 class _Routes:
@@ -80,7 +59,7 @@ class _Routes:
     async def info(self, http: HttpRequest) -> Response:
         self._screen(http)
         try:
-            model = self._service.model()
+            model = self._service.models.get()
         except ServingError as failure:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, str(failure)) from None
         return _json(_info(model, self._service.options.seed or 0))
@@ -108,28 +87,31 @@ class _Routes:
             return _json(answer, status)
 
     async def _predict(self, message: Json, size: int, connection: Hashable) -> Json:
-        item = _Item(self._service, message, self._service.options.decode_video)
-        reply = await self._service.infer(item.read, size, wait=True, choose=item.choose, connection=connection)
+        read = partial(self._read, message, self._service.options.decode_video)
+        is_bulk = await _off_the_loop(has_large_image, message)
+        reply = await self._service.infer(read, size, wait=True, connection=connection, is_bulk=is_bulk)
         answer = {"action": reply.actions.tolist(), "warnings": _warnings([reply])}
         answer |= {"policy_fingerprint": reply.policy_fingerprint}
-        return (
-            answer
-            if reply.video is None
-            else answer | {"video": await _off_the_loop(encode_video, reply.video, _BULK_WORKERS)}
-        )
+        if reply.video is not None:
+            answer["video"] = await _off_the_loop(encode_video, reply.video, _VIDEO_WORKERS)
+        return answer
 
     async def _predict_batch(self, message: Json, size: int) -> Json:
         try:
-            items = [_Item(self._service, each, batched=True) for each in batch_items(message)]
+            reads = [partial(self._read, item) for item in batch_items(message)]
         except InputError as error:
             raise self._service.refusal(error) from None
-        reads, choices = [item.read for item in items], [item.choose for item in items]
         replies = []
-        for index, outcome in enumerate(await self._service.infer_batch(reads, size, None, choices)):
+        for index, outcome in enumerate(await self._service.infer_batch(reads, size, None)):
             if isinstance(outcome, ServingError):
                 raise ServingError(outcome.reason, _text(outcome), f"items[{index}]")
             replies.append(outcome)
         return {"actions": [reply.actions.tolist() for reply in replies], "warnings": _warnings(replies)}
+
+    def _read(self, item: Any, with_video: bool = False) -> Request:
+        request = read_item(item, self._service.admission.decoding)
+        seed = (self._service.options.seed or 0) if request.seed is None else request.seed
+        return replace(request, seed=seed, return_video=with_video)
 
     def _screen(self, http: HttpRequest) -> None:
         peer.set(http.client and join_address(*http.client))
@@ -204,8 +186,8 @@ def make_app(service: InferenceService, access: Access, options: HttpOptions) ->
 
 def _info(model: ServedModel, seed: int) -> Json:
     """NVIDIA's keys. Where a file lies on the server is not for clients to know."""
-    assert model.http is not None
-    loaded, http = model.as_policy(), model.http.settings
+    assert isinstance(model.derived, HttpPolicies)
+    loaded, http = model.as_policy().loaded, model.derived.settings
     name, settings = policy_info(loaded, None, "report").checkpoint, http.common
     return {
         "run_name": name,

@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,8 @@ from evenstep_client.protocol.openpi import read_options
 from evenstep_client.protocol.options import stated_options
 from evenstep_policy.robots.base import WHOLE_STATE
 from evenstep_service.config.http import RequestGeometry
-from evenstep_service.runtime.priority.robots import MAX_ROBOT_MESSAGE_BYTES, are_large
+from evenstep_service.runtime.http_policies import RequestWithGeometry
+from evenstep_service.runtime.priority.robots import MAX_ROBOT_MESSAGE_BYTES, MAX_ROBOT_PIXELS, count_pixels
 
 _MAX_VALUES = 2**18  # an empty list is 3 bytes as JSON, and 64 as an object
 _SIDES = (16, 4096)
@@ -48,8 +51,8 @@ def _with_defaults(item: dict[str, Any], options: dict[str, Any]) -> dict[str, A
     return item | {name: value for name, value in options.items() if name not in own}
 
 
-def read_item(item: Any) -> tuple[Request, RequestGeometry]:
-    """Unknown keys are ignored, as NVIDIA's server ignores them."""
+def read_item(item: Any, decoding: Callable[[list[int]], AbstractContextManager[object]] = nullcontext) -> Request:
+    """Reads one observation, within `decoding` of its pixels. Unknown keys are ignored, as on NVIDIA's server."""
     if not isinstance(item, dict):
         raise InputError("request", f"got {_kind(item)}, need a JSON object")
     for key, kind, need in (
@@ -60,17 +63,20 @@ def read_item(item: Any) -> tuple[Request, RequestGeometry]:
     ):
         if type(item.get(key)) is not kind:
             raise InputError(key, f"got {_kind(item.get(key))}, need {need}")
-    image = _resized(decode_image("image", _from_base64(item["image"])), item["image_size"])
+    file = _from_base64(item["image"])
+    with decoding([count_pixels(file)]):
+        image = _resized(decode_image("image", file), item["image_size"])
     state = {} if item.get("state") is None else {WHOLE_STATE: _state(item["state"])}
     geometry = RequestGeometry(image.shape[0], image.shape[1], item["domain_name"].strip().lower(), bool(state))
-    return Request(item["prompt"], image, state=state, **read_options(item)), geometry
+    return RequestWithGeometry(item["prompt"], image, state=state, geometry=geometry, **read_options(item))
 
 
-def has_large_image(item: Any) -> bool:
-    """Larger than a robot's, going by the file's header."""
-    if not isinstance(item, dict) or not isinstance(text := item.get("image"), str):
-        return False
-    return len(text) > MAX_ROBOT_MESSAGE_BYTES or are_large(_from_base64(text))
+def has_large_image(item: dict[str, Any]) -> bool:
+    """Says whether the image is larger than a robot's, going by the file's header. `read_item` refuses a bad one."""
+    if isinstance(text := item.get("image"), str):
+        with suppress(InputError):
+            return len(text) > MAX_ROBOT_MESSAGE_BYTES or count_pixels(_from_base64(text)) > MAX_ROBOT_PIXELS
+    return False
 
 
 def encode_video(video: NDArray[Any]) -> list[str]:

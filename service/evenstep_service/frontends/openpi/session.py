@@ -18,7 +18,7 @@ from evenstep_service.errors import ServingError
 from evenstep_service.frontends.intake import let_go
 from evenstep_service.frontends.openpi.codec import Budget, OverBudget, pack, unpack
 from evenstep_service.messages import robot_to_proto
-from evenstep_service.runtime.priority.robots import are_large
+from evenstep_service.runtime.priority.robots import MAX_ROBOT_PIXELS, count_pixels
 from evenstep_service.runtime.service import InferenceService
 
 VLLM_OMNI_PATH = "/v1/realtime/robot/openpi"
@@ -85,10 +85,10 @@ async def _unless_gone(work: Awaitable[Frame | None], incoming: "asyncio.Future[
 
 
 async def _greeting(service: InferenceService) -> bytes | None:
-    await service.wait_until_started()
+    await service.models.started.wait()
     if not service.ready:
         return None
-    model = service.model()
+    model = service.models.get()
     if model.loaded is None or (settings := model.loaded.policy.settings).action_space == "joint_pos":
         return pack(METADATA)
     if settings.action_space == "midtrain":
@@ -152,7 +152,8 @@ def _read_request(message: dict[Any, Any], with_video: bool) -> Request:
     request = request_from_dict(message)
     request = replace(request, return_video=True) if with_video else request
     is_renumbered = request.image is None and message.get(EXTERIOR_0) is not None
-    if is_renumbered and not are_large(request.exterior_image_1, request.exterior_image_2):  # those are bulk work
+    sent = (image for image in (request.exterior_image_1, request.exterior_image_2) if image is not None)
+    if is_renumbered and sum(map(count_pixels, sent)) <= MAX_ROBOT_PIXELS:  # larger ones are bulk work
         # Decoded later, a damaged file would be reported under the key of the other numbering.
         views = {"exterior_image_1": EXTERIOR_0, "exterior_image_2": EXTERIOR_1}
         files = {name: key for name, key in views.items() if isinstance(getattr(request, name), bytes)}

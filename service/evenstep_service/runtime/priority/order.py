@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from evenstep_service.errors import ServingError, out_of_time
 from evenstep_service.runtime.batching import ScheduledRequest, fail, is_hopeless, next_group
-from evenstep_service.runtime.priority.robots import MAX_ROBOT_PREFILLS
+from evenstep_service.runtime.priority.robots import MAX_ROBOT_PROMPT_CALLS
 
 _BULK_SHARE = 0.1  # at most, of a device that robots never leave idle
 _MAX_BULK_CONNECTIONS = 4  # that take turns step by step; each one's requests hold their state on the device
@@ -31,7 +31,7 @@ class Order:
         self._slack: deque[tuple[float, float]] = deque()  # (when, seconds) of recent robots, both rising
 
     def add(self, work: ScheduledRequest) -> None:
-        """It takes the place of its stream's waiting request, or a robot that sends often would never get a turn."""
+        """Queues a request, in the place of its stream's waiting one, or a robot that sends often would starve."""
         same_stream = [] if work.stream is None else [old for old in self.queue if old.stream is work.stream]
         for old in same_stream:
             if not old.started:
@@ -46,7 +46,7 @@ class Order:
         self._unseen.append(work)
 
     def drop_unwanted(self, now: float) -> None:
-        """Before each `choose`."""
+        """Drops what is cancelled or cannot be on time. Call it before each `choose`."""
         self._size_up(now)
         wanted = [work for work in self.queue if not work.result.done()]
         for work in wanted:
@@ -57,7 +57,7 @@ class Order:
         self.queue = [work for work in wanted if not work.result.done()]
 
     def choose(self, now: float, has_bulk_task: bool = False) -> Turn:
-        """Needs a request or a bulk task. Follow the turn with `note`."""
+        """Says whose turn it is. It needs a request or a bulk task, and `note` must follow the turn."""
         robots, bulk = self._runnable()
         may_interrupt = now >= self._bulk_due and not any(work.waited_for_bulk for work in robots)
         if robots and not (may_interrupt and (bulk or has_bulk_task)):
@@ -69,23 +69,24 @@ class Order:
         for work in turn.group:
             work.started = True
             work.started_as_robot |= not turn.is_bulk
+            work.ran_as_bulk |= turn.is_bulk
         return turn
 
     def note(self, turn: Turn, started: float, ended: float) -> None:
-        """Everyone who is in the queue by now has waited for this turn."""
+        """Records a turn, for which everyone who is in the queue by now has waited."""
         if turn.is_bulk:
             self._bulk_due, self._was_tasks_turn = started + (ended - started) / _BULK_SHARE, not turn.group
             for work in turn.group:
                 work.connection.bulk_served_at = ended
             self.note_interruption()
             return
-        served = {work.connection.identity for work in turn.group}
+        served = {work.robot_id for work in turn.group}
         for work in self._heads():
-            if work.default_sized:
-                work.passed_by |= served - {work.connection.identity}
+            if work.robot_id is not None:
+                work.passed_by |= served - {work.robot_id}
 
     def note_interruption(self) -> None:
-        """After any device task: it was the one step of bulk work that those in the queue can be asked to wait for."""
+        """Records a device task, as the one step of bulk work that those in the queue can be asked to wait for."""
         for work in self._heads():
             work.waited_for_bulk = True
 
@@ -98,9 +99,8 @@ class Order:
     def _size_up(self, now: float) -> None:
         unseen, self._unseen = self._unseen, []
         for work in unseen:
-            if work.default_sized:
-                prefills = sum(calls for shape, calls in work.remaining_shapes().items() if shape.graph == "prefill")
-                work.default_sized = prefills <= MAX_ROBOT_PREFILLS
+            if work.robot_id is not None and work.policy.prompt_calls(work.job) > MAX_ROBOT_PROMPT_CALLS:
+                work.robot_id = None
         for work in unseen:
             # One that not even an idle server could answer in time is not being served.
             if work.is_robot and work.arrived + (needed := work.remaining_seconds()) <= work.deadline:
@@ -132,7 +132,7 @@ class Order:
 def _robots_in_line(robots: list[ScheduledRequest]) -> list[ScheduledRequest]:
     """The one due first goes first, unless it has already had a request served while another waited."""
     had_a_turn = set().union(*(work.passed_by for work in robots))
-    allowed = [work for work in robots if work.started_as_robot or work.connection.identity not in had_a_turn]
+    allowed = [work for work in robots if work.started_as_robot or work.robot_id not in had_a_turn]
     # Two that gave up during a shared call, and asked again, have each passed the other.
     return sorted(allowed or robots[:1], key=lambda work: work.due)
 

@@ -15,7 +15,8 @@ from evenstep_policy.cosmos3.settings import resolve_settings
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_service.config.http import HttpOptions, HttpSettings, RequestGeometry
 from evenstep_service.frontends.http.codec import batch_items, read_item
-from evenstep_service.runtime.http_policies import MAX_GEOMETRIES, HttpPolicies
+from evenstep_service.runtime.http_policies import MAX_GEOMETRIES, HttpPolicies, RequestWithGeometry
+from evenstep_service.runtime.models import ServedPolicy
 from tests.support.cases import CONFORMANCE
 from tests.support.http_cases import encoded
 
@@ -78,15 +79,19 @@ def test_sizes_that_cannot_be_served(nano, sizes):
 def test_only_recent_geometries_are_kept(nano, tmp_path):
     options = EngineOptions("torch", cache_dir=tmp_path)
     main = load_policy(nano, JSON, options, warm=False)
-    policies = HttpPolicies(HttpSettings(nano, RAW), main, PolicyGeometries(main, options, [], Observer(), run_here))
+    policies = HttpPolicies(HttpSettings(nano, RAW), PolicyGeometries(main, options, [], Observer(), run_here))
     geometries = [RequestGeometry(32, 32 + index, "libero") for index in range(MAX_GEOMETRIES + 1)]
-    made = [policies.get(geometry) for geometry in geometries]
+
+    def find(geometry):
+        return policies.policy_for(RequestWithGeometry("", geometry=geometry), ServedPolicy(main, None, None))
+
+    made = [find(geometry).result() for geometry in geometries]
     assert len({policy.loaded.fingerprint for policy in made}) == len(geometries)
-    assert policies.get(geometries[-1]) is made[-1] and policies.get(geometries[0]) is not made[0]
+    assert find(geometries[-1]) is made[-1] and find(geometries[0]).result() is not made[0]
 
 
 def test_a_batchs_options_are_for_the_items_that_state_none():
     item = {"image": encoded(np.zeros((32, 64, 3), np.uint8)), "prompt": "lift", "domain_name": "av", "image_size": 32}
     items = batch_items({"items": [item | {"seed": 0, "guidance": 2}, item], "seed": 5, "num_steps": 3})
-    requests = [read_item(each)[0] for each in items]
+    requests = [read_item(each) for each in items]
     assert [(each.seed, each.num_steps, each.guidance) for each in requests] == [(0, 3, 2), (5, 3, None)]
