@@ -20,6 +20,7 @@ from evenstep_engines.build_spec import make_build_spec
 from evenstep_engines.cosmos3 import calibration, family
 from evenstep_engines.cosmos3.family import Cosmos3Family
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
+from evenstep_engines.family import Calibration
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity import compare, gate, probes
@@ -93,7 +94,7 @@ class Study:
         options, scales = EngineOptions("torch", "bf16", folder), None
         if precision == "fp8":
             scales = calibration.find_scales(
-                checkpoint, settings, options, backend, _observations(), Observer(), run_here
+                checkpoint, settings, options, backend, Calibration(_observations(), Observer(), run_here)
             )
         build = make_build_spec(Cosmos3Family(checkpoint, settings), options, backend, scales)
         self.build = replace(build, specs=[replace(spec, plan=PLAN) for spec in build.specs])

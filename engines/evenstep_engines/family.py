@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from evenstep_engines.backends.base import Backend
 from evenstep_engines.graph_spec import GraphSpec
-from evenstep_engines.observer import Observer, OnDevice
+from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.runner import GraphRunner
 from evenstep_policy.checkpoint import Checkpoint
@@ -49,6 +49,14 @@ class HostGraphs:
         return tensor
 
 
+class Calibration(NamedTuple):
+    """What finding FP8's scales may use."""
+
+    observations: Sequence[Observation]
+    observer: Observer
+    on_device: OnDevice = run_here
+
+
 @dataclass
 class Family(ABC):
     """Turns one checkpoint, under one choice of settings, into graphs and a policy. Making one reads no weights."""
@@ -82,15 +90,8 @@ class Family(ABC):
         """Lists what a start must have memory for."""
         return self.specs(options, backend)
 
-    def find_scales(
-        self,
-        options: EngineOptions,
-        backend: Backend,
-        observations: Sequence[Observation],
-        observer: Observer,
-        on_device: OnDevice,
-    ) -> Scales | None:
-        """Returns FP8's scales, or None in another precision. It may calibrate on `observations`."""
+    def find_scales(self, options: EngineOptions, backend: Backend, calibration: Calibration) -> Scales | None:
+        """Returns FP8's scales, or None in another precision."""
         if options.precision == "fp8":
             raise SettingsError(f"precision: {self.checkpoint.model_name} has no fp8; leave it out")
         return None

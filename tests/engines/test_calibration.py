@@ -11,6 +11,7 @@ import torch
 from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.cosmos3.calibration import find_scales
 from evenstep_engines.errors import CacheError
+from evenstep_engines.family import Calibration
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.checkpoint import open_checkpoint
@@ -50,7 +51,7 @@ def calibrate(tmp_path):
             return work()
 
         settings, backend = checkpoint.resolve_settings(settings), get_backend(chosen.backend)
-        scales = find_scales(checkpoint, settings, chosen, backend, observations, Observer(), on_device)
+        scales = find_scales(checkpoint, settings, chosen, backend, Calibration(observations, Observer(), on_device))
         return scales, len(pieces)
 
     return run

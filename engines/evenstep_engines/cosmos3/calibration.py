@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import fields
 from functools import partial
@@ -24,8 +24,8 @@ from evenstep_engines.cache.identity import weights_digest
 from evenstep_engines.cosmos3.graphs import graph_spec
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.errors import CacheError
+from evenstep_engines.family import Calibration
 from evenstep_engines.memory import require_memory
-from evenstep_engines.observer import Observer, OnDevice
 from evenstep_engines.options import CalibrationSample, EngineOptions
 from evenstep_engines.store import digest, read_versioned, try_to_store
 from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
@@ -55,20 +55,18 @@ def find_scales(
     settings: Cosmos3Settings,
     options: EngineOptions,
     backend: Backend,
-    observations: Sequence[Observation],
-    observer: Observer,
-    on_device: OnDevice,
+    given: Calibration,
 ) -> Scales:
     """An export's own scales, the stored ones, or new ones. The observations' order and file names do not count."""
     exported = exported_scales(checkpoint)
-    if not observations and not exported:
+    if not given.observations and not exported:
         raise SettingsError("precision: fp8 needs --calibration, a folder of observations from your robot")
     capability = cuda.compute_capability() if backend.uses_gpu else None
     if capability is not None and capability < fp8.FIRST_CAPABILITY:
         raise SettingsError(f"precision: fp8 needs SM89 or later, and this GPU is {cuda.gpu_name()}; use bf16")
     if exported:
         return exported
-    tokenizer, samples = load_tokenizer(checkpoint), {_content_digest(each): each for each in observations}
+    tokenizer, samples = load_tokenizer(checkpoint), {_content_digest(each): each for each in given.observations}
     weights = [weights_digest(part, options.cache_folder) for part in (checkpoint.transformer, checkpoint.vae)]
     model = weights, checkpoint.config, checkpoint.vae_config, tokenizer.digest
     key = digest(CALIBRATION_VERSION, GRAPH_VERSION, model, settings.as_json(), sorted(samples))
@@ -90,7 +88,7 @@ def find_scales(
             logger.warning("%s is damaged; calibrating again", path)
         device = torch.device("cpu" if capability is None else "cuda")
         with closing(_Recorder(checkpoint, settings, device, bool(options.offload_text))) as recorder:
-            scales = _calibrate(recorder, tokenizer, samples, observer, on_device)
+            scales = _calibrate(recorder, tokenizer, samples, given)
         content = {"version": CALIBRATION_VERSION, "checksum": digest(key, scales), "scales": scales}
         try_to_store(path, json.dumps(content, indent=1), "the next start will calibrate again")
     gc.collect()
@@ -143,13 +141,9 @@ class _Recorder:
 
 
 def _calibrate(
-    recorder: _Recorder,
-    tokenizer: Tokenizer,
-    samples: Mapping[str, Observation],
-    observer: Observer,
-    on_device: OnDevice,
+    recorder: _Recorder, tokenizer: Tokenizer, samples: Mapping[str, Observation], given: Calibration
 ) -> Scales:
-    cache = PromptCache(_PROMPT_CACHE_BYTES)
+    (_, observer, on_device), cache = given, PromptCache(_PROMPT_CACHE_BYTES)
     policy = on_device(partial(Cosmos3Policy, recorder.config, recorder.settings, tokenizer, recorder, cache))
     observer.progress("calibrating", 0, len(samples))
     for done, (content, observation) in enumerate(samples.items(), 1):

@@ -1,7 +1,6 @@
 """Cosmos3 as a family: which graphs a policy has under the user's options, and the policy that drives them."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,15 +11,14 @@ from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend
 from evenstep_engines.build_spec import base_precision
 from evenstep_engines.cosmos3.calibration import find_scales
-from evenstep_engines.cosmos3.fp8_export import report_precision, with_precision_decided
+from evenstep_engines.cosmos3.fp8_export import report_precision, why_not_fp8
 from evenstep_engines.cosmos3.graphs import DenoiseSpec, EncodeSpec, PrefillSpec
 from evenstep_engines.cosmos3.plan import policy_plan
 from evenstep_engines.cosmos3.requests import answer_requests
 from evenstep_engines.cosmos3.world.memory_budget import MemoryBudget
 from evenstep_engines.cosmos3.world.video_codecs import DiffusersCodecs
-from evenstep_engines.family import Family, HostGraphs
+from evenstep_engines.family import Calibration, Family, HostGraphs
 from evenstep_engines.graph_spec import GraphSpec
-from evenstep_engines.observer import Observer, OnDevice
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.runner import GraphRunner
 from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
@@ -36,7 +34,6 @@ from evenstep_policy.errors import SettingsError
 from evenstep_policy.graphs import PRUNED
 from evenstep_policy.model.fp8 import Scales
 from evenstep_policy.model.weight_pool import WeightPool
-from evenstep_policy.observation import Observation
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +82,9 @@ class Cosmos3Family(Family):
         return answer_requests(self.checkpoint.config, self.settings, self.tokenizer, graphs, count)
 
     def decide_precision(self, options: EngineOptions, backend: Backend) -> EngineOptions:
-        return with_precision_decided(self.checkpoint, self.settings, options, backend)
+        if options.precision or why_not_fp8(self.checkpoint, self.settings, backend):
+            return options
+        return replace(options, precision="fp8")
 
     def largest_specs(self, options: EngineOptions, backend: Backend) -> list[GraphSpec]:
         """FP8 saves memory only in an export, since calibration runs in 16 bits."""
@@ -95,18 +94,11 @@ class Cosmos3Family(Family):
             scales = dict.fromkeys(layer_paths(self.checkpoint.config.num_hidden_layers), 1.0)
         return self.specs(options, backend, scales or None)
 
-    def find_scales(
-        self,
-        options: EngineOptions,
-        backend: Backend,
-        observations: Sequence[Observation],
-        observer: Observer,
-        on_device: OnDevice,
-    ) -> Scales | None:
+    def find_scales(self, options: EngineOptions, backend: Backend, calibration: Calibration) -> Scales | None:
         report_precision(self.checkpoint, self.settings, options, backend)
         if options.precision != "fp8":
             return None
-        return find_scales(self.checkpoint, self.settings, options, backend, observations, observer, on_device)
+        return find_scales(self.checkpoint, self.settings, options, backend, calibration)
 
 
 FAMILY = Cosmos3Family

@@ -1,7 +1,6 @@
 """How a ModelOpt FP8 export runs: in FP8 with its own scales, or on dequantised weights."""
 
 import logging
-from dataclasses import replace
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend
@@ -15,15 +14,6 @@ from evenstep_policy.model import fp8
 logger = logging.getLogger(__name__)
 
 
-def with_precision_decided(
-    checkpoint: Cosmos3Checkpoint, settings: Cosmos3Settings, options: EngineOptions, backend: Backend
-) -> EngineOptions:
-    """Unless the user has said, an export runs in FP8 wherever nothing speaks against it."""
-    if options.precision is None and _against_fp8(checkpoint, settings, backend) is None:
-        return replace(options, precision="fp8")
-    return options
-
-
 def report_precision(
     checkpoint: Cosmos3Checkpoint, settings: Cosmos3Settings, options: EngineOptions, backend: Backend
 ) -> None:
@@ -31,7 +21,7 @@ def report_precision(
     if not isinstance(weights := checkpoint.transformer, ModelOptWeights):
         return
     if options.precision != "fp8":
-        reason = "--precision says so" if options.precision else _against_fp8(checkpoint, settings, backend)
+        reason = "--precision says so" if options.precision else why_not_fp8(checkpoint, settings, backend)
         precision = options.precision or backend.precisions[0]
         logger.warning("this FP8 export runs in %s on dequantised weights, because %s", precision, reason)
         return
@@ -55,7 +45,8 @@ def report_precision(
         )
 
 
-def _against_fp8(checkpoint: Cosmos3Checkpoint, settings: Cosmos3Settings, backend: Backend) -> str | None:
+def why_not_fp8(checkpoint: Cosmos3Checkpoint, settings: Cosmos3Settings, backend: Backend) -> str | None:
+    """Says why a checkpoint does not run in FP8 unasked."""
     weights = checkpoint.transformer
     if not isinstance(weights, ModelOptWeights) or not exported_scales(checkpoint):
         return "it has no scales for the generation tower"

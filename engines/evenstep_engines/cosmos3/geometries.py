@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -13,9 +13,9 @@ from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, Engine
 from evenstep_engines.backends.devices import SpreadEngine, selected
 from evenstep_engines.backends.torch.layouts import gpu_module, has_our_kernels
-from evenstep_engines.build_spec import BuildSpec, identities_of
+from evenstep_engines.build_spec import BuildSpec, base_precision, identities_of
 from evenstep_engines.cache.verdict import Verdict
-from evenstep_engines.cosmos3.graphs import Cosmos3Spec
+from evenstep_engines.cosmos3.graphs import Cosmos3Spec, graph_spec
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.graph_spec import Forward, GraphSpec
 from evenstep_engines.memory import require_memory
@@ -23,8 +23,10 @@ from evenstep_engines.options import EngineOptions
 from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
 from evenstep_engines.startup.launch import Launcher
+from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
 from evenstep_policy.cosmos3.graphs import Geometry, VariantPlan
 from evenstep_policy.graphs import GraphName, Shape, Tensors
+from evenstep_policy.model.weight_pool import WeightPool
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +105,24 @@ class _Modules(Engine):
         return self._modules[shape.graph](feed)
 
 
-def geometry_build(specs: Sequence[GraphSpec], options: EngineOptions, backend: Backend) -> BuildSpec:
-    identities = identities_of(specs, options, backend)
-    return BuildSpec(options, backend, specs[0].precision, list(specs), identities)
+class GeometryBuilds(NamedTuple):
+    """Describes engines beside the policy's own. They have no FP8, whose scales hold only at the policy's size."""
+
+    checkpoint: Cosmos3Checkpoint
+    options: EngineOptions
+    backend: Backend
+    pool: WeightPool | None = None  # of the generation tower's weights
+
+    def specs(self, geometry: Geometry, plan: Plan, *graphs: GraphName) -> list[GraphSpec]:
+        common = self.checkpoint, geometry, plan, base_precision(self.options, self.backend)
+        own: dict[str, Any] = {
+            "prefill": {"offloaded": bool(self.options.offload_text)},
+            "denoise": {"pool": self.pool},
+        }
+        return [graph_spec(graph, *common, **own.get(graph, {})) for graph in graphs]
+
+    def build(self, geometry: Geometry, plan: Plan, *graphs: GraphName) -> BuildSpec:
+        specs = (self._replace(pool=None) if self.backend.builds else self).specs(geometry, plan, *graphs)
+        return BuildSpec(
+            self.options, self.backend, specs[0].precision, specs, identities_of(specs, self.options, self.backend)
+        )

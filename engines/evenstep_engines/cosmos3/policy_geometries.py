@@ -6,11 +6,10 @@ from functools import partial
 from typing import NamedTuple, cast, get_args
 
 from evenstep_engines.backends import get_backend
-from evenstep_engines.backends.base import Backend
-from evenstep_engines.build_spec import BuildSpec, base_precision
+from evenstep_engines.build_spec import BuildSpec
 from evenstep_engines.cache.identity import policy_fingerprint
-from evenstep_engines.cosmos3.geometries import Geometries, JoinedGraphs, geometry_build
-from evenstep_engines.cosmos3.graphs import Cosmos3Spec, graph_spec
+from evenstep_engines.cosmos3.geometries import Geometries, GeometryBuilds, JoinedGraphs
+from evenstep_engines.cosmos3.graphs import Cosmos3Spec
 from evenstep_engines.cosmos3.plan import policy_plan
 from evenstep_engines.observer import Observer, OnDevice
 from evenstep_engines.options import EngineOptions
@@ -23,7 +22,6 @@ from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.cosmos3.policy import Cosmos3Policy, policy_geometry
 from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.graphs import GraphName
-from evenstep_policy.model.weight_pool import WeightPool
 
 _SIZED: tuple[GraphName, ...] = ("encode", "denoise")  # the text tower does not depend on the image
 
@@ -46,14 +44,14 @@ class PolicyGeometries:
     ) -> None:
         self._main, self._on_device = main, on_device
         self._spec = spec = cast(Cosmos3Spec, main.graphs.specs["denoise"])
-        backend, own, pool = get_backend(main.backend), spec.geometry, spec.pool
-        # FP8 scales were measured at the main policy's size, and hold for no other.
-        options = replace(options, precision=base_precision(options, backend), calibration=None, devices=None)
-        self._build = partial(_build_spec, spec.checkpoint, options)
-        sizes = _geometries(spec.checkpoint, planned, own)
-        self._builds = {size: self._build(backend, size, None if backend.builds else pool) for size in sizes}
-        launcher, eager = Launcher(observer, on_device=on_device), self._build(backend, own, pool).specs
-        self._others = Geometries(main.graphs, backend, launcher, list(self._builds.values()), eager)
+        backend = get_backend(main.backend)
+        self._builds = GeometryBuilds(spec.checkpoint, replace(options, devices=None), backend, spec.pool)
+        self._planned = {
+            size: _build(self._builds, size) for size in _geometries(spec.checkpoint, planned, spec.geometry)
+        }
+        eager = self._builds.specs(spec.geometry, policy_plan(options, backend, spec.geometry), *_SIZED)
+        launcher = Launcher(observer, on_device=on_device)
+        self._others = Geometries(main.graphs, backend, launcher, list(self._planned.values()), eager)
         self.failed_graphs = self._others.failed_graphs  # of its own engines, which serve under `--parity warn`
 
     def make(self, settings: Cosmos3Settings) -> GeometryPolicy:
@@ -66,14 +64,15 @@ class PolicyGeometries:
         else:
             runner, graphs = others.runners.get(geometry), others.graphs_for(geometry)
             eager = get_backend("torch" if others.has_our_kernels else "torch-uncompiled")
-            build = self._builds[geometry] if runner else self._build(eager, geometry)
+            options = replace(self._builds.options, precision=self._spec.precision, calibration=None)
+            build = self._planned.get(geometry) or _build(
+                self._builds._replace(options=options, backend=eager), geometry
+            )
             main = replace(
                 main,
                 backend=build.backend.label,
                 precision=build.precision,
-                identities={
-                    graph: build.identities.get(graph, main.identities[graph]) for graph in get_args(GraphName)
-                },
+                identities={graph: main.identities[graph] for graph in get_args(GraphName)} | build.identities,
                 verdicts={**main.verdicts, **others.verdicts[geometry]} if runner else {},
                 costs=None,
             )
@@ -93,7 +92,7 @@ def planned_geometry_builds(
 ) -> list[BuildSpec]:
     """Lists the engines that the main policy does not bring."""
     geometries = _geometries(checkpoint, planned, policy_geometry(checkpoint.config, main))
-    return [_build_spec(checkpoint, options, candidate_backends(options)[0], each) for each in geometries]
+    return [_build(GeometryBuilds(checkpoint, options, candidate_backends(options)[0]), each) for each in geometries]
 
 
 def _geometries(checkpoint: Cosmos3Checkpoint, planned: Sequence[Cosmos3Settings], own: Geometry) -> list[Geometry]:
@@ -101,15 +100,5 @@ def _geometries(checkpoint: Cosmos3Checkpoint, planned: Sequence[Cosmos3Settings
     return [geometry for geometry in geometries if geometry != own]
 
 
-def _build_spec(
-    checkpoint: Cosmos3Checkpoint,
-    options: EngineOptions,
-    backend: Backend,
-    geometry: Geometry,
-    pool: WeightPool | None = None,
-) -> BuildSpec:
-    precision = base_precision(options, backend)
-    plan = policy_plan(options, backend, geometry)
-    specs = [graph_spec(graph, checkpoint, geometry, plan, precision) for graph in _SIZED]
-    specs = [replace(spec, pool=pool) if spec.graph == "denoise" else spec for spec in specs]
-    return geometry_build(specs, options, backend)
+def _build(builds: GeometryBuilds, geometry: Geometry) -> BuildSpec:
+    return builds.build(geometry, policy_plan(builds.options, builds.backend, geometry), *_SIZED)

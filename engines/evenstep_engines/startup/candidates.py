@@ -11,7 +11,7 @@ from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend
 from evenstep_engines.build_spec import PolicyBuildSpec, make_build_spec
 from evenstep_engines.errors import OutOfMemory
-from evenstep_engines.family import Family
+from evenstep_engines.family import Calibration, Family
 from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.kernel_names import STOCK
 from evenstep_engines.memory import free_memory, memory_needs
@@ -45,7 +45,7 @@ class PolicyCandidate(Candidate):
         time_kernels: bool = False,
     ) -> PolicyBuildSpec:
         """Says exactly what to build. That hashes the weights, and may calibrate FP8 and time the kernels."""
-        scales = self.family.find_scales(self.options, self.backend, calibration, observer, on_device)
+        scales = self.family.find_scales(self.options, self.backend, Calibration(calibration, observer, on_device))
         asked = with_asked_kernels(make_build_spec(self.family, self.options, self.backend, scales))
         chosen = with_chosen_kernels(asked, observer, time_kernels)
         self.unchosen = None if chosen is asked else asked

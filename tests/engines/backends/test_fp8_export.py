@@ -16,7 +16,7 @@ from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.backends.onnx_export import export_onnx
 from evenstep_engines.backends.tensorrt.builder import LOG_FILE
 from evenstep_engines.cosmos3.family import Cosmos3Family
-from evenstep_engines.cosmos3.fp8_export import report_precision, with_precision_decided
+from evenstep_engines.cosmos3.fp8_export import report_precision
 from evenstep_engines.cosmos3.graphs import graph_spec
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.memory import graph_weight_bytes
@@ -179,7 +179,7 @@ def test_the_precision_that_it_gets(capability, asked, unrounded, decided, said,
     caplog.set_level(logging.INFO)
     checkpoint = open_checkpoint(write_export(tmp_path, runtime=step_policy(unrounded)))
     settings, backend = checkpoint.resolve_settings({"num_steps": 4}), get_backend("tensorrt")
-    options = with_precision_decided(checkpoint, settings, EngineOptions(precision=asked), backend)
+    options = Cosmos3Family(checkpoint, settings).decide_precision(EngineOptions(precision=asked), backend)
     report_precision(checkpoint, settings, options, backend)
     assert options.precision == decided and said in caplog.text
     denoise = Cosmos3Family(checkpoint, settings).largest_specs(EngineOptions(precision=asked), backend)[2]

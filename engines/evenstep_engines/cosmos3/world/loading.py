@@ -4,28 +4,27 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import cast
 
 from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.base import Backend
 from evenstep_engines.build_spec import BuildSpec, base_precision
-from evenstep_engines.cosmos3.geometries import Geometries, geometry_build
-from evenstep_engines.cosmos3.graphs import Cosmos3Spec, graph_spec
+from evenstep_engines.cache.verdict import Verdict
+from evenstep_engines.cosmos3.geometries import Geometries, GeometryBuilds
+from evenstep_engines.cosmos3.graphs import Cosmos3Spec
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.cosmos3.world.memory_budget import MemoryBudget
 from evenstep_engines.cosmos3.world.video_codecs import DiffusersCodecs
 from evenstep_engines.memory import unloaded_bytes, working_bytes
 from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.runner import GraphRunner
 from evenstep_engines.startup.devices import checked_device
 from evenstep_engines.startup.fallback import Candidate, candidate_backends, runnable, start_first
 from evenstep_engines.startup.launch import Launcher
 from evenstep_engines.startup.policy import LoadedPolicy
 from evenstep_policy.checkpoint import Checkpoint, hub
 from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint, as_cosmos3
-from evenstep_policy.cosmos3.graphs import Geometry, VariantPlan
+from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.cosmos3.kv_cache import PromptCache
 from evenstep_policy.cosmos3.policy import Cosmos3Policy
 from evenstep_policy.cosmos3.tokenizer import load_tokenizer
@@ -33,9 +32,8 @@ from evenstep_policy.cosmos3.world.geometries import JobGeometry
 from evenstep_policy.cosmos3.world.model import SOUND_FOLDER, SoundFormat, WorldModel, read_sound_format
 from evenstep_policy.cosmos3.world.selection import possible_modes, unsupported_reason
 from evenstep_policy.errors import SettingsError
-from evenstep_policy.graphs import GraphName, Graphs, Shape
+from evenstep_policy.graphs import Graphs, Shape
 from evenstep_policy.model.weight_pool import WeightPool
-from evenstep_policy.robots.adapter import RobotAdapter
 from evenstep_policy.robots.registry import robot_for
 from evenstep_policy.settings import MAX_PROMPT_TOKENS
 
@@ -64,22 +62,24 @@ class LoadedWorld:
         self.modes = possible_modes(checkpoint, sound)
         options = replace(options, devices=options.devices and options.devices[:_BRANCHES_OF_ONE_LAYOUT])
         further = [checked_device(index, backend) for index in (options.devices or ())[1:]]
-        together = replace(
-            Cosmos3Plan.from_options(options), max_rows=1 + len(further), batched_up_to=MAX_PROMPT_TOKENS
-        )
+        plan, narrow = Cosmos3Plan.from_options(options), _row_by_row(options)
+        together = replace(plan, max_rows=1 + len(further), batched_up_to=MAX_PROMPT_TOKENS)
         pool = policy.graphs.specs["denoise"].pool if policy else WeightPool()
-        build_spec = partial(_build_spec, checkpoint, options, backend, pool=None if backend.builds else pool)
+        describe, config = GeometryBuilds(checkpoint, options, backend, pool), checkpoint.config
+        modalities = ["video"] + ["sound"] * config.sound_gen + ["action"] * config.action_gen
+        eager = describe.specs(Geometry(0, 0, tuple((name, 0) for name in modalities)), narrow, "denoise")
+        self._has_own_scratch, self._eager_spec = backend.has_own_scratch, cast(Cosmos3Spec, eager[0])
         planned = _graph_geometries(geometries, checkpoint, sound)
         served_policy = cast(Cosmos3Policy, policy.policy) if policy else None
         tokenizer = served_policy.tokenizer if served_policy else load_tokenizer(checkpoint)
         with ExitStack() as stack:
-            # These hold the text tower.
-            self.graphs, verdicts = (policy.graphs, {}) if policy else launcher.launch(build_spec("prefill", _TEXT))
-            if not policy:
+            if policy:  # `graphs` hold the text tower
+                self.graphs, verdicts = policy.graphs, dict[str, Verdict]()
+            else:
+                self.graphs, verdicts = launcher.launch(describe.build(_TEXT, plan, "prefill"))
                 stack.callback(self.graphs.engine.close)
-            self._has_own_scratch, self._eager_spec = backend.has_own_scratch, _eager_spec(self.graphs, pool)
-            builds = [build_spec("denoise", geometry) for geometry in planned]
-            self._media = Geometries(self.graphs, backend, launcher, builds, [self._eager_spec], further, together)
+            builds = [describe.build(geometry, narrow, "denoise") for geometry in planned]
+            self._media = Geometries(self.graphs, backend, launcher, builds, eager, further, together)
             stack.callback(self._media.close)
             self._engines = stack.pop_all()
         failed = self._media.failed_graphs | {graph for graph, verdict in verdicts.items() if not verdict.passed}
@@ -91,7 +91,7 @@ class LoadedWorld:
         codecs = served_policy and served_policy.codecs
         codecs = codecs or DiffusersCodecs(checkpoint, device, self.graphs.dtype, self._budgets[0])
         self._engines.callback(codecs.close)
-        robot = partial(_robot, checkpoint, policy)
+        robot = (lambda: policy.policy.robot) if policy else lambda: robot_for(checkpoint.resolve_settings({}))
         self.model = WorldModel(checkpoint, tokenizer, cache, codecs, sound, self._graphs_for, robot)
 
     def is_planned(self, geometry: JobGeometry) -> bool:
@@ -119,12 +119,10 @@ def load_world(
     warm: bool = True,
     on_device: OnDevice = run_here,
 ) -> LoadedWorld:
-    checkpoint = as_cosmos3(opened, "the world model")
+    checkpoint, launcher = as_cosmos3(opened, "the world model"), Launcher(observer, warm, on_device)
 
     def load(candidate: Candidate) -> LoadedWorld:
-        return LoadedWorld(
-            checkpoint, options, candidate.backend, geometries, policy, Launcher(observer, warm, on_device)
-        )
+        return LoadedWorld(checkpoint, options, candidate.backend, geometries, policy, launcher)
 
     backends = [get_backend(policy.backend)] if policy else candidate_backends(options)
     runnable(backends[0])
@@ -134,39 +132,17 @@ def load_world(
 def world_builds(opened: Checkpoint, options: EngineOptions, geometries: Sequence[JobGeometry]) -> list[BuildSpec]:
     """Lists the engines that the checkpoint's policy, if it has one, does not bring."""
     checkpoint = as_cosmos3(opened, "the world model")
-    build = partial(_build_spec, checkpoint, options, candidate_backends(options)[0])
-    builds = [build("denoise", each) for each in _graph_geometries(geometries, checkpoint, _sound_format(checkpoint))]
-    return [*builds, build("prefill", _TEXT)] if checkpoint.not_a_policy else builds
+    describe = GeometryBuilds(checkpoint, options, candidate_backends(options)[0])
+    planned = _graph_geometries(geometries, checkpoint, _sound_format(checkpoint))
+    builds = [describe.build(each, _row_by_row(options), "denoise") for each in planned]
+    if checkpoint.not_a_policy:
+        builds.append(describe.build(_TEXT, Cosmos3Plan.from_options(options), "prefill"))
+    return builds
 
 
-def _build_spec(
-    checkpoint: Cosmos3Checkpoint,
-    options: EngineOptions,
-    backend: Backend,
-    graph: GraphName,
-    geometry: Geometry,
-    pool: WeightPool | None = None,
-) -> BuildSpec:
-    plan, precision = Cosmos3Plan.from_options(options), base_precision(options, backend)
-    spec = graph_spec(graph, checkpoint, geometry, plan, precision)
-    if graph == "denoise":
-        spec = replace(spec, plan=_row_by_row(plan), pool=pool)
-    else:
-        spec = replace(spec, offloaded=bool(options.offload_text))
-    return geometry_build([spec], options, backend)
-
-
-def _row_by_row(plan: Cosmos3Plan) -> Cosmos3Plan:
-    """So that a robot waits for one pass. A pass is far too long to gain by capture."""
-    return replace(plan, max_rows=1, batched_up_to=0, variants=VariantPlan())
-
-
-def _eager_spec(graphs: GraphRunner, pool: WeightPool | None) -> Cosmos3Spec:
-    text = cast(Cosmos3Spec, graphs.specs["prefill"])
-    config = text.checkpoint.config
-    modalities = ["video"] + ["sound"] * config.sound_gen + ["action"] * config.action_gen
-    geometry = Geometry(0, 0, tuple((name, 0) for name in modalities))
-    return graph_spec("denoise", text.checkpoint, geometry, _row_by_row(text.plan), text.precision, pool=pool)
+def _row_by_row(options: EngineOptions) -> Cosmos3Plan:
+    """Plans one row a call, so that a robot waits for one pass. A pass is far too long to gain by capture."""
+    return replace(Cosmos3Plan.from_options(options), max_rows=1, batched_up_to=0)
 
 
 def _graph_geometries(
@@ -178,10 +154,6 @@ def _graph_geometries(
         ):
             raise SettingsError(f"--geometries: got {geometry}, but {reason}")
     return list(dict.fromkeys(each for geometry in geometries for each in geometry.graph_geometries(sound)))
-
-
-def _robot(checkpoint: Cosmos3Checkpoint, policy: LoadedPolicy | None) -> RobotAdapter:
-    return policy.policy.robot if policy else robot_for(checkpoint.resolve_settings({}))
 
 
 def _sound_format(checkpoint: Cosmos3Checkpoint) -> SoundFormat | None:
