@@ -136,7 +136,7 @@ class GraphSpec(ABC):
         return self.signature(shape)[1]
 
     def zeros(self, shape: Shape, device: torch.device | str = "cpu") -> dict[str, Tensor]:
-        """Returns a valid feed: a black image, or an empty prompt."""
+        """Returns the feed that warms a shape: a black image, or an empty prompt. Its outputs must be finite."""
         inputs = self.inputs(shape)
         return {name: torch.zeros(each.shape, dtype=each.dtype, device=device) for name, each in inputs.items()}
 
