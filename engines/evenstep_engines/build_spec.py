@@ -37,7 +37,7 @@ class PolicyBuildSpec(BuildSpec):
         }
 
 
-def chosen_precision(options: EngineOptions, backend: Backend) -> str:
+def resolve_precision(options: EngineOptions, backend: Backend) -> str:
     known = backend.precisions
     if (precision := options.precision or known[0]) not in known:
         raise SettingsError(f"precision: got {precision!r}, backend {backend.label} has {', '.join(known)}")
@@ -46,12 +46,12 @@ def chosen_precision(options: EngineOptions, backend: Backend) -> str:
 
 def base_precision(options: EngineOptions, backend: Backend) -> str:
     """Returns the precision around the few layers that FP8 touches, which is then the backend's default."""
-    precision = chosen_precision(options, backend)
+    precision = resolve_precision(options, backend)
     return backend.precisions[0] if precision == "fp8" else precision
 
 
 def make_build_spec(family: Family, options: EngineOptions, backend: Backend, scales: Scales | None) -> PolicyBuildSpec:
-    precision, specs = chosen_precision(options, backend), family.specs(options, backend, scales)
+    precision, specs = resolve_precision(options, backend), family.specs(options, backend, scales)
     return PolicyBuildSpec(options, backend, precision, specs, identities_of(specs, options, backend), family)
 
 

@@ -66,7 +66,7 @@ class Clock:
 def measure_costs(
     graphs: GraphRunner, identities: Mapping[str, Identity], repeats: int, observer: Observer
 ) -> dict[str, Any]:
-    """The table, as it is stored. Shapes take turns, so that a slow spell of the machine touches all of them alike."""
+    """Measures the table, as it is stored. Shapes take turns, so that a slow spell of the machine touches all alike."""
     shapes, clock = graphs.plan.shapes(), Clock(graphs.device)
     feeds = {shape: _feed(graphs, shape) for shape in shapes}
     samples: dict[Shape, list[float]] = {shape: [] for shape in shapes}
@@ -94,7 +94,7 @@ def write_costs(path: Path, table: Mapping[str, Any]) -> None:
 
 
 def read_costs(path: Path, identities: Mapping[str, Identity], shapes: Sequence[Shape]) -> CostTable:
-    """The only way to load a table. It must describe exactly these engines and shapes."""
+    """Loads a table, which must describe exactly these engines and shapes."""
     try:
         with path.open("rb") as file:
             table = json.loads(file.read(_MAX_FILE_BYTES))

@@ -37,7 +37,7 @@ def unloaded_bytes(spec: GraphSpec, device: torch.device) -> int:
 
 
 def memory_needs(specs: Sequence[GraphSpec], on_gpu: bool) -> MemoryBytes:
-    """For serving `specs` together, beyond what the libraries themselves take."""
+    """Estimates what serving `specs` together takes, beyond the libraries themselves."""
     offloaded = sum(graph_weight_bytes(spec) for spec in specs if spec.offloaded)
     owners = [spec for spec in specs if not spec.shares_weights]
     resident = sum(_layer_bytes(spec) if spec.offloaded else _new_bytes(spec, on_gpu) for spec in owners)
@@ -54,7 +54,7 @@ def free_memory(on_gpu: bool) -> MemoryBytes:
 
 
 def require_memory(specs: Sequence[GraphSpec], on_gpu: bool) -> None:
-    """A GPU would refuse an allocation late in the start, and on the host Linux would kill the process."""
+    """Refuses graphs that do not fit. A GPU would do so late in the start, and on the host Linux kills the process."""
     needs, free = memory_needs(specs, on_gpu), free_memory(on_gpu)
     even = ", even with the text tower on the host" if on_gpu and any(spec.offloaded for spec in specs) else ""
     for kind, needed, there in (("GPU memory", needs.device, free.device), ("memory", needs.host, free.host)):

@@ -59,7 +59,7 @@ class Plan(ABC):
         """Every planned shape, in the order that a request uses them. Cache it."""
 
     def route(self, length: int) -> Route:
-        """The only statement of which way a prompt goes. Each route must take one unbroken run of lengths."""
+        """Says which way a prompt goes, as nothing else may. Each route must take one unbroken run of lengths."""
         self._check_length(length)
         if length <= self.batched_up_to:
             return Route("short", self.max_rows, captured=True)
@@ -85,7 +85,7 @@ class Plan(ABC):
         return [shape for shape in self.routes if name in (None, shape.name)]
 
     def profiles(self, name: str) -> list[Profile]:
-        """In the order of their indices in the engine."""
+        """Lists an engine's profiles, in the order of their indices."""
         profiles = []
         for route, members in groupby(self.shapes(name), key=self.routes.__getitem__):
             shapes = tuple(members)

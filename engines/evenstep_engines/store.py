@@ -46,7 +46,7 @@ def failure_notes(cache_folder: Path) -> list[Path]:
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
-    """The cache makes no links, so a link is somebody else's."""
+    """Lists the paths whose names match. The cache makes no links, so a link is somebody else's and is left out."""
     try:
         return sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name) and not path.is_symlink())
     except FileNotFoundError:
@@ -54,12 +54,12 @@ def matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def new_draft(entry: Path) -> Path:
-    """Never an old name: the builder of a killed server may go on writing for a moment."""
+    """Names a draft. The name is always new, since the builder of a killed server may go on writing for a moment."""
     return entry.with_suffix(f".draft-{secrets.token_hex(4)}")
 
 
 def lock_of(entry_or_draft: Path) -> BaseFileLock:
-    """The kernel releases it when its holder dies. Its file is never deleted, or two processes could each hold one."""
+    """Returns its lock, which ends with its holder. The file is never deleted, or two processes could each hold one."""
     return FileLock(entry_or_draft.with_suffix(".lock"))
 
 
@@ -68,7 +68,7 @@ def discard(entry: Path) -> None:
 
 
 def write_whole(path: Path, content: str | bytes, hidden: bool = False) -> None:
-    """A reader sees the old file or the new one, and a failure leaves no draft."""
+    """Writes a file so that a reader sees the old or the new one. A failure leaves no draft."""
     # In the cache, a name that `prune` knows, should a kill leave it behind. `hidden` is for a folder of the user's.
     draft = path.with_name(f".{path.name}.{os.getpid()}") if hidden else path.with_suffix(f".{os.getpid()}")
     try:
@@ -127,7 +127,7 @@ def reporting(action: str, folder: Path) -> Iterator[None]:
 
 
 def digest(*values: Any) -> str:
-    """Of JSON values and dataclasses."""
+    """Hashes JSON values and dataclasses."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=asdict).encode()).hexdigest()
 
 

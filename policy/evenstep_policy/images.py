@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 
 def resize(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
-    """Bilinear and truncated, as in training. Rounding instead, as OpenCV does, measurably changes the actions."""
+    """Resizes bilinearly and truncates, as training did. Rounding, as OpenCV does, measurably changes the actions."""
     if image.shape[:2] == (height, width):
         return image
     if image.shape[:2] == (2 * height, 2 * width):
@@ -18,7 +18,7 @@ def resize(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
 
 
 def resize_smoothly(image: NDArray[Any], size: tuple[int, int], mode: str) -> NDArray[Any]:
-    """Antialiased and rounded. These filters have one kernel whatever the layout, and it is faster on planes."""
+    """Resizes with antialiasing, and rounds. These filters have one kernel for any layout, faster on planes."""
     planes = torch.from_numpy(image.transpose(2, 0, 1).astype(np.float32, order="C"))[None]
     return as_image(F.interpolate(planes, size, mode=mode, antialias=True).round_().clamp_(0, 255))
 

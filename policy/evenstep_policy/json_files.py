@@ -11,7 +11,7 @@ from evenstep_policy.errors import CheckpointError
 
 
 def read_json(path: Path, repeats: Callable[[str], None] = lambda key: None) -> dict[str, Any]:
-    """`repeats` is told of each key that an object has more than once. The last value counts."""
+    """Reads a JSON object. `repeats` is told of each key that is there twice, of which the last value counts."""
 
     def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, count in Counter(key for key, _ in pairs).items():
@@ -41,7 +41,7 @@ def unknown_key(key: str, known: Sequence[str]) -> str:
 
 
 def require_values(path: Path, values: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
-    """An absent key has the wanted value."""
+    """Refuses values other than the `fixed` ones. An absent key has the wanted value."""
     for name, wanted in fixed.items():
         if values.get(name, wanted) != wanted:
             raise CheckpointError(f"{path}: {name} is {values[name]!r}, and only {wanted!r} is supported")

@@ -15,4 +15,4 @@ def setting(default: Any, description: str) -> Any:
 def check_number(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not is_number or not low <= value <= high or (whole and value != math.floor(value)):
-        raise InvalidInput(name, f"got {value!r:.40}, need a {'whole ' * whole}number from {low} to {high}")
+        raise InvalidInput(name, f"got {value!r:.40}, need a {'whole ' if whole else ''}number from {low} to {high}")

@@ -33,7 +33,7 @@ specialisations = _Specialisations()
 
 
 def compute_capability() -> tuple[int, int] | None:
-    """Of the GPU that `CudaDevice` would use; None when torch sees none."""
+    """Returns that of the GPU that `CudaDevice` would use, or None when torch sees none."""
     return torch.cuda.get_device_capability() if torch.cuda.is_available() else None
 
 
@@ -62,7 +62,7 @@ def driver_cuda() -> tuple[int, int] | None:
 
 
 def shares_host_memory() -> bool:
-    """As a Jetson's GPU does."""
+    """Says whether the GPU has no memory of its own, as on a Jetson."""
     return bool(torch.cuda.get_device_properties().is_integrated)
 
 
@@ -82,7 +82,7 @@ def unclaimed_bytes(device: torch.device) -> int:
 
 
 def is_lost() -> bool:
-    """After an error such as an illegal address, every later call in the process fails too."""
+    """Says whether the GPU is past use: after an illegal address, say, every later call in the process fails too."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()
@@ -109,7 +109,7 @@ def _loader_stream(index: int) -> torch.cuda.Stream:
 
 @contextmanager
 def page_locked(tensor: torch.Tensor) -> Iterator[None]:
-    """In place, because torch's own pinned memory comes in powers of two, which wastes gigabytes on a tower."""
+    """Pins a tensor in place. Torch's own pinned memory comes in powers of two, which wastes gigabytes on a tower."""
     runtime = torch.cuda.cudart()
     torch.cuda.check_error(int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)))
     try:
@@ -129,7 +129,7 @@ class CallTimer:
 
     @contextmanager
     def timing(self, shape: Shape) -> Iterator[None]:
-        """The block's work must be ordered with the current stream."""
+        """Times the block, whose work must be ordered with the current stream."""
         start, end = self._events[0]
         start.record(stream := torch.cuda.current_stream(torch.cuda.current_device()))
         yield
@@ -138,7 +138,7 @@ class CallTimer:
         self._calls.append((shape, start, end))
 
     def take_finished(self) -> list[tuple[Shape, float]]:
-        """With their seconds."""
+        """Returns the calls that have finished, with their seconds, and forgets them."""
         finished = []
         while self._calls and self._calls[0][2].query():
             shape, start, end = self._calls.popleft()

@@ -45,7 +45,7 @@ class StreamedTower:
         return self._tower(feed, self._in_turn())
 
     def close(self) -> None:
-        """The device must have finished with it."""
+        """Frees the weights. The device must have finished with them."""
         self._pins.close()
         self._layers.clear()
         self._window = torch.empty(0)

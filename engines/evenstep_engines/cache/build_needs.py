@@ -21,7 +21,7 @@ class BuildNeeds(NamedTuple):
 
 
 def build_needs(backend_name: str, weight_bytes: int) -> BuildNeeds:
-    """`weight_bytes` is one graph's weights in the engine's precision. docs/backends.md has the measurements."""
+    """Estimates a build from one graph's weights in the engine's precision. docs/backends.md has the measurements."""
     if backend_name not in _GROWTH:  # it runs straight from the checkpoint
         return BuildNeeds(0, 0)
     host, disk = _GROWTH[backend_name]

@@ -53,7 +53,7 @@ def remember(cache_folder: Path, identity: Identity, source: str, cause: str, ou
 
 
 def read_note(path: Path) -> FailedBuild | None:
-    """None if there is none to trust, which costs one more try."""
+    """Reads the note of a failed build. None if there is none to trust, which costs one more try."""
     stored = store.read_versioned(path, NOTE_VERSION)
     with suppress(*store.MALFORMED):
         if entry_name(stored["identity"]) == path.stem:

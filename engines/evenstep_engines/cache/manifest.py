@@ -48,7 +48,7 @@ class Manifest:
 
 
 def lineage(source: str, identity: Identity) -> list[Any]:
-    """Equal for engines that do the same job, so that one can be called a rebuild of another."""
+    """Names the job that an engine does, so that one can be called a rebuild of another."""
     is_plain = str(identity.get("backend_version")).endswith(PLAIN_MARK)
     return [source, is_plain, *(identity.get(name) for name in ("graph", "backend", "geometry", "variant", "kernels"))]
 

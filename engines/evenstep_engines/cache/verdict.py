@@ -78,7 +78,7 @@ def open_verdicts(path: Path) -> VerdictFile | None:
 
 
 def read_verdict(path: Path, identity: Identity) -> Verdict | None:
-    """The newest, in whatever context and under whatever driver. None if this gate has never judged the engine."""
+    """Reads the newest verdict, of any context and driver. None if this gate has never judged the engine."""
     stored = open_verdicts(path)
     return None if stored is None or stored.outdated(identity, stored.driver) else list(stored.verdicts.values())[-1]
 

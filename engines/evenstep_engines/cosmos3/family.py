@@ -54,7 +54,7 @@ class Cosmos3Family(Family):
         return self.tokenizer.digest
 
     def specs(self, options: EngineOptions, backend: Backend, scales: Scales | None = None) -> list[GraphSpec]:
-        geometry, variants = policy_geometry(self.checkpoint.config, self.settings), _chosen_variants(options)
+        geometry, variants = policy_geometry(self.checkpoint.config, self.settings), _plan_variants(options)
         plan = replace(policy_plan(options, backend, geometry), variants=variants)
         common = self.checkpoint, plan, base_precision(options, backend)
         dense = DenoiseSpec(*common, scales, pool=WeightPool(), geometry=geometry)
@@ -87,10 +87,10 @@ class Cosmos3Family(Family):
         return replace(options, precision="fp8")
 
     def largest_specs(self, options: EngineOptions, backend: Backend) -> list[GraphSpec]:
-        """FP8 saves memory only in an export, since calibration runs in 16 bits."""
+        """Counts FP8's saving only in an export, since calibration runs in 16 bits."""
         options = self.decide_precision(options, backend)
         scales = exported_scales(self.checkpoint) if options.precision == "fp8" else None
-        if not scales and any(_chosen_variants(options).unrounded_steps):  # it serves on more than calibration held
+        if not scales and any(_plan_variants(options).unrounded_steps):  # it serves on more than calibration held
             scales = dict.fromkeys(layer_paths(self.checkpoint.config.num_hidden_layers), 1.0)
         return self.specs(options, backend, scales or None)
 
@@ -104,7 +104,7 @@ class Cosmos3Family(Family):
 FAMILY = Cosmos3Family
 
 
-def _chosen_variants(options: EngineOptions) -> VariantPlan:
+def _plan_variants(options: EngineOptions) -> VariantPlan:
     first, last = options.unrounded_steps or (0, 0)
     if (first or last) and options.precision != "fp8":
         raise SettingsError("unrounded_steps: only fp8 uses it; add --precision fp8, or leave it out")

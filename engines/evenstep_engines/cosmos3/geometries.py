@@ -75,7 +75,7 @@ class Geometries:
         self.failed_graphs = {graph for each in self.verdicts.values() for graph in each if not each[graph].passed}
 
     def graphs_for(self, geometry: Geometry) -> JoinedGraphs:
-        """Any thread but the device's may call it. The first geometry that was not planned waits for weights."""
+        """Returns what runs a geometry. The first unplanned one waits for weights, so keep off the device's thread."""
         if runner := self.runners.get(geometry):
             return JoinedGraphs(self._text, runner.run, runner.plan)
         with self._loading:

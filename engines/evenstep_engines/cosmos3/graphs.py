@@ -91,7 +91,7 @@ class EncodeSpec(Cosmos3Spec):
         return FrameEncoder(source, self.checkpoint.vae_config)
 
     def tensors(self) -> Shapes:
-        """One frame meets only the last time slice of each 3D kernel."""
+        """Lists only the last time slice of each 3D kernel, which is all that one frame meets."""
         return {
             name: shape[:2] + shape[3:] if len(shape) == 5 else shape
             for name, shape in schema.encoder_shapes(self.checkpoint.vae_config).items()
@@ -212,7 +212,7 @@ class DenoiseSpec(Cosmos3Spec):
         return shape.rows * self.tokens * width * self.dtype.itemsize
 
     def workspace_bytes(self, shape: Shape, with_scores: bool) -> int:
-        """Several times what the call needs."""
+        """Allows several times what the call needs."""
         scores = self.config.num_attention_heads * (self.tokens + shape.capacity) if with_scores else 0
         width = 2 * (self.config.hidden_size + self.config.intermediate_size) + scores
         return 4 * shape.rows * self.tokens * width * self.dtype.itemsize

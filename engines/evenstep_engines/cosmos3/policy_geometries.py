@@ -55,7 +55,7 @@ class PolicyGeometries:
         self.failed_graphs = self._others.failed_graphs  # of its own engines, which serve under `--parity warn`
 
     def make(self, settings: Cosmos3Settings) -> GeometryPolicy:
-        """Any thread but the device's may call it. The first size that was not planned waits for weights to load."""
+        """Makes a policy. The first size that is not planned waits for weights, so keep off the device's thread."""
         main, others = self._main, self._others
         geometry = policy_geometry(self._spec.config, settings)
         runner: GraphRunner | None = main.graphs

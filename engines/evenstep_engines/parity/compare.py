@@ -71,7 +71,7 @@ def run_from_host(engine: Engine, shape: Shape, feed: Tensors) -> Tensors:
 
 
 def require_finite(tensors: Iterable[torch.Tensor], where: str) -> None:
-    """What float32 itself cannot compute is no engine's fault."""
+    """Blames the weights for NaN or infinity in the reference, which is no engine's fault."""
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise CheckpointError(f"the weights give NaN or infinity in {where}")
 

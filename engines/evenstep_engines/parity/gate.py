@@ -26,7 +26,7 @@ def judge(
     on_device: OnDevice,
     again: bool = False,
 ) -> dict[str, Verdict]:
-    """A verdict for each graph. `again` ignores those that are stored.
+    """Returns a verdict for each graph. `again` ignores those that are stored.
 
     One graph's shapes can spoil another's, so verdicts hold only for the engines that were measured together: all are
     trusted, or all are measured again.

@@ -48,12 +48,12 @@ class _Bounded(NamedTuple):
 
 
 def is_exact(spec: GraphSpec) -> bool:
-    """FP8 rounds so coarsely that the smallest difference upstream shows, even with float32 around it."""
+    """Says whether an engine must equal float32. Not with FP8, which magnifies the smallest difference upstream."""
     return spec.precision == "fp32" and spec.scales is None
 
 
 def shape_checks(spec: GraphSpec, shape: Shape, readings: Sequence[Reading]) -> list[Check]:
-    """`readings` are those of the whole graph."""
+    """Judges one shape. `readings` are those of the whole graph."""
     own = [reading for reading in readings if reading.shape == shape]
     route = spec.plan.routes[shape].name
     lengths = sorted({reading.length for reading in own}) if shape.capacity else []

@@ -13,7 +13,7 @@ import torch
 from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.kernels import backend_unsupported_reason
-from evenstep_engines.build_spec import chosen_precision
+from evenstep_engines.build_spec import resolve_precision
 from evenstep_engines.errors import EngineError, OutOfMemory, ParityError
 from evenstep_engines.kernel_names import STOCK
 from evenstep_engines.observer import Observer
@@ -59,7 +59,7 @@ def candidate_backends(options: EngineOptions) -> list[Backend]:
             if backend not in usable:
                 logger.info("backend auto: not %s, because %s", backend.label, reason)
         logger.info("backend auto: %s", ", then ".join(backend.label for backend in usable))
-    chosen_precision(options, usable[0])
+    resolve_precision(options, usable[0])
     return usable
 
 

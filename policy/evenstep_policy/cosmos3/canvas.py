@@ -59,7 +59,7 @@ class Canvas:
 
 
 def choose_canvas(resolution: str, height: int, width: int) -> Canvas:
-    """For images of `height` x `width`, which shrink to fit and never grow."""
+    """Picks the canvas for images of `height` x `width`, which shrink to fit and never grow."""
     if resolution in _TIERS:
         name = _nearest(_TIERS[resolution], height / width)
         full_width, full_height = _TIERS[resolution][name]

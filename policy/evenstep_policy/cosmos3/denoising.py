@@ -71,7 +71,7 @@ class Trajectory:
         return [branch for branch in self.branches if branch.weights[step] and branch not in answered]
 
     def accept(self, branch: Branch, velocity: Tensor) -> None:
-        """`velocity` is 0 wherever the state is clean, and may be overwritten."""
+        """Takes one branch's `velocity`, which is 0 wherever the state is clean, and may be overwritten."""
         self._velocities[branch] = velocity
         self.timesteps_run.append(self.solver.timesteps[self.step])
         if self.waiting(self.step):

@@ -32,7 +32,7 @@ class PromptKV(NamedTuple):
 
 
 def prefill_shapes(plan: TextPlan, length: int, written: int = 0) -> list[Shape]:
-    """The KV cache grows with the text, so that a long prompt's first chunks do not attend to all its padding."""
+    """Lists a prompt's remaining calls. The KV cache grows with the text, so first chunks do not attend to padding."""
     chunk = plan.prefill_chunk
     return [Shape("prefill", 1, plan.capacity(min(start + chunk, length))) for start in range(written, length, chunk)]
 

@@ -76,7 +76,7 @@ class Layout:
 
 
 def video_segment(config: ModelConfig, clean: list[bool], height: int, width: int, fps: float) -> Segment:
-    """`clean` has an entry for each latent frame; `height` and `width` are in latent cells."""
+    """Lays out a video. `clean` has an entry for each latent frame; `height` and `width` are in latent cells."""
     sizes = len(clean), -(-height // PATCH), -(-width // PATCH)
     frame, row, column = torch.cartesian_prod(*(torch.arange(size) for size in sizes)).T
     time = media_time(config, frame, fps / FRAMES_PER_LATENT)
@@ -91,7 +91,7 @@ def row_segment(modality: str, time: Tensor, noisy: Tensor, real_width: int, wid
 
 
 def in_sequence(segments: Iterable[Segment]) -> tuple[Segment, ...]:
-    """Each starts at the first whole time position after the end of the one before."""
+    """Moves each segment to the first whole time position after the end of the one before."""
     moved, start = [], 0
     for segment in segments:
         moved.append(replace(segment, positions=segment.positions + torch.tensor([[start], [0], [0]])))

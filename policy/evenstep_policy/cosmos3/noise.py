@@ -38,7 +38,7 @@ class Noise:
         self._recent: deque[int] = deque(maxlen=_REMEMBERED)
 
     def draw(self, seed: int) -> Future[Tensor]:
-        """The result is shared, and must not be changed. A client that counts up finds its next one ready."""
+        """Starts a seed's noise, which is shared and read-only. A client that counts up finds its next one ready."""
         drawing = self.draw_ahead(seed)
         if seed < MAX_SEED and seed - 1 in self._recent.copy():
             self.draw_ahead(seed + 1)

@@ -78,7 +78,7 @@ def policy_canvas(settings: Cosmos3Settings) -> Canvas:
 
 
 def policy_layout(config: ModelConfig, settings: Cosmos3Settings) -> Layout:
-    """The present image and state are clean; the video that follows and the actions are generated together."""
+    """Lays out a request. The present image and state are clean; the video and the actions are generated together."""
     if not config.action_gen:
         raise CheckpointError("this checkpoint has no action weights, so it is not a policy")
     width, domains = robot_for(settings).row_width, config.num_embodiment_domains

@@ -81,7 +81,8 @@ class ChatTokenizer:
         return _within_limit((*ids, *self._ending))
 
     def _render(self, caption: str, system: str | None = None) -> str:
-        messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": caption}]
+        messages = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": caption})
         return str(self._chat.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
 
     def _isolate_caption(self, text: str, system: str | None) -> list[tuple[Any, str]]:

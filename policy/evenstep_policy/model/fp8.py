@@ -99,7 +99,7 @@ class ExportedFp8Linear(Module):
         return (product if self.column_scales is None else product * self.column_scales).to(self.dtype)
 
     def product(self, codes: Tensor) -> Tensor:
-        """Before `column_scales`."""
+        """Multiplies FP8 codes, and leaves `column_scales` to the caller."""
         return self._unscaled(codes).to(self.dtype)
 
     def _unscaled(self, codes: Tensor) -> Tensor:
@@ -125,7 +125,7 @@ def as_onnx_codes(x: Tensor, scale: float) -> Tensor:
 
 
 def accumulate_fast(tower: torch.nn.Module) -> None:
-    """The GPU kernel then keeps its sums in the tensor cores' few bits, and never moves them to float32."""
+    """Makes the GPU kernel keep its sums in the tensor cores' few bits, and never move them to float32."""
     for layer in tower.modules():
         if isinstance(layer, Fp8Linear | ExportedFp8Linear):
             layer.is_fast = True

@@ -14,7 +14,7 @@ LengthAttention = Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
 
 
 def masked_attention(queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, tokens: int) -> Tensor:
-    """For kernels that take no lengths."""
+    """Attends through a mask, for kernels that take no lengths."""
     visible = torch.arange(keys.shape[1], device=keys.device)[None] < lengths[:, None]
     mixed = F.scaled_dot_product_attention(
         queries.transpose(1, 2),

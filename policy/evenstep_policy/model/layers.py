@@ -75,7 +75,7 @@ class Source:
         return self.weights.read(self.prefix + name).to(self.device, self.dtype)
 
     def joined(self, *names: str) -> Tensor:
-        """It may be shared, so do not change it."""
+        """Reads tensors end to end into one. It may be shared, so do not change it."""
         if self.pool is None:
             return self._join(names)
         name = self.prefix + "+".join(names)
@@ -94,7 +94,7 @@ class Source:
 
 class Module(nn.Module):
     def hold(self, **tensors: Tensor | None) -> None:
-        """As buffers rather than parameters: a trainer's tensors then keep their gradient through any fusing."""
+        """Keeps tensors as buffers, not parameters: a trainer's then keep their gradient through any fusing."""
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor)
 

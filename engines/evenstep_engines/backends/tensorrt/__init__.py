@@ -31,7 +31,7 @@ class TensorRTBackend(Backend):
         self.label = "tensorrt-opset20" if plain else "tensorrt"
 
     def version(self) -> str:
-        return f"{find_bindings().version}, build revision {_BUILD_REVISION}" + PLAIN_MARK * self._plain
+        return f"{find_bindings().version}, build revision {_BUILD_REVISION}{PLAIN_MARK if self._plain else ''}"
 
     def for_version(self, version: str) -> "TensorRTBackend":
         """The one of the two that an identity with this backend_version asks for."""
@@ -53,7 +53,7 @@ class TensorRTBackend(Backend):
         return None
 
     def build(self, spec: GraphSpec, folder: Path) -> None:
-        """Both steps in this process. `Builder` gives each its own, since an exporter never lets go of the weights."""
+        """Exports and compiles here. `Builder` gives each step a process, since an exporter never frees the weights."""
         self.export(spec, folder)
         self.compile(spec, folder)
 

@@ -64,18 +64,18 @@ class Bindings:
             self._listener = previous
 
     def check(self, succeeded: bool, action: str) -> None:
-        """TensorRT reports most failures by return value, and gives the reason only to its logger."""
+        """Raises unless a call succeeded, with the reason that TensorRT gave only to its logger."""
         reason, self._first_error = self._first_error, None
         if not succeeded:
             raise TensorRTError(f"TensorRT could not {action}" + (f": {' '.join(reason.split())}" if reason else ""))
 
     def forget_error(self) -> None:
-        """After a failure that does not matter, so that it is not given as the reason for the next."""
+        """Drops the reason of a failure that does not matter, so that it is not given for the next."""
         self._first_error = None
 
     @contextmanager
     def attempting(self, action: str) -> Iterator[None]:
-        """The other failures are raised: by a few of TensorRT's calls, and by torch when it allocates or captures."""
+        """Turns what the block raises, in TensorRT or as torch allocates or captures, into a `TensorRTError`."""
         try:
             yield
         except EvenstepError:
@@ -92,13 +92,13 @@ class Bindings:
 
 
 def torch_dtype(dtype: Any) -> torch.dtype | None:
-    """None for a TensorRT type that no graph takes or returns."""
+    """Translates a TensorRT type. None if no graph takes or returns it."""
     return _DTYPES.get(dtype.name)
 
 
 @cache
 def find_bindings() -> Bindings:
-    """TensorRT 11 covers more GPUs and so comes first, except with no GPU, where only TensorRT-RTX can build."""
+    """Imports TensorRT 11, which covers more GPUs, or else TensorRT-RTX. With no GPU, only the latter can build."""
     names = ["tensorrt", "tensorrt_rtx"]
     problems = []
     for name in names if cuda.compute_capability() else reversed(names):

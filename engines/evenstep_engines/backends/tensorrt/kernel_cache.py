@@ -13,7 +13,7 @@ _FORMAT = b"evenstep kernel cache 1\n"
 
 
 def read_kernel_cache(path: Path) -> bytes:
-    """Empty unless it is intact: a runtime cache holds GPU code, and TensorRT promises to check only its header."""
+    """Returns the content if it is intact. A runtime cache holds GPU code, and TensorRT checks only its header."""
     with suppress(OSError):
         stored = path.read_bytes()
         content = stored[len(_header(b"")) :]

@@ -14,7 +14,7 @@ _SOFTMAX_SCALE = np.array([2.0**-8], np.float32)  # TensorRT reads it during the
 
 
 def tensorrt_layout(kernels: Kernels) -> KernelLayout | None:
-    """None for the stock block."""
+    """Returns the layout that these kernels need, or None for the stock block."""
     if (name := attention_in(kernels)) is None:
         return None
     attend = masked_attention if name == "masked" else _attend_in_fp8 if FP8_ATTENTION in kernels else _attend_by_length
@@ -22,7 +22,7 @@ def tensorrt_layout(kernels: Kernels) -> KernelLayout | None:
 
 
 def round_attention_weights(trt: Any, network: Any) -> None:
-    """FP8 attention needs a scale for the softmax's output, for which the graph has no place."""
+    """Gives FP8 attention the scale of its softmax's output, for which the exported graph has no place."""
     scale = network.add_constant((), _SOFTMAX_SCALE).get_output(0)
     for layer in map(network.get_layer, range(network.num_layers)):
         if layer.type == trt.LayerType.ATTENTION_INPUT:

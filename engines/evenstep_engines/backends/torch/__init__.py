@@ -30,7 +30,7 @@ class TorchBackend(Backend):
         capability = cuda.compute_capability()
         if capability is None:
             return "fp32", "bf16", "fp16", "fp8"
-        return ("bf16", "fp16", "fp32") + ("fp8",) * (capability >= fp8.FIRST_CAPABILITY)
+        return ("bf16", "fp16", "fp32", "fp8") if capability >= fp8.FIRST_CAPABILITY else ("bf16", "fp16", "fp32")
 
     def version(self) -> str:
         if not self.uses_gpu:

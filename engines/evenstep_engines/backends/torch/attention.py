@@ -40,7 +40,7 @@ def flash3_in_fp8(queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor
 
 
 def cudnn(queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, tokens: int) -> Tensor:
-    """cuDNN's sequences lie end to end, so the padding between two rows is a sequence that has no queries."""
+    """Attends with cuDNN. Its sequences lie end to end, so the padding between rows is one that has no queries."""
     index = torch.arange(2 * len(queries), device=queries.device)
     query_starts = (index + 1) // 2 * queries.shape[1]
     key_starts = index // 2 * keys.shape[1] + index % 2 * lengths[index // 2]
@@ -48,7 +48,7 @@ def cudnn(queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, tokens
 
 
 def split(queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, tokens: int) -> Tensor:
-    """Only the text's few keys are masked. The two results are mixed by each one's share of the softmax."""
+    """Attends to the text apart, so that only its few keys are masked, and mixes the two by their softmax's shares."""
     padding = (0, 0, 0, 0, 0, -(keys.shape[1] - tokens) % KEY_ALIGNMENT)
     text_keys, text_values = F.pad(keys[:, tokens:], padding), F.pad(values[:, tokens:], padding)
     visible = torch.arange(text_keys.shape[1], device=keys.device)[None] < lengths[:, None] - tokens

@@ -22,13 +22,13 @@ def has_our_kernels(backend: Backend, device: torch.device) -> bool:
 
 
 def gpu_module(spec: GraphSpec, device: torch.device, loaded: Loaded | None = None, triton: bool = True) -> Forward:
-    """Without `triton` it is the plain module."""
+    """Loads a graph to run on our kernels, or without `triton` as the plain module."""
     module = spec.module(device, aligned_attention, loaded=loaded)
     return partial(_run, device, spec.fused(module) if triton else module)
 
 
 def with_its_kernels(spec: GraphSpec, module: nn.Module) -> nn.Module:
-    """For the CPU, where a named attention shows what it does to the numbers. Changes `module` in place."""
+    """Gives `module` its named attention in place. On the CPU, that shows what the kernel does to the numbers."""
     if attention_in(spec.kernels):
         spec.apply_layout(module, torch_layout(spec.kernels))
     return module

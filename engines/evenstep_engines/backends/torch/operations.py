@@ -75,7 +75,7 @@ def up_then_activation(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def fused_up(x: Tensor, weight: Tensor) -> Tensor:
-    """The same in one kernel."""
+    """Computes `up_then_activation` in one kernel."""
     tiles = _LARGE_TILES if (cuda.compute_capability() or (0, 0))[0] in (9, 10) else _SMALL_TILES
     (width, depth), (result, _) = weight.shape, _empty(x, len(weight), x.dtype)
     if depth % tiles["BLOCK_K"]:

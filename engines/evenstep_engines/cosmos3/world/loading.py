@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import compress
 from typing import cast
 
 from evenstep_engines.backends import get_backend
@@ -66,7 +67,7 @@ class LoadedWorld:
         together = replace(plan, max_rows=1 + len(further), batched_up_to=MAX_PROMPT_TOKENS)
         pool = policy.graphs.specs["denoise"].pool if policy else WeightPool()
         describe, config = GeometryBuilds(checkpoint, options, backend, pool), checkpoint.config
-        modalities = ["video"] + ["sound"] * config.sound_gen + ["action"] * config.action_gen
+        modalities = compress(("video", "sound", "action"), (True, config.sound_gen, config.action_gen))
         eager = describe.specs(Geometry(0, 0, tuple((name, 0) for name in modalities)), narrow, "denoise")
         self._has_own_scratch, self._eager_spec = backend.has_own_scratch, cast(Cosmos3Spec, eager[0])
         planned = _graph_geometries(geometries, checkpoint, sound)

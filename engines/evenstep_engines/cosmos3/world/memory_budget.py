@@ -31,7 +31,9 @@ class MemoryBudget:
         if needed > max(free - kept, 0):
             kind = f"memory on GPU {self.device.index}" if self.device.type == "cuda" else "memory"
             problem = f"{what} needs about {size_text(needed)} of {kind}, and {size_text(free)} is free"
-            raise OverBudget(problem + f", but {size_text(kept)} is kept for robots' requests" * bool(self.policy))
+            raise OverBudget(
+                f"{problem}, but {size_text(kept)} is kept for robots' requests" if self.policy else problem
+            )
 
     def _free_bytes(self) -> float:
         if self.device.type != "cuda" or cuda.shares_host_memory():

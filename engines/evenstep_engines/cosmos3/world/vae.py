@@ -98,7 +98,7 @@ def encoder_footprint(vae: Any) -> Footprint:
 
 
 def convolve_with_onednn(vae: Any) -> None:
-    """Torch's choice of CPU kernel overlooks the width, and would unfold a wide input to 27 times its size."""
+    """Makes the VAE convolve with oneDNN. Torch's own choice would unfold a wide input to 27 times its size."""
     for module in vae.modules():
         if isinstance(module, torch.nn.Conv3d):
             sizes = {name: getattr(module, name) for name in ("padding", "stride", "dilation", "groups")}

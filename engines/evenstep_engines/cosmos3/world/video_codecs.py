@@ -70,7 +70,7 @@ class DiffusersCodecs:
         return (_finite(means[0].float()) - self._mean) / self._std
 
     def decode_pieces(self, latents: Tensor, turn: Turn) -> Iterator[Tensor]:
-        """A tile is decoded from its first frame to its last. So all but the last tile wait on the host, whole."""
+        """Yields each latent frame's pixels. A tile is decoded to its end, so all but the last wait on the host."""
         vae, (height, width) = self.load_vae(), latents.shape[2:]
         tiles = self._tiles(decoder_footprint(vae), "decoding", height, width)
         waiting: dict[int, Tensor] = {}

@@ -72,7 +72,7 @@ class GenerationLayer(Module):
         return queries, torch.cat([text_keys, keys], 2), torch.cat([text_values, values], 2)
 
     def update(self, x: Tensor, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        """`x` has a token for each query."""
+        """Attends, and finishes the layer. `x` has a token for each query."""
         return self._add(x, self.attend(queries, keys, values, mask))
 
     def _own_heads(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,7 +15,7 @@ def layer_paths(layers: int) -> list[str]:
 
 def stored_layers(config: ModelConfig) -> dict[str, list[str]]:
     """The checkpoint's linear layers that are fused into each of `layer_paths`."""
-    gated = ["mlp_moe_gen.gate_proj"] * (config.hidden_act == "silu")
+    gated = ["mlp_moe_gen.gate_proj"] if config.hidden_act == "silu" else []
     parts = {
         "qkv": ["self_attn.add_q_proj", "self_attn.add_k_proj", "self_attn.add_v_proj"],
         "out": ["self_attn.to_add_out"],

@@ -76,7 +76,7 @@ class TokenMajorLayer(GenerationLayer):
         return self._add(x, mixed)
 
     def attend(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
-        """For the inherited methods, which compute parts of a layer in the stock way."""
+        """Attends in the stock way, for the inherited methods that compute parts of a layer."""
         mixed = self._stock_attend(*inputs)
         return _by_group(mixed, self.config) if self.layout.folded else mixed
 

@@ -12,7 +12,7 @@ from evenstep_policy.graphs import PRUNED, Shape, Tensors
 
 class VariantDenoiser(Denoiser):
     def ready_rows(self, trajectories: Iterable[Trajectory]) -> list[Row]:
-        """A pruned pass has to wait for the pass that chooses its tokens."""
+        """Leaves out a pruned pass until the pass that chooses its tokens has run."""
         rows = super().ready_rows(trajectories)
         return [row for row in rows if row[0].selection is not None or self._variant(row, None) != PRUNED]
 
@@ -21,7 +21,7 @@ class VariantDenoiser(Denoiser):
         return super().choose_rows([row for row in candidates if self._variant(row, step) == variant])
 
     def denoise_shape(self, rows: Sequence[Row], step: int | None = None) -> Shape:
-        """Trimming is exact, so it never keeps rows apart: it is used where all the rows of a call allow it."""
+        """Adds the variant. Trimming is exact, so it keeps no rows apart: a call uses it if all its rows allow that."""
         plan, shape = self._graphs.plan, super().denoise_shape(rows)._replace(variant=self._variant(rows[0], step))
         trimmed = shape._replace(variant=TRIMMED)
         is_last = all(each.actions_only and _steps_left(each, step) == 1 for each, _ in rows)

@@ -21,7 +21,7 @@ def kept_per_frame(per_frame: int, share: float) -> int:
 
 
 def pruned_geometry(geometry: Geometry, frames: int, share: float) -> Geometry:
-    """`frames` are the future ones. The present frame and the action rows are always kept."""
+    """Counts the tokens that pruning leaves of the future `frames`. The present frame and the actions are all kept."""
     counts = dict(geometry.tokens)
     per_frame = counts["video"] // (frames + 1)
     counts["video"] = per_frame + frames * kept_per_frame(per_frame, share)
@@ -62,7 +62,7 @@ class Selection:
 
     @staticmethod
     def after(attention: Tensor, video_velocity: Tensor, action_rows: int, share: float) -> "Selection":
-        """From the outputs of a request's first pass."""
+        """Selects from the outputs of a request's first pass."""
         positions, count = attention.shape[-1], len(video_velocity)
         index = torch.arange(count + action_rows, device=attention.device)
         future = choose_positions(attention, kept_per_frame(positions, share)) + index[positions:count:positions, None]
