@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from evenstep_client import AsyncPolicyClient, PolicyError
-from evenstep_client.protocol.messages import EEF_POS, EEF_QUAT, GRIPPER, IMAGE, JOINTS
+from evenstep_client.protocol.droid import EEF_POS, EEF_QUAT, GRIPPER, JOINTS
+from evenstep_client.protocol.messages import IMAGE
 from tests.support.server import Server, run_evenstep
 
 ON_TIME_SHARE = 0.95

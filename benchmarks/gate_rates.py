@@ -147,8 +147,7 @@ def _observations():
         Observation(
             prompt,
             random.integers(256, size=(64, 64, 3), dtype=np.uint8),
-            joint_position=random.uniform(-2, 2, (1, 7)),
-            gripper_position=random.uniform(0, 1, 1),
+            state={"joint_position": random.uniform(-2, 2, (1, 7)), "gripper_position": random.uniform(0, 1, (1, 1))},
         )
         for prompt in ("Pick up the red block.", "Push the bowl to the left, then close the lid.")
     ]

@@ -59,11 +59,13 @@ def requests(cache):
     import numpy as np
 
     from evenstep_policy.observation import Observation
+    from evenstep_policy.robots.built_in import DROID
 
     random = np.random.default_rng(0)
-    state = {"joint_position": np.zeros((1, 7)), "gripper_position": np.zeros(1)}
-    views = Observation("lift it", None, *random.integers(0, 256, (3, 360, 640, 3), np.uint8), **state)
-    tiled = Observation("lift it", random.integers(0, 256, (256, 512, 3), np.uint8), **state)
+    state = {"joint_position": np.zeros((1, 7)), "gripper_position": np.zeros((1, 1))}
+    images = zip(DROID.cameras.names, random.integers(0, 256, (3, 360, 640, 3), np.uint8), strict=True)
+    views = Observation("lift it", None, dict(images), state)
+    tiled = Observation("lift it", random.integers(0, 256, (256, 512, 3), np.uint8), state=state)
 
     def case(policy, observation, drawn_ahead):
         seeds = [int(random.integers(2**31))]

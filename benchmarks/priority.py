@@ -18,7 +18,8 @@ import numpy as np
 from PIL import Image
 
 from evenstep_client import PolicyClient, PolicyError
-from evenstep_client.protocol.messages import GRIPPER, IMAGE, JOINTS
+from evenstep_client.protocol.droid import GRIPPER, JOINTS
+from evenstep_client.protocol.messages import IMAGE
 from tests.support import sleeping
 from tests.support.server import Server
 

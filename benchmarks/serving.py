@@ -14,7 +14,8 @@ from websockets.asyncio.server import serve
 from websockets.sync.client import connect
 
 from evenstep_client import PolicyClient
-from evenstep_client.protocol.messages import GRIPPER, IMAGE, JOINTS
+from evenstep_client.protocol.droid import GRIPPER, JOINTS
+from evenstep_client.protocol.messages import IMAGE
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.protocol.proto import request_to_proto
 from evenstep_client.v1 import policy_pb2_grpc

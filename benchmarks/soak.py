@@ -28,7 +28,8 @@ from openpi_client import msgpack_numpy
 from PIL import Image
 
 from benchmarks.soak_neighbours import AUTHORIZATION, EXPECTED, SILENCE_SECONDS, TOKEN, channel_to, websocket_to
-from evenstep_client.protocol.messages import GRIPPER, IMAGE, JOINTS, MAX_BATCH_SIZE, Request
+from evenstep_client.protocol.droid import GRIPPER, JOINTS
+from evenstep_client.protocol.messages import IMAGE, MAX_BATCH_SIZE, Request
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.protocol.proto import reply_from_proto, request_to_proto
 from evenstep_client.v1 import policy_pb2 as pb
@@ -107,9 +108,10 @@ def message(index):
         return b"\xc1\xff\xff"
     if frontend_of(index) == "openpi":
         return msgpack_numpy.packb(observation(index) | changes)
-    fields = {JOINTS: "joint_position", IMAGE: "image", "prompt": "prompt"}
-    values = {fields[key]: value[None] if key == JOINTS else value for key, value in changes.items()}
-    request = Request(**vars(request_from_dict(observation(index))) | values)
+    request = request_from_dict(observation(index))
+    state = request.state | ({JOINTS: changes[JOINTS][None]} if JOINTS in changes else {})
+    values = {"prompt": changes.get("prompt", request.prompt), "image": changes.get(IMAGE, request.image)}
+    request = Request(**vars(request) | values | {"state": state})
     return request_to_proto(request).SerializeToString()
 
 
@@ -297,11 +299,11 @@ def references(folder):
 def check(outcome, folder):
     """Which weights the answer's fingerprint names, its error against them, and now and then against the others."""
     sent = observation(outcome.index)
-    state = {"joint_position": sent[JOINTS][None], "gripper_position": np.array([sent[GRIPPER]])}
+    state = {"joint_position": sent[JOINTS][None], "gripper_position": np.reshape(sent[GRIPPER], (1, 1))}
     result = {"weights": None, "after_swap": outcome.after_swap}
     for name, loaded in references(folder).items():
         if (is_named := loaded.fingerprint == outcome.fingerprint) or outcome.index % 100 == 0:
-            seen = Observation(sent["prompt"], sent[IMAGE], **state)
+            seen = Observation(sent["prompt"], sent[IMAGE], state=state)
             chunk = loaded.policy.infer(seen, sent["seed"], Sampling(outcome.num_steps))
             error = float(relative_error(outcome.actions, chunk.actions))
             result |= {"weights": name, "error": error} if is_named else {"other_error": error}

@@ -18,7 +18,11 @@ RUNS = ("torch:bf16", "torch:fp16", "torch:fp8", "onnxruntime:fp8")
 def observations(file_name: str, prompts: list[str], seed: int) -> list[Observation]:
     image, random = np.array(Image.open(DATA / "images" / file_name).convert("RGB")), np.random.default_rng(seed)
     return [
-        Observation(prompt, image, joint_position=random.uniform(-1, 1, (1, 7)), gripper_position=random.random(1))
+        Observation(
+            prompt,
+            image,
+            state={"joint_position": random.uniform(-1, 1, (1, 7)), "gripper_position": random.random((1, 1))},
+        )
         for prompt in prompts
     ]
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from evenstep_client._client import PolicyClient
 from evenstep_client._errors import PolicyError
+from evenstep_client.protocol.droid import row_layout
 
 _PASSING_CODES = (
     grpc.StatusCode.UNAVAILABLE,
@@ -123,7 +124,8 @@ def checked_chunk(reply: Mapping[str, Any], space: str) -> Any:
         raise ValueError(f"actions: got shape {chunk.shape}, need [rows, values]")
     if not np.isfinite(chunk).all():
         raise ValueError("actions: got NaN or infinity, need finite values")
-    if space == "midtrain" and (chunk.shape[1] != 8 or not np.linalg.norm(chunk[:, 3:7], axis=1).all()):
+    turn = row_layout(space).quaternion
+    if turn and (chunk.shape[1] != turn.stop + 1 or not np.linalg.norm(chunk[:, turn], axis=1).all()):
         raise ValueError("actions: need a position, a quaternion that is not zero, and the gripper in each row")
     return chunk
 

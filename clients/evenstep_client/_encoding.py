@@ -13,16 +13,15 @@ import grpc
 from PIL import Image
 
 from evenstep_client._errors import PolicyError
-from evenstep_client.protocol.messages import PINNED, ImageData, InputError, Request, read_pin
+from evenstep_client.protocol.messages import PINNED, ImageData, InputError, Request, name_of, read_pin
 from evenstep_client.protocol.openpi import read_option, read_options, real_number, request_from_dict
-from evenstep_client.protocol.proto import request_to_proto
+from evenstep_client.protocol.proto import request_to_proto, view_field
 from evenstep_client.v1 import policy_pb2 as pb
 
 Pieces = list[bytes | memoryview]  # a serialized message, once joined
 
 _MAX_TIMEOUT_S = 10**7
 _MAX_JPEG_SIDE = 65_500
-_VIEWS = {"wrist_image": "wrist", "exterior_image_1": "exterior_1", "exterior_image_2": "exterior_2"}
 
 
 class InferOptions(TypedDict, total=False):
@@ -95,17 +94,14 @@ class Encoder:
     def _cameras(self, request: Request) -> Pieces:
         if request.image is not None:
             return nest(pb.Observation, "composite_image", self._image(request.image))
-        if request.images:  # a dict that has these has no views
-            return [piece for name, image in request.images.items() for piece in self._named(name, image)]
-        views: Pieces = []
-        for attribute, field in _VIEWS.items():
-            if (image := getattr(request, attribute)) is not None:
-                views += nest(pb.CameraViews, field, self._image(image))
-        return nest(pb.Observation, "views", views) if views else []
-
-    def _named(self, name: str, image: ImageData) -> Pieces:
-        entry = [pb.NamedImage(name=name).SerializeToString(), *nest(pb.NamedImage, "image", self._image(image))]
-        return nest(pb.Observation, "images", entry)
+        pieces: Pieces = []
+        for key, image in request.images.items():
+            if field := view_field(key, request):
+                pieces += nest(pb.Observation, "views", nest(pb.CameraViews, field, self._image(image)))
+            else:
+                name = pb.NamedImage(name=name_of(key)).SerializeToString()
+                pieces += nest(pb.Observation, "images", [name, *nest(pb.NamedImage, "image", self._image(image))])
+        return pieces
 
     def _image(self, image: ImageData) -> Pieces:
         if isinstance(image, bytes):

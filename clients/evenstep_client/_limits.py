@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenstep_client.protocol.messages import EEF_POS, EEF_QUAT, JOINTS, STATE
+from evenstep_client.protocol.droid import RowLayout, row_layout
+from evenstep_client.protocol.messages import STATE
 
 Column = Mapping[str, Any]  # keyed by the field names of the message Column
 
 _LIMITS = ("lowest", "highest", "max_velocity", "max_jump")
 _NUMBERS = (*_LIMITS, "max_acceleration", "max_jerk")  # the last two are for the sampler
 _KEYS = ("name", "start", "width", "unit", *_NUMBERS)
-_DROID_POSES = {"joint_pos": [(JOINTS, 0, 7)], "midtrain": [(EEF_POS, 0, 3), (EEF_QUAT, 3, 4)]}  # key, start, width
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,8 @@ class Limits:
     step: NDArray[Any]  # from one row to the next
     jump: NDArray[Any]  # from the measured pose to a first row
     grips: NDArray[Any]  # bool: a gripper's value that no limit ties to its measured position
-    turns: NDArray[Any]  # bool: a part of a quaternion
+    turns: NDArray[Any]  # bool: a part of a quaternion whose order is unknown, and which is therefore never faded
+    layout: RowLayout
 
 
 def read_columns(limits: Mapping[str, Any] | None) -> list[Column]:
@@ -53,10 +54,10 @@ def is_gripper(column: Column) -> bool:
     return "gripper" in str(column.get("name")).lower() and column["width"] <= 2
 
 
-def row_limits(columns: Sequence[Column], width: int, rate_hz: float) -> Limits:
-    """Where columns overlap, the tighter limit holds."""
+def row_limits(columns: Sequence[Column], width: int, rate_hz: float, space: str = "absolute") -> Limits:
+    """Lays the columns' limits out as a row. Where columns overlap, the tighter limit holds."""
     rows, grips = {name: np.full(width, np.inf) for name in _LIMITS}, np.zeros(width, bool)
-    turns = np.zeros(width, bool)
+    turns, layout = np.zeros(width, bool), row_layout(space)
     for column in columns:
         part = slice(column["start"], column["start"] + column["width"])
         if part.stop > width:
@@ -69,7 +70,7 @@ def row_limits(columns: Sequence[Column], width: int, rate_hz: float) -> Limits:
     step, jump = rows["max_velocity"] / rate_hz, rows["max_jump"]
     jump = np.where(np.isinf(jump), step, jump)
     lowest, highest = -_rounded_down(rows["lowest"]), _rounded_down(rows["highest"])
-    return Limits(lowest, highest, step, jump, grips & np.isinf(jump), turns)
+    return Limits(lowest, highest, step, jump, grips & np.isinf(jump), turns & (layout.quaternion is None), layout)
 
 
 def _rounded_down(values: NDArray[Any]) -> NDArray[Any]:
@@ -78,14 +79,15 @@ def _rounded_down(values: NDArray[Any]) -> NDArray[Any]:
     return np.where(nearest > values, np.nextafter(nearest, np.float32(-np.inf)), nearest).astype(np.float64)
 
 
-def measured_pose(seen: Mapping[str, Any], space: str, columns: Sequence[Column], limits: Limits) -> NDArray[Any]:
+def measured_pose(seen: Mapping[str, Any], columns: Sequence[Column], limits: Limits) -> NDArray[Any]:
     """The present state as a row of targets, with NaN for what the observation `seen` does not say."""
     named, width = [each for each in columns if each.get("name")], len(limits.jump)
+    quaternion = limits.layout.quaternion
     places = [(f"observation/{each['name']}", each["start"], each["width"]) for each in named]
     places += [(f"{STATE}.{each['name']}", each["start"], each["width"]) for each in named]
-    places = [*places, (STATE, 0, width)] if space != "midtrain" else []
+    places = [] if quaternion else [*places, (STATE, 0, width)]  # beside a hand's pose, the state may be the joints
     pose = np.full(width, np.nan)
-    for key, start, count in places + _DROID_POSES.get(space, []):  # a later one wins
+    for key, start, count in (*places, *limits.layout.measured):  # a later one wins
         try:
             rows = np.atleast_1d(np.asarray(seen.get(key), np.float64))
         except (TypeError, ValueError):  # the server, which answered, did not need this key
@@ -94,8 +96,8 @@ def measured_pose(seen: Mapping[str, Any], space: str, columns: Sequence[Column]
             pose[start : start + count] = rows.reshape(-1, count)[-1]
     # Fingers that hold something are short of their target, and fading from there would loosen the grip.
     pose[limits.grips] = np.nan
-    if space == "midtrain" and not pose[3:7].any():  # no rotation at all, and it would make NaN of a fade
-        pose[3:7] = np.nan
+    if quaternion and not pose[quaternion].any():  # no rotation at all, and it would make NaN of a fade
+        pose[quaternion] = np.nan
     return pose
 
 

@@ -163,9 +163,8 @@ class ChunkRunner:
         self.replan()
         self._stopped, self._new_chunk = True, False
         if self._last is not None and self._moving and self._space in TARGET_SPACES:
-            self._plan = brake(self._last, self._plan, self._blend_ticks, self._space)
-            if self._space == "absolute":  # its quaternions are never faded
-                self._plan = np.where(self._limits.turns, self._last, self._plan) if len(self._plan) else _NO_PLAN
+            self._plan = brake(self._last, self._plan, self._blend_ticks, self._limits.layout)
+            self._plan = np.where(self._limits.turns, self._last, self._plan) if len(self._plan) else _NO_PLAN
         else:
             self._plan = _NO_PLAN
 
@@ -223,7 +222,7 @@ class ChunkRunner:
 
     def _pose(self, observation: _Observation) -> NDArray[Any]:
         seen = observation() if callable(observation) else observation
-        return measured_pose(seen, self._space, self._columns, self._limits)
+        return measured_pose(seen, self._columns, self._limits)
 
     def _notice_prompt(self, observation: _Observation) -> None:
         if callable(observation) or self._prompt is None or self._noticed_prompts >= _MAX_NOTICED_PROMPTS:
@@ -331,11 +330,11 @@ class ChunkRunner:
             self._drop_plan()
             raise
         columns = [*stated_columns(reply), *self._given_columns]
-        self._limits, self._columns = row_limits(columns, chunk.shape[1], rate_hz), columns
+        self._limits, self._columns = row_limits(columns, chunk.shape[1], rate_hz, space), columns
         # Ticks spent still skip nothing: a motion dropped for them would leave the robot short of where the rest begin.
         skip = self._executed - request.executed
         if skip < len(chunk) and space in TARGET_SPACES:
-            plan = self._join(Seam(chunk, skip, space, self._limits, self._blend_ticks), request, observation)
+            plan = self._join(Seam(chunk, skip, self._limits, self._blend_ticks), request, observation)
         else:
             plan = cut_motions(chunk[skip:], self._limits)
         check_range(plan, self._limits)

@@ -19,6 +19,7 @@ PLAIN_MARK = ", opset 20"  # ends the backend_version of an engine that is built
 @dataclass(frozen=True)
 class CalibrationSample(Observation):
     origin: str = ""  # its file, for error messages
+    openpi_names: tuple[str, ...] = ()  # of the cameras and columns that came under OpenPI's keys
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class PolicySettings:
     A family's are a frozen dataclass that derives from this, and each of its `setting` fields becomes a flag.
     """
 
-    robot: RobotSpec | None
+    robot: RobotSpec
     num_steps: int
     guidance: float = 1.0  # 1 is none
     action_chunk_size: int
@@ -40,13 +40,8 @@ class PolicySettings:
     def chunk_seconds(self) -> float:
         return self.action_chunk_size / self.conditioning_fps
 
-    @property
-    def spec(self) -> RobotSpec:
-        assert self.robot is not None
-        return self.robot
-
     def description(self, robot: RobotSpec) -> dict[str, Any]:
-        """Describes `robot`, which is `spec` with the limits in effect, as `--robot` reads it."""
+        """Describes `robot`, which is their own with the limits in effect, as `--robot` reads it."""
         return describe_robot(robot)
 
 

@@ -3,27 +3,27 @@
 import json
 import os
 import re
-from collections.abc import Collection
-from dataclasses import fields
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from evenstep_client.protocol import droid
 from evenstep_client.protocol.images import MAX_IMAGE_PIXELS, decode_image
 from evenstep_client.protocol.messages import (
-    IMAGE_KEYS,
+    IMAGE,
     IMAGES,
     MAX_BATCH_SIZE,
     MAX_MESSAGE_BYTES,
     InputError,
     Request,
-    image_key,
+    Violation,
+    name_of,
 )
 from evenstep_client.protocol.proto import ACTION_SPACES, ON_LIMIT, column_to_dict
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_policy.observation import Observation
-from evenstep_policy.robots.base import Array, Cameras, Column, RobotSpec
+from evenstep_policy.robots.base import Array, Cameras, Column, RobotSpec, column_parts
 from evenstep_policy.settings import MAX_PROMPT_BYTES, MAX_PROMPT_TOKENS, MAX_STEPS, PolicySettings
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 # A folder's own name, and the folders below it that trainers name alike in every run.
 _OWN_NAME = re.compile(r"[^/]+(/(checkpoints|(iter_)?\d+|pretrained_model(_ema)?|export|model))*$")
+_FRANKA_COLUMNS = [("joint_position", 7, "radian"), ("gripper_position", 1, "fraction")]
 _MAX_DECODED_PIXELS = 3 * MAX_IMAGE_PIXELS  # of one request's named images; a small file can hold a huge one
 
 
@@ -106,7 +107,7 @@ def robot_to_proto(spec: RobotSpec, settings: PolicySettings) -> pb.Robot:
         view_height_px=view_height,
         view_width_px=view_width,
         resize=spec.cameras.resize,
-        columns=[_column_to_proto(column, spec.slices[column.name].start) for column in spec.columns],
+        columns=[_column_to_proto(*each) for each in column_parts(spec.columns)],
         width=spec.width,
         # A history ends at the present state, even where the model is not shown that.
         state_rows=settings.history_length and settings.history_length + (not settings.use_state),
@@ -120,7 +121,7 @@ def robot_to_proto(spec: RobotSpec, settings: PolicySettings) -> pb.Robot:
 
 
 def reply_columns(spec: RobotSpec) -> tuple[dict[str, Any], ...]:
-    return tuple(column_to_dict(_column_to_proto(column, spec.slices[column.name].start)) for column in spec.columns)
+    return tuple(column_to_dict(_column_to_proto(*each)) for each in column_parts(spec.columns))
 
 
 def _cameras_to_proto(cameras: Cameras) -> list[pb.Camera]:
@@ -132,11 +133,11 @@ def _cameras_to_proto(cameras: Cameras) -> list[pb.Camera]:
     ]
 
 
-def _column_to_proto(column: Column, start: int) -> pb.Column:
+def _column_to_proto(column: Column, part: slice) -> pb.Column:
     lowest, highest = column.limits or (None, None)
     return pb.Column(
         name=column.name,
-        start=start,
+        start=part.start,
         width=column.width,
         unit=column.unit,
         lowest=lowest,
@@ -154,22 +155,50 @@ except PackageNotFoundError:  # run from a checkout that was never installed
     SERVER_VERSION = "unknown"
 
 
-def observation_of(request: Request, cameras: Collection[str] | None = None) -> Observation:
-    """With `cameras`, the files of other named images are not decoded: they keep their names and have no pixels."""
-    values = {part.name: getattr(request, part.name) for part in fields(Observation)}
-    for name, key in IMAGE_KEYS.items():
-        if isinstance(values[name], bytes):
-            values[name] = decode_image(key, values[name])
-    values["images"] = _named_pixels(request, cameras) if request.image is None else {}
-    return Observation(**values)
+def observation_of(request: Request, robot: RobotSpec | None = None) -> Observation:
+    """Decodes a request's images, and turns the client's keys into the names of `robot`'s cameras and columns.
 
-
-def _named_pixels(request: Request, cameras: Collection[str] | None) -> dict[str, Array]:
+    Images from other cameras keep their names and have no pixels. Without `robot`, each key gives its own name.
+    """
+    keys = robot.openpi_keys if robot else {}
+    tiled, sent = (None, request.all_images()) if IMAGE in keys else (request.image, dict(request.images))
+    if tiled is not None:
+        tiled, sent = _pixels(IMAGE, tiled), {}
+    if robot and all(key.startswith("observation/") for key in (*sent, *request.state)):
+        _refuse_foreign_state(request, robot)
     images, pixels = {}, 0
-    for name, image in request.images.items():
-        if cameras is not None and name not in cameras:
-            image = np.empty((0, 0, 3), np.uint8)
-        images[name] = decode_image(image_key(name), image) if isinstance(image, bytes) else image
+    for key, image in sent.items():
+        name = keys.get(usual := droid.usual_key(key, sent)) or name_of(usual)
+        is_used = robot is None or name in robot.cameras.names
+        images[name] = _pixels(key, image) if is_used else np.empty((0, 0, 3), np.uint8)
         if (pixels := pixels + images[name].size // 3) > _MAX_DECODED_PIXELS:
             raise InputError(IMAGES, f"got more than {_MAX_DECODED_PIXELS // 10**6} megapixels in all, need fewer")
-    return images
+    committed = request.committed_actions, request.committed_action_space
+    return Observation(request.prompt, tiled, images, state_of(request, robot), *committed)
+
+
+def state_of(request: Request, robot: RobotSpec | None) -> dict[str, Array]:
+    """Gives a request's state by the names of `robot`'s columns."""
+    keys = robot.openpi_keys if robot else {}
+    return {keys.get(key) or name_of(key): rows for key, rows in request.state.items()}
+
+
+def violation_of(robot: RobotSpec, kind: str, action: int, index: int, excess: float) -> Violation:
+    """Words a breach by value `index` of a row as the robot's clients know that value."""
+    if droid.is_joint(robot.action_space, index):
+        return Violation(kind, action, index, excess)
+    column = next(column for column, part in column_parts(robot.columns) if index < part.stop)
+    return Violation(kind, action, index, excess, column.name, column.unit)
+
+
+def _pixels(key: str, image: Array | bytes) -> Array:
+    return decode_image(key, image) if isinstance(image, bytes) else image
+
+
+def _refuse_foreign_state(request: Request, robot: RobotSpec) -> None:
+    """A client that knows only DROID's keys would run whatever rows it gets as a Franka's joints."""
+    is_franka = robot.absolute and [(each.name, each.width, each.unit) for each in robot.columns] == _FRANKA_COLUMNS
+    if request.state and not is_franka and not request.state.keys() & robot.openpi_keys.keys():
+        problem = f"got DROID's state, but this policy drives {robot.name}, with {robot.layout}"
+        need = "observation.state instead" if robot.state_rows else "no state"
+        raise InputError(next(iter(request.state)), f"{problem}; need {need}")

@@ -12,7 +12,8 @@ from grpc_health.v1 import health_pb2
 from PIL import Image
 
 from evenstep_client import PolicyClient, PolicyError
-from evenstep_client.protocol.messages import EXTERIOR_1, EXTERIOR_2, IMAGE, JOINTS, WRIST
+from evenstep_client.protocol.droid import EXTERIOR_1, EXTERIOR_2, JOINTS, WRIST
+from evenstep_client.protocol.messages import IMAGE
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.protocol.proto import request_to_proto
 from evenstep_client.v1 import policy_pb2 as pb

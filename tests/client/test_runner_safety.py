@@ -10,7 +10,8 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from evenstep_client import ChunkRunner, PolicyClient
-from evenstep_client.protocol.messages import EEF_POS, EEF_QUAT, JOINTS, STATE
+from evenstep_client.protocol.droid import EEF_POS, EEF_QUAT, JOINTS
+from evenstep_client.protocol.messages import STATE
 from tests.support.openpi_runner import openpi_server, step_until
 from tests.support.recorder import ACTIONS, OBSERVATION, recording
 

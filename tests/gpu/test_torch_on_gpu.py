@@ -27,7 +27,9 @@ SMALL = {"resolution": "128x96", "image_height": 96, "image_width": 128}
 
 def observe(words):
     image = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
-    return Observation("go " * words, image, joint_position=np.zeros((1, 7)), gripper_position=np.zeros(1))
+    return Observation(
+        "go " * words, image, state={"joint_position": np.zeros((1, 7)), "gripper_position": np.zeros((1, 1))}
+    )
 
 
 def load(folder, seed=0):

@@ -140,11 +140,11 @@ def serve_largest_calls(policy, longest):
     plan, shapes = policy.graphs.plan, set()
     image, state = (
         np.zeros((540, 640, 3), np.uint8),
-        {"joint_position": np.zeros((1, 7)), "gripper_position": np.zeros(1)},
+        {"joint_position": np.zeros((1, 7)), "gripper_position": np.zeros((1, 1))},
     )
 
     def start(words):
-        return policy.prepare(Observation("go " * words, image, **state), seed=0)
+        return policy.prepare(Observation("go " * words, image, state=state), seed=0)
 
     caption = start(1).prompt_tokens - 1
     for lengths in ([plan.batched_up_to, plan.batched_up_to - 1], [longest]):

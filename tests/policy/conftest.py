@@ -37,7 +37,9 @@ def observe():
         random = np.random.default_rng(scene)
         image = random.integers(0, 256, (96, 128, 3), np.uint8)
         return Observation(
-            prompt, image, joint_position=random.uniform(-1, 1, (1, 7)), gripper_position=random.random(1)
+            prompt,
+            image,
+            state={"joint_position": random.uniform(-1, 1, (1, 7)), "gripper_position": random.random((1, 1))},
         )
 
     return make

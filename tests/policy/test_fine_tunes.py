@@ -273,7 +273,7 @@ def test_a_recipe_and_its_overrides_settle_an_export(export):
         return open_checkpoint(export, base=TINY_NANO).resolve_settings({})
 
     edit(export / "checkpoint.json", {"experiment": "action_policy_droid_nano"})
-    assert (settings().robot, settings().prompt_format) == (None, "json")
+    assert (settings().robot.name, settings().prompt_format) == ("droid", "json")
     overrides = [f"{DATA_SET}.format_prompt_as_json=False", f"+{DATA_SET}.chunk_length=16"]
     edit(export / "checkpoint.json", {"experiment_overrides": overrides})
     assert (settings().prompt_format, settings().action_chunk_size) == ("plain", 16)

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from evenstep_client.protocol.messages import ALL_BLANK, EXTERIOR_1, EXTERIOR_2, GRIPPER, IMAGE, JOINTS, WRIST
+from evenstep_client.protocol.droid import EXTERIOR_1, EXTERIOR_2, GRIPPER, JOINTS, WRIST
+from evenstep_client.protocol.messages import ALL_BLANK, IMAGE
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.protocol.proto import request_from_proto, request_to_proto
 from evenstep_engines.options import EngineOptions

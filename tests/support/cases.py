@@ -1,7 +1,7 @@
 """The conformance cases: observations with the answers of NVIDIA's own policy server."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -36,11 +36,14 @@ class Case:
     @property
     def typed_observation(self):
         """The same for `Policy`, without the client's input layer."""
-        values = {key.removeprefix("observation/").removesuffix("_left"): v for key, v in self.observation.items()}
-        values |= {
+        values = {key.removeprefix("observation/"): value for key, value in self.observation.items()}
+        images = {name: value for name, value in values.items() if "image_" in name}
+        state = {
             name: np.atleast_2d(values[name]) for name in ("joint_position", "eef_pos", "eef_quat") if name in values
         }
-        return Observation(**{field.name: values[field.name] for field in fields(Observation) if field.name in values})
+        if "gripper_position" in values:
+            state["gripper_position"] = values["gripper_position"].reshape(-1, 1)
+        return Observation(values["prompt"], values.get("image"), images, state)
 
     @property
     def flags(self):

@@ -9,6 +9,7 @@ from functools import wraps
 import grpc
 import numpy as np
 
+from evenstep_client.protocol.droid import JOINTS
 from evenstep_client.protocol.messages import Request
 from evenstep_client.protocol.proto import request_to_proto
 from evenstep_client.v1 import policy_pb2 as pb
@@ -28,7 +29,7 @@ def in_loop(test):
 
 def plain(name, budget=None, side=8, **fields):
     image = np.zeros((side, side, 3), np.uint8)
-    return replace(Request(name, image, joint_position=np.array([POSE]), time_budget_s=budget), **fields)
+    return replace(Request(name, image, state={JOINTS: np.array([POSE])}, time_budget_s=budget), **fields)
 
 
 def request(*arguments, **options):

@@ -8,7 +8,8 @@ import grpc
 import numpy as np
 from grpc_health.v1 import health, health_pb2_grpc
 
-from evenstep_client.protocol.messages import GRIPPER, IMAGE, JOINTS, MAX_MESSAGE_BYTES, Reply
+from evenstep_client.protocol.droid import GRIPPER, JOINTS
+from evenstep_client.protocol.messages import IMAGE, MAX_MESSAGE_BYTES, Reply
 from evenstep_client.protocol.proto import reply_to_proto
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_client.v1 import policy_pb2_grpc

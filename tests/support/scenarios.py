@@ -10,7 +10,8 @@ import grpc
 import numpy as np
 
 from evenstep_client import ChunkRunner, PolicyError
-from evenstep_client.protocol.messages import ALL_BLANK, COMMITTED, EEF_POS, EEF_QUAT, JOINTS, STATE
+from evenstep_client.protocol.droid import EEF_POS, EEF_QUAT, JOINTS
+from evenstep_client.protocol.messages import ALL_BLANK, COMMITTED, STATE
 
 FILE = Path(__file__).parents[1] / "data/runner/scenarios.toml"
 LIMITS = ("lowest", "highest", "max_velocity", "max_jump")

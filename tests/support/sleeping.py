@@ -4,7 +4,6 @@ import asyncio
 import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +12,6 @@ from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.graphs import Shape
 from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.built_in import DROID
-from evenstep_policy.robots.description import parse_robot
 
 POSE = [0.0, -0.5, 0.0, -2.2, 0.0, 1.8, 0.0]
 
@@ -36,7 +34,7 @@ class SleepingPolicy:
 
     settings, job_bytes, cached_bytes = Cosmos3Settings(), 1000, 0
     batched, modes, max_prompt_tokens = ("denoise",), ("policy", "rollout"), 4098
-    robot = SimpleNamespace(spec=parse_robot(DROID, Path(), "droid"), warnings=())  # the real adapter imports torch
+    robot = SimpleNamespace(spec=DROID, warnings=())  # the real adapter imports torch
 
     def __init__(self, steps, step_seconds, max_rows=1, sleep=time.sleep):
         self._steps, self._step_seconds, self._max_rows, self._sleep = steps, step_seconds, max_rows, sleep

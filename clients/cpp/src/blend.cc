@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "droid.h"
 #include "quaternion.h"
 
 namespace evenstep::internal {
@@ -14,14 +15,14 @@ constexpr double kStallSlack = 1.5;       // of how far a value was short of its
 
 double Clip(double value, double lowest, double highest) { return std::min(std::max(value, lowest), highest); }
 
-void Put(const Quaternion& turn, double* row) { std::copy(turn.begin(), turn.end(), row + kQuaternion); }
+void Put(const Quaternion& turn, double* place) { std::copy(turn.begin(), turn.end(), place); }
 
-// All of a row but DROID's gripper: half closed is what neither plan wanted. `out` may be `to`.
+// The part of a row that is faded. `out` may be `to`.
 void Between(const double* from, const double* to, double weight, std::size_t width, ActionSpace space, double* out) {
-  const bool turns = space == ActionSpace::kEndEffectorPose;
-  const Quaternion turn = turns ? Slerp(from + kQuaternion, to + kQuaternion, weight) : Quaternion{};
-  for (std::size_t at = 0; at < width - IsDroid(space); ++at) out[at] = from[at] + weight * (to[at] - from[at]);
-  if (turns) Put(turn, out);
+  const auto [start, unfaded] = RowLayoutOf(space);
+  const Quaternion turn = start ? Slerp(from + *start, to + *start, weight) : Quaternion{};
+  for (std::size_t at = 0; at < width - unfaded; ++at) out[at] = from[at] + weight * (to[at] - from[at]);
+  if (start) Put(turn, out + *start);
 }
 
 // Rows to follow `last` that move as `rows` do from `first`, which is for the same tick as `last`.
@@ -37,11 +38,11 @@ Rows CarryOn(const double* last, const double* first, Rows rows, ActionSpace spa
       out[index * rows.width + at] = Clip(rows[index][at] + (last[at] - first[at]), lowest, highest);
     }
   }
-  if (space == ActionSpace::kEndEffectorPose) {
-    const Quaternion back = Inverse(Unit(first + kQuaternion));
+  if (const auto start = RowLayoutOf(space).quaternion) {
+    const Quaternion back = Inverse(Unit(first + *start));
     for (std::size_t index = 0; index < rows.count; ++index) {
-      const Quaternion turn = Product(Unit(rows[index] + kQuaternion).data(), back.data());
-      Put(Product(turn.data(), last + kQuaternion), out + index * rows.width);
+      const Quaternion turn = Product(Unit(rows[index] + *start).data(), back.data());
+      Put(Product(turn.data(), last + *start), out + index * rows.width + *start);
     }
   }
   return {out, rows.count, rows.width};
@@ -86,7 +87,7 @@ void Rejoin(const Seam& seam, const double* start, const double* expected) {
 void Bound(const Seam& seam, std::size_t at, double previous, double reach) {
   const Rows sent = Sent(seam);
   const Limit& limit = seam.limits[at];
-  const bool turns = limit.turns && seam.space == ActionSpace::kAbsolute;  // q would fade to -q through zero
+  const bool turns = limit.turns && !RowLayoutOf(seam.space).quaternion;  // q would fade to -q through zero
   for (std::size_t index = 0; index < sent.count; ++index, reach = limit.step) {
     double& value = seam.out[index * sent.width + at];
     value = Clip(turns ? sent[index][at] : value, limit.lowest, limit.highest);
@@ -128,7 +129,7 @@ void Seam::FromRest(const double* last, double* pose, const double* held) const 
   }
   double* start = SpareRow(*this);
   for (std::size_t at = 0; at < chunk.width; ++at) {
-    if (held && space != ActionSpace::kEndEffectorPose) {  // a part of a quaternion says nothing
+    if (held && !RowLayoutOf(space).quaternion) {  // a part of a quaternion says nothing
       // What was short of its target all along, as fingers on an object are, was not moved there.
       const double gap = pose[at] - last[at], first_gap = held[at] - last[at];
       if (gap * first_gap > 0 && std::abs(gap) <= kStallSlack * std::abs(first_gap)) pose[at] = last[at];

@@ -30,7 +30,7 @@ struct Seam {
   void FromRest(const double* last, double* pose, const double* held) const noexcept;
 };
 
-// Writes `ticks` rows to follow `last` along `plan`, each a smaller part of a step. DROID's gripper stays as it is.
+// Writes `ticks` rows to follow `last` along `plan`, each a smaller part of a step. What is not faded stays.
 void Brake(const double* last, Rows plan, std::size_t ticks, ActionSpace space, double* out) noexcept;
 
 // Shortens motions to their range, unless that is without 0: clipping would then invent a motion.

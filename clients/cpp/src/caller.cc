@@ -5,6 +5,7 @@
 #include <iostream>
 
 #include "failure.h"
+#include "droid.h"
 #include "text.h"
 
 namespace evenstep::internal {
@@ -27,9 +28,10 @@ void CheckChunk(const Chunk& chunk, const RunnerOptions& options) {
           " values, but max_rows is ", options.max_rows, " and max_width is ", options.max_width);
   Require(std::all_of(actions.values.begin(), actions.values.end(), [](double each) { return std::isfinite(each); }),
           "actions: got NaN or infinity, need finite values");
-  for (std::size_t index = 0; actions.space == ActionSpace::kEndEffectorPose && index < rows; ++index) {
-    const double* turn = actions[index] + kQuaternion;
-    Require(width == kDroidWidth && (turn[0] || turn[1] || turn[2] || turn[3]),
+  const auto [start, unfaded] = RowLayoutOf(actions.space);
+  for (std::size_t index = 0; start && index < rows; ++index) {
+    const double* turn = actions[index] + *start;
+    Require(width == *start + 4 + unfaded && (turn[0] || turn[1] || turn[2] || turn[3]),
             "actions: need a position, a quaternion that is not zero, and the gripper in each row");
   }
   const ActionSpace space = options.action_space.value_or(actions.space);

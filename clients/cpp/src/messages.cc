@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "droid.h"
 #include "evenstep/v1/policy.pb.h"
-#include "rows.h"
 #include "text.h"
 
 namespace evenstep::internal {

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "rows.h"
+#include "droid.h"
 #include "text.h"
 
 namespace evenstep::internal {
@@ -89,18 +89,18 @@ std::string LayoutOf(const std::vector<Column>& columns) {
 }
 
 bool PoseFits(std::size_t size, ActionSpace space, std::size_t width) noexcept {
-  return size == 0 || size == width || (IsDroid(space) && size == width - 1);
+  return size == 0 || size == width || size == width - RowLayoutOf(space).unfaded;
 }
 
 void MeasuredPose(const double* pose, std::size_t size, ActionSpace space, const std::vector<Limit>& limits,
                   double* row) noexcept {
   // Fingers that hold something are short of their target, and fading from there would loosen the grip.
-  const std::size_t width = limits.size(), measured = std::min(size, width - IsDroid(space));
+  const std::size_t width = limits.size(), measured = std::min(size, width - RowLayoutOf(space).unfaded);
   for (std::size_t at = 0; at < width; ++at) {
     row[at] = at < measured && !limits[at].grips && std::isfinite(pose[at]) ? pose[at] : kNotMeasured;
   }
-  if (space == ActionSpace::kEndEffectorPose) {
-    double* turn = row + kQuaternion;
+  if (const auto start = RowLayoutOf(space).quaternion) {
+    double* turn = row + *start;
     const double length = std::hypot(std::hypot(turn[0], turn[1]), std::hypot(turn[2], turn[3]));
     if (!(length > 0)) std::fill_n(turn, 4, kNotMeasured);  // a part of a quaternion says nothing
   }

@@ -3,8 +3,6 @@
 
 #include <cstddef>
 
-#include "evenstep/policy.h"
-
 namespace evenstep::internal {
 
 struct Rows {
@@ -15,10 +13,5 @@ struct Rows {
   const double* operator[](std::size_t index) const noexcept { return data + index * stride; }
   Rows From(std::size_t first) const noexcept { return {(*this)[first], count - first, width, stride}; }
 };
-
-constexpr std::size_t kDroidWidth = 8;  // the gripper is last
-constexpr std::size_t kQuaternion = 3;  // where it starts in a row of ActionSpace::kEndEffectorPose
-
-constexpr bool IsDroid(ActionSpace space) noexcept { return space <= ActionSpace::kEndEffectorPose; }
 
 }  // namespace evenstep::internal

@@ -13,6 +13,7 @@
 
 #include "blend.h"
 #include "caller.h"
+#include "droid.h"
 #include "failure.h"
 #include "text.h"
 
@@ -150,7 +151,8 @@ class ChunkRunner::State : Episode {
     new_chunk = false;
     if (moving && plan.count && AreTargets(space_)) {
       internal::Brake(last_.data(), plan, options_.blend_ticks, space_, next_plan_.data());
-      for (std::size_t at = 0; space_ == ActionSpace::kAbsolute && at < options_.blend_ticks * width; ++at) {
+      const bool knows_turns = internal::RowLayoutOf(space_).quaternion.has_value();
+      for (std::size_t at = 0; !knows_turns && at < options_.blend_ticks * width; ++at) {
         if (limits_[at % width].turns) next_plan_[at] = last_[at % width];  // its quaternions are never faded
       }
       TakeNextPlan(options_.blend_ticks, width);

@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from evenstep_client.protocol import droid
 from evenstep_client.protocol.labels import Labels
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
@@ -18,29 +19,16 @@ MAX_NAME_LENGTH = 64
 
 
 IMAGE = "observation/image"
-WRIST = "observation/wrist_image_left"
-EXTERIOR_1 = "observation/exterior_image_1_left"
-EXTERIOR_2 = "observation/exterior_image_2_left"
-JOINTS = "observation/joint_position"
-GRIPPER = "observation/gripper_position"
-EEF_POS = "observation/eef_pos"
-EEF_QUAT = "observation/eef_quat"
 COMMITTED = "committed_actions"
 PINNED = "pinned_policy_id"
 # LeRobot's keys. A camera's or a column's name follows after a dot.
 IMAGES = "observation.images"
 STATE = "observation.state"
-WHOLE_STATE = "state"  # the name in `Request.state` of all columns side by side
+WHOLE_STATE = "state"  # the name of all columns side by side
 
 ALL_BLANK = "every camera is blank"  # how a warning begins on which runners hold
 
-DROID_SPACES = ("joint_pos", "midtrain")  # rows of 8, with the gripper last
-TARGET_SPACES = (*DROID_SPACES, "absolute")  # only these rows may be held, blended or clamped
-
-
-# Request attribute: OpenPI key
-IMAGE_KEYS = {"image": IMAGE, "wrist_image": WRIST, "exterior_image_1": EXTERIOR_1, "exterior_image_2": EXTERIOR_2}
-
+TARGET_SPACES = (*droid.SPACES, "absolute")  # only these rows may be held, blended or clamped
 
 ImageData = NDArray[Any] | bytes  # uint8 RGB [H, W, 3], possibly read-only; or a JPEG, PNG, WebP or BMP file
 REASON_METADATA_KEY = "evenstep-reason"
@@ -48,34 +36,34 @@ REASON_METADATA_KEY = "evenstep-reason"
 
 @dataclass(frozen=True)
 class Request:
-    """State arrays have time on axis 0, oldest first. Their lengths may differ: all end at the present."""
+    """What a client sent. `images` and `state` are by its keys: only the served robot can say what those mean.
+
+    State arrays have time on axis 0, oldest first. Their lengths may differ: all end at the present.
+    """
 
     prompt: str
-    image: ImageData | None = None  # already tiled; if set, the three views and `images` are ignored
-    wrist_image: ImageData | None = None
-    exterior_image_1: ImageData | None = None
-    exterior_image_2: ImageData | None = None
-    joint_position: NDArray[Any] | None = None  # [T, 7], radians
-    gripper_position: NDArray[Any] | None = None  # [T], 0 open to 1 closed
-    eef_pos: NDArray[Any] | None = None  # [T, 3], metres
-    eef_quat: NDArray[Any] | None = None  # [T, 4], x y z w
+    image: ImageData | None = None  # under the key observation/image
+    images: Mapping[str, ImageData] = field(default_factory=dict)
+    state: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # [T, width]
     seed: int | None = None
     time_budget_s: float | None = None
     num_steps: int | None = None
     guidance: float | None = None
     shift: float | None = None
     committed_actions: NDArray[Any] | None = None  # [rows, width], as in `Reply.actions`
-    committed_action_space: str = "joint_pos"
+    committed_action_space: str | None = None
     on_limit: str | None = None  # a key of ON_LIMIT
     return_video: bool = False
-    images: Mapping[str, ImageData] = field(default_factory=dict)  # by camera
-    state: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # [T, width] by column, or all of them as "state"
     pinned_policy_id: str | None = None
     stacked_frames: int = 0  # if images and states came in stacks of one length; only the last images are here
     labels: Labels = Labels()
 
+    def all_images(self) -> dict[str, ImageData]:
+        """Gives `image` and `images` together, by key."""
+        return dict(self.images) if self.image is None else {IMAGE: self.image, **self.images}
+
     def without_images(self) -> "Request":
-        return replace(self, image=None, wrist_image=None, exterior_image_1=None, exterior_image_2=None, images={})
+        return replace(self, image=None, images={})
 
 
 @dataclass(frozen=True)
@@ -87,13 +75,15 @@ class Violation:
     column: str = ""  # empty for DROID's joints
     unit: str = ""
 
+    @property
+    def place(self) -> str:
+        return f"value {self.joint_index + 1} ({self.column})" if self.column else f"joint {self.joint_index + 1}"
+
+    def amount(self, digits: int = 3) -> str:
+        return f"{self.excess_rad:.{digits}g} {self.unit if self.column else 'rad'}".rstrip()
+
     def __str__(self) -> str:
-        if self.column:
-            excess = f"{self.excess_rad:.3g} {self.unit}".rstrip()
-            where = f"action {self.action_index}, value {self.joint_index + 1} ({self.column})"
-            return f"{self.kind} limit exceeded by {excess} at {where}"
-        where = f"action {self.action_index}, joint {self.joint_index + 1}"
-        return f"{self.kind} limit exceeded by {self.excess_rad:.3g} rad at {where}"
+        return f"{self.kind} limit exceeded by {self.amount()} at action {self.action_index}, {self.place}"
 
 
 @dataclass(frozen=True)
@@ -135,8 +125,15 @@ def state_key(column: str) -> str:
     return STATE if column == WHOLE_STATE else f"{STATE}.{column}"
 
 
+def name_of(key: str) -> str:
+    """Gives the camera's or the column's name that a key spells, as OpenPI or LeRobot writes it."""
+    if key.startswith("observation/"):
+        return key.partition("/")[2]
+    return WHOLE_STATE if key == STATE else key.split(".", 2)[2]
+
+
 def check_names(key: str, names: Sequence[str], most: int) -> None:
-    """Of cameras or columns. They go into messages and logs, so this comes before any other check."""
+    """Checks cameras' or columns' names. They go into messages and logs, so this comes before any other check."""
     if len(names) > most:
         raise InputError(key, f"got {len(names)} names, need at most {most}")
     seen = set()
@@ -149,7 +146,7 @@ def check_names(key: str, names: Sequence[str], most: int) -> None:
 
 
 def read_pin(value: Any) -> str | None:
-    """An empty one is refused: it is what an older server gives for `policy_id`, and would pin nothing."""
+    """Checks a pinned policy id. An empty one would pin nothing, so it is refused."""
     if value is None or (isinstance(value, str) and 0 < len(value) <= MAX_NAME_LENGTH and value.isprintable()):
         return value
     got = repr(value[:40]) if isinstance(value, str) else type(value).__name__

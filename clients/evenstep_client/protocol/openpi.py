@@ -6,25 +6,20 @@ Ordinary variations give the same request as a clean one; ambiguous ones are ref
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from evenstep_client.protocol import droid
+from evenstep_client.protocol.droid import EEF_POS, EEF_QUAT, EXTERIOR_0, EXTERIOR_2, GRIPPER, JOINTS, WRIST
 from evenstep_client.protocol.images import numeric_array, read_image, stacked_frames
 from evenstep_client.protocol.labels import Labels
 from evenstep_client.protocol.messages import (
     COMMITTED,
-    DROID_SPACES,
-    EEF_POS,
-    EEF_QUAT,
-    EXTERIOR_1,
-    EXTERIOR_2,
-    GRIPPER,
     IMAGE,
     IMAGES,
-    JOINTS,
     MAX_NAMED_IMAGES,
     MAX_NAMED_VALUES,
     MAX_STATE_ROWS,
@@ -32,31 +27,26 @@ from evenstep_client.protocol.messages import (
     PINNED,
     STATE,
     WHOLE_STATE,
-    WRIST,
     ImageData,
     InputError,
     Reply,
     Request,
     check_names,
     check_state_width,
+    image_key,
     read_pin,
+    state_key,
 )
 from evenstep_client.protocol.options import stated_options
 from evenstep_client.protocol.proto import ACTION_SPACES, ON_LIMIT
 
-EXTERIOR_0 = "observation/exterior_image_0_left"
 _LONE_IMAGE = "observation.image"  # LeRobot's key for a robot's only camera, which we name "image"
 _MAX_UINT32 = 2**32 - 1
 PROTO_FIELDS = {
     "prompt": "observation.prompt",
     IMAGE: "observation.composite_image",
-    WRIST: "observation.views.wrist",
-    EXTERIOR_1: "observation.views.exterior_1",
-    EXTERIOR_2: "observation.views.exterior_2",
-    JOINTS: "observation.state.joint_positions_rad",
-    GRIPPER: "observation.state.gripper_closed_fraction",
-    EEF_POS: "observation.state.end_effector_pose.position",
-    EEF_QUAT: "observation.state.end_effector_pose.orientation",
+    **{key: f"observation.views.{field}" for key, field in droid.VIEW_FIELDS.items()},
+    **{key: f"observation.state.{field}" for key, field in droid.STATE_FIELDS.items()},
     STATE: "observation.state.values",
     "history": "observation.history",
     "num_steps": "sampling.num_steps",
@@ -66,33 +56,27 @@ PROTO_FIELDS = {
 
 
 def request_from_dict(observation: Mapping[str, Any]) -> Request:
-    """Unknown keys are ignored, and a value of None counts as absent.
+    """Reads an observation and its options. Unknown keys are ignored, and a value of None counts as absent.
 
     Where OpenPI's keys say enough, LeRobot's are not read: a DROID client may keep anything under them.
     """
     if not isinstance(observation, Mapping):
         raise InputError("observation", f"got {type(observation).__name__}, need a dict with keys such as {IMAGE!r}")
-    joints = _rows(JOINTS, observation.get(JOINTS))
-    positions, orientations = _pose(observation, has_joints=joints is not None)
-    time_steps = {len(rows) for rows in (joints, positions) if rows is not None}
-    prompt, images = _prompt(observation), _images(observation)
-    droid_state = any(observation.get(key) is not None for key in (JOINTS, GRIPPER, EEF_POS, EEF_QUAT))
-    request = Request(
+    own_state, prompt, views = _droid_state(observation), _prompt(observation), _views(observation)
+    images = views or _named_images(observation)
+    state = own_state if views and own_state else own_state | _named_state(observation)
+    frames = stacked_frames(observation.get(IMAGE if IMAGE in views else WRIST))
+    is_alike = frames > 1 and any(len(rows) == frames for key, rows in state.items() if key not in (GRIPPER, EEF_QUAT))
+    return Request(
         prompt=prompt,
-        images={} if images else _named_images(observation),
-        state={} if images and droid_state else _named_state(observation),
-        joint_position=joints,
-        gripper_position=_gripper(observation.get(GRIPPER), time_steps),
-        eef_pos=positions,
-        eef_quat=orientations,
+        image=images.pop(IMAGE, None),
+        images=images,
+        state=state,
+        stacked_frames=frames if is_alike else 0,
         labels=Labels.from_dict(observation),
         **read_options(observation),
-        **_committed(observation, droid_state),
-        **images,
+        **_committed(observation, bool(own_state)),
     )
-    frames = stacked_frames(observation.get(IMAGE if "image" in images else WRIST))
-    is_alike = frames > 1 and frames in (*time_steps, *map(len, request.state.values()))
-    return replace(request, stacked_frames=frames) if is_alike else request
 
 
 def read_options(observation: Mapping[str, Any]) -> dict[str, Any]:
@@ -150,10 +134,10 @@ def _choice(key: str, value: Any, choices: Mapping[str, Any]) -> str | None:
 def _committed(observation: Mapping[str, Any], droid_state: bool) -> dict[str, Any]:
     value = observation.get(COMMITTED)
     space = _choice("committed_action_space", observation.get("committed_action_space"), ACTION_SPACES)
-    rows = None
-    if value is not None and numeric_array(COMMITTED, value, "numbers shaped [rows, width]").size:
-        rows = _rows(COMMITTED, value, width=8 if space in DROID_SPACES or (droid_state and not space) else None)
-    unstated = "joint_pos" if rows is None or rows.shape[1] == 8 else "unknown"
+    if value is None or not numeric_array(COMMITTED, value, "numbers shaped [rows, width]").size:
+        return {"committed_action_space": space}
+    rows = _rows(COMMITTED, value, droid.WIDTH if space in droid.SPACES or (droid_state and not space) else None)
+    unstated = "joint_pos" if rows.shape[1] == droid.WIDTH else "unknown"
     return {"committed_actions": rows, "committed_action_space": space or unstated}
 
 
@@ -177,16 +161,12 @@ def _prompt(observation: Mapping[str, Any]) -> str:
         raise InputError(key, f"got text that is not valid Unicode ({error.args[-1]}), need UTF-8") from None
 
 
-def _images(observation: Mapping[str, Any]) -> dict[str, Any]:
-    present = {key for key in (IMAGE, WRIST, EXTERIOR_0, EXTERIOR_1, EXTERIOR_2) if observation.get(key) is not None}
-    if IMAGE in present:
-        keys = {"image": IMAGE}
-    elif {EXTERIOR_0, EXTERIOR_2} <= present:
+def _views(observation: Mapping[str, Any]) -> dict[str, ImageData]:
+    """The images under OpenPI's keys. Beside observation/image, the others are not read."""
+    keys = [key for key in (IMAGE, EXTERIOR_0, *droid.VIEW_FIELDS) if observation.get(key) is not None]
+    if IMAGE not in keys and EXTERIOR_0 in keys and EXTERIOR_2 in keys:
         raise InputError(EXTERIOR_0, f"got it and {EXTERIOR_2}, need two exterior views, numbered 1 and 2 or 0 and 1")
-    else:
-        first, second = (EXTERIOR_0, EXTERIOR_1) if EXTERIOR_0 in present else (EXTERIOR_1, EXTERIOR_2)
-        keys = {"wrist_image": WRIST, "exterior_image_1": first, "exterior_image_2": second}
-    return {name: read_image(key, observation[key]) for name, key in keys.items() if key in present}
+    return {key: read_image(key, observation[key]) for key in ([IMAGE] if IMAGE in keys else keys)}
 
 
 def _named_images(observation: Mapping[str, Any]) -> dict[str, ImageData]:
@@ -198,7 +178,7 @@ def _named_images(observation: Mapping[str, Any]) -> dict[str, ImageData]:
         try:
             if len(shape) == 4 and shape[0] > 1:  # to LeRobot a batch, of which only the last would be answered
                 raise InputError(key, f"got shape {tuple(shape)}, need one image or a batch of one")
-            images[name] = read_image(key, observation[key])
+            images[image_key(name)] = read_image(key, observation[key])
         except InputError as error:
             # Only the server knows the policy's cameras, and it names any that is missing.
             if not is_depth(key) and sum(size != 1 for size in shape) != 2:  # 2 is a single channel
@@ -221,25 +201,23 @@ def _named_state(observation: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
                 raise
             left_out.append(error)  # as with cameras
             continue
-        if rows is not None:
-            state[name], width = rows, width + rows.shape[1]
-            check_state_width(width)
+        state[state_key(name)], width = rows, width + rows.shape[1]
+        check_state_width(width)
     if left_out and not state:
         raise left_out[0]
     return state
 
 
-def _pose(observation: Mapping[str, Any], has_joints: bool) -> tuple[NDArray[Any] | None, NDArray[Any] | None]:
+def _droid_state(observation: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
     """Beside joints, a pose in another form is left out. A policy that needs it will say that it is missing."""
-    parts = []
-    for key, width in ((EEF_POS, 3), (EEF_QUAT, 4)):
-        try:
-            parts.append(_rows(key, observation.get(key), width))
-        except InputError:
-            if not has_joints:
-                raise
-            parts.append(None)
-    return parts[0], parts[1]
+    state = {}
+    for key, width in ((JOINTS, None), (EEF_POS, 3), (EEF_QUAT, 4)):
+        with suppress(InputError) if JOINTS in state else nullcontext():
+            if observation.get(key) is not None:
+                state[key] = _rows(key, observation[key], width)
+    if observation.get(GRIPPER) is not None:
+        state[GRIPPER] = _gripper(observation[GRIPPER], {len(state[key]) for key in (JOINTS, EEF_POS) if key in state})
+    return {key: state[key] for key in droid.STATE_FIELDS if key in state}
 
 
 def _keys_under(observation: Mapping[str, Any], stem: str, own_name: str | None = None) -> list[tuple[str, str]]:
@@ -251,10 +229,8 @@ def _keys_under(observation: Mapping[str, Any], stem: str, own_name: str | None 
     return [(name, key) for name, key in keys if observation.get(key) is not None and not key.endswith("_is_pad")]
 
 
-def _rows(key: str, value: Any, width: int | None = None, booleans: bool = False) -> NDArray[Any] | None:
+def _rows(key: str, value: Any, width: int | None = None, booleans: bool = False) -> NDArray[Any]:
     """[T, width], from one row, several, or a batch of one."""
-    if value is None:
-        return None
     across = width or ("joints" if key == JOINTS else "values")
     need = f"[{across}] or [time, {across}]"
     array = numeric_array(key, value, f"numbers shaped {need}", booleans)
@@ -266,24 +242,20 @@ def _rows(key: str, value: Any, width: int | None = None, booleans: bool = False
     return rows.astype(np.float64)
 
 
-def _gripper(value: Any, time_steps: set[int]) -> NDArray[Any] | None:
-    """[T]. A flat list is a history only if the arm's state is as long; otherwise it may be one value per finger."""
-    if value is None:
-        return None
+def _gripper(value: Any, time_steps: set[int]) -> NDArray[Any]:
+    """[T, 1]. A flat list is a history only if the arm's state is as long; otherwise it may be one value per finger."""
     array = numeric_array(GRIPPER, value, "a number from 0 (open) to 1 (closed)", booleans=True)
     if array.ndim == 1 and len(array) in time_steps:
         array = array[:, None]
     if array.ndim and array.shape[-1] > 1:
         problem = f"got shape {array.shape}, which could be fingers or time steps; need one number, or [time, 1]"
         raise InputError(GRIPPER, problem)
-    rows = _rows(GRIPPER, array, width=1, booleans=True)
-    return None if rows is None else rows[:, 0]
+    return _rows(GRIPPER, array, width=1, booleans=True)
 
 
 def reply_to_dict(reply: Reply) -> dict[str, Any]:
-    """Unless asked for video, `actions` must stay the only array: OpenPI's ActionChunkBroker indexes them all."""
+    """Gives what `infer` returns. But for video, `actions` is its only array: OpenPI's ActionChunkBroker cuts all."""
     timing = {f"{stage}_ms": seconds * 1000 for stage, seconds in reply.timings_s.items()}
-    stated = {"policy_id": reply.policy_id, "columns": json.dumps(reply.columns)} if reply.policy_id else {}
     return {
         "actions": reply.actions,
         "action_space": reply.action_space,
@@ -296,7 +268,8 @@ def reply_to_dict(reply: Reply) -> dict[str, Any]:
         "limit_violations": "; ".join(map(str, reply.violations)),
         "clamped": reply.clamped,
         "warnings": "; ".join(reply.warnings),
-        **stated,  # an older server has neither
+        "policy_id": reply.policy_id,
+        "columns": json.dumps(reply.columns),
         "server_timing": timing | {"infer_ms": timing.get("total_ms", 0.0)},
     } | ({} if reply.video is None else {"video": reply.video})
 

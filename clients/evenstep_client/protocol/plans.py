@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from evenstep_client.protocol.droid import row_layout
 from evenstep_client.protocol.images import numeric_array
 from evenstep_client.protocol.messages import InputError
 
@@ -32,7 +33,7 @@ def plan_arguments(plan: Mapping[str, Any]) -> dict[str, Any]:
         return {"action_chunk_size": rows.shape[1], **stated, "actions": rows.reshape(-1, rows.shape[2])}
     if keys == ["data"]:
         return stated | {"actions": _shaped(rows, plan.get("shape", rows.shape))}
-    if plan.get("action_space") == "midtrain":
+    if row_layout(str(plan.get("action_space"))).quaternion:
         raise InputError("actions", "got poses from `infer`, need joint positions or rows in the model's own units")
     if "action_space" in plan:  # from `infer`
         stated = {"robot_units": True, "fps": plan.get("rate_hz")} | stated

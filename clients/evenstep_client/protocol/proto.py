@@ -10,18 +10,15 @@ import numpy as np
 from google.protobuf.json_format import MessageToDict
 from numpy.typing import NDArray
 
+from evenstep_client.protocol import droid
 from evenstep_client.protocol.labels import Labels
 from evenstep_client.protocol.messages import (
     COMMITTED,
-    DROID_SPACES,
-    EXTERIOR_1,
-    EXTERIOR_2,
     IMAGE,
     IMAGES,
     MAX_NAMED_IMAGES,
     MAX_STATE_ROWS,
     MAX_STATE_WIDTH,
-    WRIST,
     ImageData,
     InputError,
     Reply,
@@ -29,16 +26,10 @@ from evenstep_client.protocol.messages import (
     Violation,
     check_names,
     image_key,
+    name_of,
     read_pin,
 )
-from evenstep_client.protocol.states import (
-    read_orientation,
-    read_position,
-    read_states,
-    write_orientation,
-    write_position,
-    write_states,
-)
+from evenstep_client.protocol.states import read_states, write_states
 from evenstep_client.v1 import policy_pb2 as pb
 
 ACTION_SPACES = {
@@ -63,27 +54,29 @@ def request_to_proto(request: Request) -> pb.InferRequest:
     request.labels.write(message)
     observation = message.observation
     observation.prompt, observation.stacked_frame_count = request.prompt, request.stacked_frames
-    if request.image is not None:
-        write_image(observation.composite_image, request.image)
-    else:
-        write_image(observation.views.wrist, request.wrist_image)
-        write_image(observation.views.exterior_1, request.exterior_image_1)
-        write_image(observation.views.exterior_2, request.exterior_image_2)
-    for name, image in request.images.items():
-        write_image(observation.images.add(name=name).image, image)
+    write_image(observation.composite_image, request.image)
+    for key, image in request.images.items():
+        if field := view_field(key, request):
+            write_image(getattr(observation.views, field), image)
+        else:
+            write_image(observation.images.add(name=name_of(key)).image, image)
     write_states(observation, request)
     if request.time_budget_s is not None:
         message.time_budget.FromNanoseconds(max(1, round(request.time_budget_s * 1e9)))
     for name in _SAMPLING:
         if getattr(request, name) is not None:
             setattr(message.sampling, name, getattr(request, name))
-    if request.committed_actions is not None:
-        rows = request.committed_actions
-        space = request.committed_action_space if rows.shape[1] == 8 else "unknown"  # DROID's fields hold only 8
+    if (rows := request.committed_actions) is not None:
+        space = request.committed_action_space if rows.shape[1] == droid.WIDTH else None
         _write_actions(message.committed_actions, rows, space)
     if request.on_limit is not None:
         message.on_limit = ON_LIMIT[request.on_limit]
     return message
+
+
+def view_field(key: str, request: Request) -> str | None:
+    """Names the field of `CameraViews` that carries one of a request's images, unless it travels by name."""
+    return droid.VIEW_FIELDS.get(droid.usual_key(key, request.images))
 
 
 def request_from_proto(message: pb.InferRequest) -> Request:
@@ -102,10 +95,8 @@ def request_from_proto(message: pb.InferRequest) -> Request:
     return Request(
         prompt=observation.prompt,
         image=read_image(IMAGE, observation.composite_image),
-        wrist_image=read_image(WRIST, observation.views.wrist),
-        exterior_image_1=read_image(EXTERIOR_1, observation.views.exterior_1),
-        exterior_image_2=read_image(EXTERIOR_2, observation.views.exterior_2),
-        images=_read_named_images(observation.images),
+        images=_read_images(observation),
+        state=read_states(observation),
         stacked_frames=observation.stacked_frame_count,
         seed=message.seed if message.HasField("seed") else None,
         time_budget_s=budget,
@@ -114,7 +105,6 @@ def request_from_proto(message: pb.InferRequest) -> Request:
         pinned_policy_id=read_pin(message.pinned_policy_id or None),
         labels=Labels.from_proto(message),
         **_read_committed(message.committed_actions),
-        **read_states(observation),
         **options,
     )
 
@@ -166,13 +156,13 @@ def reply_from_proto(message: pb.InferResponse) -> Reply:
 
 
 def column_to_dict(message: pb.Column) -> dict[str, Any]:
-    """As `robot_to_dict` gives it, but quickly enough for every reply."""
+    """Gives a column as `robot_to_dict` does, but quickly enough for every reply."""
     place = {"name": message.name, "start": message.start, "width": message.width, "unit": message.unit}
     return place | {name: getattr(message, name)[:] for name in _COLUMN_LIMITS}
 
 
 def robot_to_dict(message: pb.Robot) -> dict[str, Any]:
-    """Keyed by the field names. `absolute` is None where the description does not say."""
+    """Gives a robot by its fields' names. `absolute` is None where the description does not say."""
     robot = MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
     return {"absolute": None} | robot
 
@@ -190,27 +180,15 @@ def _violation_from_proto(message: pb.LimitViolation) -> Violation:
     return Violation(kind, message.action_index, message.joint_index, excess, message.column, message.unit)
 
 
-def _write_actions(actions: Any, rows: NDArray[Any], space: str) -> None:
-    if space not in DROID_SPACES:
-        for row in rows.tolist():
-            actions.add(values=row)
-        return
-    for *target, gripper in rows.tolist():
-        if space == "joint_pos":
-            actions.add(joint_positions_rad=target, gripper_closed_fraction=gripper)
-        else:
-            pose = actions.add(gripper_closed_fraction=gripper).end_effector_pose
-            write_position(pose, target[:3])
-            write_orientation(pose, target[3:])
+def _write_actions(actions: Any, rows: NDArray[Any], space: str | None) -> None:
+    if space in droid.SPACES:
+        return droid.write_actions(actions, rows.tolist(), space)
+    for row in rows.tolist():
+        actions.add(values=row)
 
 
 def _action_row(action: pb.Action, space: str) -> list[float]:
-    if space not in DROID_SPACES:
-        return action.values[:]
-    if space == "joint_pos":
-        return [*action.joint_positions_rad[:], action.gripper_closed_fraction]  # a slice is quicker than iterating
-    pose = action.end_effector_pose
-    return [*read_position(pose), *read_orientation(pose), action.gripper_closed_fraction]
+    return droid.read_action(action, space) if space in droid.SPACES else action.values[:]
 
 
 def _read_committed(actions: Sequence[pb.Action]) -> dict[str, Any]:
@@ -220,7 +198,7 @@ def _read_committed(actions: Sequence[pb.Action]) -> dict[str, Any]:
         return {"committed_actions": _read_values(actions), "committed_action_space": "unknown"}
     space = "joint_pos" if actions[0].joint_positions_rad else "midtrain"
     for index, action in enumerate(actions):
-        if len(action.joint_positions_rad) > MAX_STATE_WIDTH or len(_action_row(action, space)) != 8:
+        if len(action.joint_positions_rad) > MAX_STATE_WIDTH or len(_action_row(action, space)) != droid.WIDTH:
             raise InputError(COMMITTED, f"action {index} is incomplete; need 7 joint angles in each, or a whole pose")
     rows = np.array([_action_row(action, space) for action in actions])
     return {"committed_actions": rows, "committed_action_space": space}
@@ -238,10 +216,11 @@ def _read_values(actions: Sequence[pb.Action]) -> NDArray[Any]:
     return np.array([action.values[:] for action in actions])
 
 
-def _read_named_images(images: Sequence[pb.NamedImage]) -> dict[str, ImageData]:
-    check_names(IMAGES, [each.name for each in images], MAX_NAMED_IMAGES)
-    by_name = {each.name: read_image(image_key(each.name), each.image) for each in images}
-    return {name: image for name, image in by_name.items() if image is not None}
+def _read_images(observation: pb.Observation) -> dict[str, ImageData]:
+    check_names(IMAGES, [each.name for each in observation.images], MAX_NAMED_IMAGES)
+    messages = {key: getattr(observation.views, field) for key, field in droid.VIEW_FIELDS.items()}
+    messages |= {image_key(each.name): each.image for each in observation.images}
+    return {key: image for key, each in messages.items() if (image := read_image(key, each)) is not None}
 
 
 def _seconds(duration: Any) -> float:

@@ -18,6 +18,7 @@ _TOP_SPEEDS = {"radian": 2 * math.pi, "metre": 2.0}
 ACTION_TYPES = {"gripper_action": "GripperCommand", "parallel_gripper_action": "ParallelGripperCommand"}
 _TOPIC_KEYS = ("trajectory_topic", "position_topic", *ACTION_TYPES)
 _KEYS = ("joints", "range", "max_effort", *_TOPIC_KEYS)
+_JOINT_TARGETS = ("joint_pos", "absolute")
 _NOT_JOINT_TARGETS = {
     "midtrain": "end-effector poses",
     "relative": "motions",
@@ -97,7 +98,7 @@ def _check_policy(parameters: Parameters, info: Mapping[str, Any]) -> None:
         raise ValueError("address: this server describes no robot; need one that serves a policy")
     if parameters.pinned_policy_id not in ("", info["policy_id"]):
         raise ValueError(f"pinned_policy_id: got {parameters.pinned_policy_id}, and the server has {info['policy_id']}")
-    if (space := info["settings"]["action_space"]) not in ("joint_pos", "absolute"):
+    if (space := info["settings"]["action_space"]) not in _JOINT_TARGETS:
         raise ValueError(f"the policy gives {_NOT_JOINT_TARGETS.get(space, space)}; need absolute joint targets")
     for column in info["robot"]["columns"]:
         if column["unit"] not in (*_ROS_UNITS, *_FULL_SCALE):

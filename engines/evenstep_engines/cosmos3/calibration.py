@@ -40,6 +40,7 @@ from evenstep_policy.graphs import GraphName, Shape, Tensors
 from evenstep_policy.model import fp8
 from evenstep_policy.model.fp8 import Scales
 from evenstep_policy.observation import Observation
+from evenstep_policy.robots.built_in import DROID
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ CALIBRATION_VERSION = 1
 HEADROOM = 2.0  # inputs at least this many times the largest seen still fit
 
 _PROMPT_CACHE_BYTES = 2**28
+# Stored keys and seeds come from a hash in which these, if they came under OpenPI's keys, are fields of their own.
+_HASHED_APART = (*DROID.cameras.names, "joint_position", "gripper_position", "eef_pos", "eef_quat")
 
 
 def find_scales(
@@ -174,7 +177,19 @@ def _content_digest(observation: Observation) -> str:
         array = np.asarray(value)
         return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).hexdigest()
 
-    parts = {part.name: described(getattr(observation, part.name)) for part in fields(Observation)}
+    images, state = dict(observation.images), dict(observation.state)
+    parts: dict[str, Any] = {part.name: getattr(observation, part.name) for part in fields(Observation)}
+    parts |= {
+        "images": images,
+        "state": state,
+        "committed_action_space": parts["committed_action_space"] or "joint_pos",
+    }
+    own = observation.openpi_names if isinstance(observation, CalibrationSample) else ()
+    for name in _HASHED_APART:
+        parts[name.removesuffix("_left")] = images.pop(name, state.pop(name, None)) if name in own else None
+    if parts["gripper_position"] is not None:
+        parts["gripper_position"] = parts["gripper_position"][:, 0]
+    parts = {name: described(part) for name, part in parts.items()}
     return digest({name: part for name, part in parts.items() if part != {}})  # stored keys predate the named ones
 
 

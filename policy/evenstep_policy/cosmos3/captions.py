@@ -14,9 +14,9 @@ def robot_caption(task: str, caption: Caption, settings: Cosmos3Settings, canvas
     chunk, fps = settings.action_chunk_size, settings.conditioning_fps
     if caption.style == "training":
         idle = chunk + settings.use_state if caption.idle_frame else None
-        return action_caption(task, f"{_SEVERAL_VIEWS} {caption.view}".rstrip(), settings, canvas, idle)
+        return action_caption(task, f"{_SEVERAL_VIEWS} {caption.view}".rstrip(), settings, canvas, idle, int(fps))
     if settings.prompt_format == "json":
-        return action_caption(task, _SEVERAL_VIEWS, settings, canvas, chunk if caption.idle_frame else None)
+        return action_caption(task, _SEVERAL_VIEWS, settings, canvas, chunk if caption.idle_frame else None, int(fps))
     return (
         f"{task}{' ' if task.rstrip().endswith('.') else '. '}"
         f"The video is {(chunk + 1) / fps:.1f} seconds long and is of {fps:.0f} FPS. "
@@ -24,8 +24,13 @@ def robot_caption(task: str, caption: Caption, settings: Cosmos3Settings, canvas
     )
 
 
-def action_caption(task: str, view: str, settings: Cosmos3Settings, canvas: Canvas, idle: int | None = None) -> str:
-    """`view` describes the cameras. `idle` is the number of rows, for a caption that says none of them is idle."""
+def action_caption(
+    task: str, view: str, settings: Cosmos3Settings, canvas: Canvas, idle: int | None = None, rate: int | None = None
+) -> str:
+    """Writes a task's caption, in which `view` describes the cameras.
+
+    `idle` is the number of rows, for a caption that says none of them is idle. `rate` replaces the `fps` of a JSON one.
+    """
     if not task.strip():
         return ""
     fps = settings.conditioning_fps
@@ -43,7 +48,7 @@ def action_caption(task: str, view: str, settings: Cosmos3Settings, canvas: Canv
             "cinematography": {"framing": view},
             "actions": [{"time": f"0:00-{end}", "description": _ended(task.strip(), ".!?")} | idle_frame],
             "duration": f"{int(seconds)}s",
-            "fps": float(fps if settings.robot is None else int(fps)),
+            "fps": float(rate or fps),
             "resolution": {"H": canvas.height, "W": canvas.width},
             "aspect_ratio": canvas.aspect_ratio,
         }

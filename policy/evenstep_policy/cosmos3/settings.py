@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any
 
 from evenstep_policy.errors import InvalidInput, SettingsError
-from evenstep_policy.robots.base import DEFAULT_SETTINGS, Column, RobotSpec
-from evenstep_policy.robots.built_in import DROID, DROID_POSE_COLUMNS
+from evenstep_policy.robots.base import DEFAULT_SETTINGS, RobotSpec
+from evenstep_policy.robots.built_in import DROID, DROIDS, is_droid
 from evenstep_policy.robots.choice import ROBOT_FLAGS, choose_robot, is_for_another_domain, laid_over_droid
-from evenstep_policy.robots.description import describe_robot, parse_robot
+from evenstep_policy.robots.description import describe_robot
 from evenstep_policy.robots.domains import domain_id
 from evenstep_policy.settings import SAMPLING_RANGES, PolicySettings
 from evenstep_policy.values import check_number, setting
@@ -41,43 +40,37 @@ class Cosmos3Settings(PolicySettings):
     action_space: str = setting("joint_pos", "joint_pos (joint angles) or midtrain (end-effector poses).")
     use_state: bool = setting(True, "Show the model the robot's current state.")
     history_length: int = setting(1, "Rows of state that the model sees, the current one included.")
-    robot: RobotSpec | None = None  # None is DROID, which the settings above describe
-    droid_columns: tuple[Column, ...] | None = None  # with the limits that --robot adds to DROID; they decide no answer
+    robot: RobotSpec = DROID
+
+    def __post_init__(self) -> None:
+        """Makes the description agree with the settings in effect. DROID's columns follow from the action space."""
+        robot = self.robot if self.robot.action_space == self.action_space else DROIDS[self.action_space]
+        caption = replace(robot.caption, format=self.prompt_format)
+        robot = replace(robot, domain=self.domain_name, caption=caption, state_rows=self.history_length, settings={})
+        object.__setattr__(self, "robot", robot)
 
     @property
     def domain_id(self) -> int:
         return domain_id(self.domain_name)
 
     def as_json(self) -> dict[str, Any]:
-        """`resolve_settings` takes it back. It reaches fingerprints, so DROID's has no `robot`."""
+        """Gives what `resolve_settings` takes back. DROID's has no `robot`, as fingerprints were stored without it."""
         values = {name: getattr(self, name) for name in SETTING_NAMES if name != "robot"}
-        return values if self.robot is None else values | {"robot": describe_robot(self.robot)}
-
-    @property
-    def spec(self) -> RobotSpec:
-        """The robot, be it DROID or another."""
-        if self.robot is not None:
-            return self.robot
-        columns = DROID["columns"] if self.action_space == "joint_pos" else DROID_POSE_COLUMNS
-        spec = parse_robot(DROID | {"columns": columns}, Path(), "droid")
-        cameras = replace(spec.cameras, picture_size=(self.image_height, self.image_width), resolution=self.resolution)
-        spec = replace(spec, domain=self.domain_name, cameras=cameras, state_rows=self.history_length)
-        return replace(spec, columns=self.droid_columns or spec.columns)
+        return values if is_droid(self.robot) else values | {"robot": describe_robot(self.robot)}
 
     def description(self, robot: RobotSpec) -> dict[str, Any]:
-        """`robot`, which is `spec` with the limits in effect, and these settings, as `--robot` reads them."""
+        """Describes `robot`, which has the limits in effect, together with these settings, as `--robot` reads it."""
         cameras, size = robot.cameras, (self.image_height, self.image_width)
         if size != cameras.size:
             cameras = replace(cameras, picture_size=size)
         if cameras.resolution or min(size) > _TIER_SIDES[-1] or self.resolution != resolution_for(*size):
             cameras = replace(cameras, resolution=self.resolution)
-        caption = replace(robot.caption, format=self.prompt_format)
         settings = {name: getattr(self, name) for name in DEFAULT_SETTINGS}
-        return describe_robot(replace(robot, cameras=cameras, caption=caption, settings=settings))
+        return describe_robot(replace(robot, cameras=cameras, settings=settings))
 
 
 SETTINGS = Cosmos3Settings
-SETTING_NAMES = tuple(each.name for each in fields(Cosmos3Settings) if each.name != "droid_columns")
+SETTING_NAMES = tuple(each.name for each in fields(Cosmos3Settings))
 
 
 # name: (lowest, highest, whole numbers only)
@@ -101,17 +94,17 @@ def resolution_for(height: int, width: int) -> str:
 
 def resolve_settings(model_name: str, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Cosmos3Settings:
     """`overrides` beat the robot's description and the checkpoint's `stored` settings, which beat the model's."""
-    values = {each.name: each.default for each in fields(Cosmos3Settings) if each.name in SETTING_NAMES}
+    values = {each.name: each.default for each in fields(Cosmos3Settings)}
     if unknown := sorted(set(overrides) - {*values, *ROBOT_FLAGS}):
         raise SettingsError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(values)}")
     robot = choose_robot(stored, overrides)
     try:
         values |= _MODEL_DEFAULTS[model_name] if robot is None else {"prompt_format": None}
         values |= {name: value for name, value in _stated(robot, stored, overrides).items() if name in values}
-        settings = _checked(values | {"robot": robot})
-        if robot is None and (laid := laid_over_droid(settings.description(settings.spec), stored, overrides)):
+        settings = _checked(values | {"robot": robot or DROID})
+        if robot is None and (laid := laid_over_droid(settings.description(settings.robot), stored, overrides)):
             values |= {name: value for name, value in laid.settings.items() if name not in overrides}
-            settings = _checked(values | {"robot": None, "droid_columns": laid.columns})
+            settings = _checked(values | {"robot": replace(settings.robot, columns=laid.columns)})
         return settings
     except InvalidInput as error:
         origin = " (from checkpoint.json)" if error.field in stored and error.field not in overrides else ""
@@ -120,7 +113,7 @@ def resolve_settings(model_name: str, stored: Mapping[str, Any], overrides: Mapp
 
 def settings_warnings(settings: Cosmos3Settings, stored: Mapping[str, Any]) -> list[str]:
     """What a user should hear at start-up about a robot and a checkpoint that may not belong together."""
-    if settings.robot is None or not is_for_another_domain(stored, settings.domain_name):
+    if is_droid(settings.robot) or not is_for_another_domain(stored, settings.domain_name):
         return []
     return [f"the checkpoint names the domain {stored['domain_name']}, and the robot {settings.domain_name}"]
 
@@ -147,19 +140,19 @@ def _stated(robot: RobotSpec | None, stored: Mapping[str, Any], overrides: Mappi
 
 
 def _checked(values: dict[str, Any]) -> Cosmos3Settings:
-    robot: RobotSpec | None = values["robot"]
+    robot: RobotSpec = values["robot"]
     for name, (low, high, whole) in _RANGES.items():
         is_rate = name == "conditioning_fps"  # NVIDIA's DROID server would cut off a fraction
-        check_number(name, values[name], low, high, whole and not (is_rate and robot))
+        check_number(name, values[name], low, high, is_droid(robot) if is_rate else whole)
         values[name] = int(values[name]) if whole and not is_rate else float(values[name])
     if type(values["domain_name"]) is int:
         values["domain_name"] = str(values["domain_name"])
     domain_id(values["domain_name"])
-    if robot is not None and values["prompt_format"] is None:
+    if values["prompt_format"] is None:
         raise InvalidInput(
             "prompt_format", "nothing says how training wrote captions; pass --prompt-format json or plain"
         )
-    spaces = _ACTION_SPACES if robot is None else {robot.action_space: robot.action_space}
+    spaces = _ACTION_SPACES if is_droid(robot) else {robot.action_space: robot.action_space}
     for name, allowed in (("prompt_format", ("json", "plain")), ("action_space", spaces)):
         if not isinstance(values[name], str) or values[name] not in allowed:
             raise InvalidInput(name, f"got {values[name]!r}, need one of {', '.join(allowed)}")
@@ -172,9 +165,6 @@ def _checked(values: dict[str, Any]) -> Cosmos3Settings:
     values["action_space"] = spaces[values["action_space"]]
     values["resolution"] = str(values["resolution"])
     values["guidance_interval"] = _interval(values["guidance_interval"])
-    if robot is not None:  # so that the description never contradicts the settings in effect
-        caption, rows = replace(robot.caption, format=values["prompt_format"]), values["history_length"]
-        values["robot"] = replace(robot, domain=values["domain_name"], caption=caption, state_rows=rows, settings={})
     return Cosmos3Settings(**values)
 
 

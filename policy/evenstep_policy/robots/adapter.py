@@ -8,7 +8,7 @@ import numpy as np
 
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.observation import Observation
-from evenstep_policy.robots.base import WHOLE_STATE, Array, Column, RobotSpec
+from evenstep_policy.robots.base import WHOLE_STATE, Array, Column
 from evenstep_policy.robots.tiling import resized, tile
 from evenstep_policy.settings import PolicySettings
 
@@ -19,17 +19,16 @@ _PLAUSIBLE = {"radian": 4 * math.pi, "degree": 720, "metre": 100, "fraction": 1.
 _BEYOND_LIMITS = 0.25  # of the range
 _BEYOND_TRAINING = 20  # normalised, where the training data spans about -1 to 1
 _ASPECT_TOLERANCE = 0.1
-_FRANKA_COLUMNS = [("joint_position", 7, "radian"), ("gripper_position", 1, "fraction")]
 
 
 class RobotAdapter:
     """Any thread may use it."""
 
-    def __init__(self, spec: RobotSpec, settings: PolicySettings) -> None:
-        self.spec, self.settings = spec, settings
-        self.row_width = spec.width  # of the model's rows
+    def __init__(self, settings: PolicySettings) -> None:
+        self.spec, self.settings = settings.robot, settings
+        self.row_width = self.spec.width  # of the model's rows
         self.warnings: tuple[str, ...] = ()  # true of every answer
-        self._flipped = np.concatenate([[column.flip] * column.width for column in spec.columns])
+        self._flipped = np.concatenate([[column.flip] * column.width for column in self.spec.columns])
 
     def image(self, observation: Observation) -> Array:
         """uint8 [image_height, image_width, 3]"""
@@ -38,7 +37,7 @@ class RobotAdapter:
             image = checked_image(TILED, observation.image)
             self._check_tiled(image)
         else:
-            views = observation.named_images()
+            views = observation.images
             if missing := [name for name in cameras.names if name not in views]:
                 raise self._missing_camera(missing, views)
             image = tile(cameras, {name: checked_image(self._key(name), views[name]) for name in cameras.names})
@@ -46,7 +45,6 @@ class RobotAdapter:
 
     def clean_rows(self, observation: Observation) -> Array:
         """[history_length, row_width]: the history, and then the present if `use_state`."""
-        self._check_not_for_droid(observation)
         if not (count := self.settings.history_length):
             return np.zeros((0, self.row_width))
         state = self.state(observation, count - self.settings.use_state + 1)
@@ -57,14 +55,14 @@ class RobotAdapter:
             low, high = np.sort(
                 self._flip(normalization.to_robot(np.outer([-1, 1], np.ones(self.row_width))))[:, index]
             )
-            label = [label for column in self.spec.columns for label in column.labels][index]
+            label = self.spec.labels[index]
             problem = f"got {state[-1, index]:g} for {label}, where training saw about {low:.3g} to {high:.3g}"
             raise InvalidInput(_state_key(WHOLE_STATE), f"{problem}; need the training data's units")
         return rows[:count]
 
     def state(self, observation: Observation, steps: int = 1) -> Array:
         """float64 [steps, width] in the robot's units, the present last."""
-        spec, given = self.spec, observation.named_state()
+        spec, given = self.spec, observation.state
         if WHOLE_STATE in given or not given.keys() & spec.slices:
             whole = self._recent(given, WHOLE_STATE, spec.width, steps)
             parts = [(WHOLE_STATE, whole[:, part]) for part in spec.slices.values()]
@@ -93,7 +91,7 @@ class RobotAdapter:
         if len(actions) >= (chunk := self.settings.action_chunk_size):
             raise InvalidInput(COMMITTED, f"got {len(actions)} actions, need fewer than a chunk of {chunk}")
         if actions.shape[1:] != (self.spec.width,):
-            raise InvalidInput(COMMITTED, f"got shape {actions.shape}, need rows of {self._layout()}")
+            raise InvalidInput(COMMITTED, f"got shape {actions.shape}, need rows of {self.spec.layout}")
         return self._committed(observation, actions, origin)
 
     def actions(self, rows: Array, origin: Array | None) -> Array:
@@ -129,16 +127,6 @@ class RobotAdapter:
         need = f"{self.spec.name} has the cameras {', '.join(self.spec.cameras.names)}, each in RGB"
         return InvalidInput(self._key(missing[0]), f"missing; got {_listed(views)}, and {need}")
 
-    def _check_not_for_droid(self, observation: Observation) -> None:
-        """A client that knows only DROID's keys would run whatever rows it gets as a Franka's joints."""
-        if observation.images or observation.state or not (given := observation.named_state()):
-            return
-        columns = [(each.name, each.width, each.unit) for each in self.spec.columns]
-        if not self.spec.absolute or columns != _FRANKA_COLUMNS:
-            problem = f"got DROID's state, but this policy drives {self.spec.name}, with {self._layout()}"
-            need = "observation.state instead" if self.settings.history_length else "no state"
-            raise InvalidInput(f"observation/{next(iter(given))}", f"{problem}; need {need}")
-
     def _check_tiled(self, image: Array) -> None:
         """Many clients send one camera's image under this key, which would be stretched without a word."""
         cameras, (height, width) = self.spec.cameras, image.shape[:2]
@@ -150,9 +138,9 @@ class RobotAdapter:
             raise InvalidInput(TILED, f"got {width}x{height} pixels, need the cameras {need}")
 
     def _recent(self, given: Mapping[str, Array], name: str, width: int, steps: int) -> Array:
-        key, need = _state_key(name), self._layout() if name == WHOLE_STATE else f"{width} values"
+        key, need = _state_key(name), self.spec.layout if name == WHOLE_STATE else f"{width} values"
         if name not in given:
-            raise InvalidInput(key, f"missing; got {_listed(given)}, need {self._layout()}, whole or by those names")
+            raise InvalidInput(key, f"missing; got {_listed(given)}, need {self.spec.layout}, whole or by those names")
         values = given[name]
         if values.ndim != 2 or values.shape[1] != width:
             raise InvalidInput(key, f"got shape {values.shape[1:]} for each time step, need {need}")
@@ -161,10 +149,6 @@ class RobotAdapter:
         if not np.isfinite(values[-steps:]).all():
             raise InvalidInput(key, "got NaN or infinity, need finite values")
         return np.array(values[-steps:], np.float64)
-
-    def _layout(self) -> str:
-        parts = (f"{each.name} ({each.width}{_in_unit(each)})" for each in self.spec.columns)
-        return f"{self.spec.width} values: {', '.join(parts)}"
 
 
 def checked_image(key: str, image: Array) -> Array:
@@ -189,9 +173,4 @@ def _check_unit(key: str, column: Column, values: Array) -> None:
     else:
         wrong, need = abs(values) > _PLAUSIBLE.get(column.unit, math.inf), "a value"
     if wrong.any():
-        raise InvalidInput(key, f"got {values[wrong][0]:g} for {column.name}, need {need}{_in_unit(column)}")
-
-
-def _in_unit(column: Column) -> str:
-    words = {"": "", "fraction": ", from 0 to 1", "percent": ", in percent"}
-    return words.get(column.unit, f", in {column.unit}s")
+        raise InvalidInput(key, f"got {values[wrong][0]:g} for {column.name}, need {need}{column.in_unit}")

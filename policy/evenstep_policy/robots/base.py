@@ -78,6 +78,17 @@ class Column:
         """One for each value. Text for people counts them from 1."""
         return [self.name] if self.width == 1 else [f"{self.name} {index + 1}" for index in range(self.width)]
 
+    @property
+    def in_unit(self) -> str:
+        """Words to follow a number."""
+        words = {"": "", "fraction": ", from 0 to 1", "percent": ", in percent"}
+        return words.get(self.unit, f", in {self.unit}s")
+
+    @property
+    def is_quaternion(self) -> bool:
+        """A rotation, which its negative is too. A description says so with the name, as the clients read it."""
+        return "quat" in self.name.lower() and self.width == 4
+
 
 @dataclass(frozen=True)
 class RobotSpec:
@@ -93,6 +104,10 @@ class RobotSpec:
     action_normalization: Normalization = Normalization()
     absolute: bool | None = None  # whether an action is a target rather than a motion; None where nothing says
     settings: Mapping[str, Any] = field(default_factory=dict)  # defaults for sampling, chunk and rate
+    # No file says the rest. It is for a built-in robot whose clients were written for another server.
+    openpi_keys: Mapping[str, str] = field(default_factory=dict)  # each key that they send: its camera or column
+    named_space: str | None = None  # their name for its action space
+    usual_arm: str | None = None  # whose limits hold wherever no others are given
 
     @property
     def width(self) -> int:
@@ -103,21 +118,19 @@ class RobotSpec:
         return {column.name: part for column, part in column_parts(self.columns)}
 
     @property
+    def labels(self) -> list[str]:
+        return [label for column in self.columns for label in column.labels]
+
+    @property
+    def layout(self) -> str:
+        """A row, in words."""
+        parts = (f"{each.name} ({each.width}{each.in_unit})" for each in self.columns)
+        return f"{self.width} values: {', '.join(parts)}"
+
+    @property
     def action_space(self) -> str:
         """Only absolute actions may be held, blended or clamped: repeating a motion keeps the arm moving."""
-        return {True: "absolute", False: "relative", None: "unknown"}[self.absolute]
-
-
-@dataclass(frozen=True, eq=False)
-class JointLimits:
-    """One value for each joint, from the base."""
-
-    min_position_rad: Array
-    max_position_rad: Array
-    max_velocity_rad_s: Array
-    max_jump_rad: Array | None = None  # None allows one tick's travel
-    max_acceleration_rad_s2: Array | None = None  # this and the jerk are for clients; the server checks neither
-    max_jerk_rad_s3: Array | None = None
+        return self.named_space or {True: "absolute", False: "relative", None: "unknown"}[self.absolute]
 
 
 def column_parts(columns: Sequence[Column]) -> list[tuple[Column, slice]]:

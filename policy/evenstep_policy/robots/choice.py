@@ -61,7 +61,7 @@ class _Source(NamedTuple):
 
 
 def choose_robot(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> RobotSpec | None:
-    """None for DROID, which the settings themselves describe.
+    """Gives the robot that the checkpoint or the flags describe, or None where that is the built-in DROID.
 
     `robot` is a name, a file or a description, which must agree with the checkpoint; or a `RobotSpec`, taken as it is.
     """
@@ -93,7 +93,7 @@ def laid_over_droid(droid: Mapping[str, Any], stored: Mapping[str, Any], flags: 
     if (overlay := _sources(stored, flags)[1]) is None:
         return None
     other = f" (a whole description of another robot has {', '.join(_REQUIRED)}, and another name)"
-    with _blaming(overlay.origin, other * (stored.get("robot") is None)):
+    with _blaming(overlay.origin, other if stored.get("robot") is None else ""):
         given = _with_statistics(overlay.content, overlay.folder)
         return parse_robot(nested(lay_over(flattened(droid), given, "DROID", flags)), Path())
 
@@ -135,7 +135,7 @@ def _completed(whole: _Source, is_own: bool, stored: Mapping[str, Any], flags: M
     content = whole.content
     # A fine-tune's folder may still hold the checkpoint.json of the DROID policy that it started from.
     is_stale = is_for_another_domain(stored, str(content.get("domain", 0)))
-    is_stale &= not is_for_another_domain(stored, DROID["domain"])
+    is_stale &= not is_for_another_domain(stored, DROID.domain)
     names = ["action_normalization"] if is_stale else SETTING_OF.values()
     trained = {path: stored[name] for path, name in SETTING_OF.items() if name in names and name in stored}
     trained = {path: value for path, value in trained.items() if not path.startswith("cameras.")}

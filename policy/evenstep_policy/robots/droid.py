@@ -28,7 +28,7 @@ class DroidAdapter(RobotAdapter):
     """Its sizes, domain and history are settings, as they are flags of NVIDIA's server."""
 
     def __init__(self, settings: PolicySettings) -> None:
-        super().__init__(settings.spec, settings)
+        super().__init__(settings)
         if (domain := self.spec.domain) not in DROID_DOMAINS:
             self.warnings = (
                 f"the domain {domain} has no robot description, so cameras, state and actions follow DROID's "
@@ -37,12 +37,12 @@ class DroidAdapter(RobotAdapter):
 
     def clean_rows(self, observation: Observation) -> Array:
         # The action limits start from the joints, even where the model is not shown them.
-        if (joints := observation.named_state().get("joint_position")) is not None:
+        if (joints := observation.state.get("joint_position")) is not None:
             _check_state("joint_position", joints)
         return super().clean_rows(observation)
 
     def state(self, observation: Observation, steps: int = 1) -> Array:
-        given = observation.named_state()
+        given = observation.state
         if WHOLE_STATE in given:
             whole = super().state(observation, steps)
             for name, part in self.spec.slices.items():
@@ -52,7 +52,7 @@ class DroidAdapter(RobotAdapter):
 
     def _committed(self, observation: Observation, actions: Array, origin: Array | None) -> Array:
         space, own = observation.committed_action_space, self.settings.action_space
-        if space != own:
+        if space not in (None, own):
             raise InvalidInput(COMMITTED, f"got {space} actions, and this policy's action space is {own}")
         if not (abs(actions) <= _LARGEST_ACTION).all():
             raise InvalidInput(
@@ -102,7 +102,7 @@ class DroidPoseAdapter(DroidAdapter):
 
     def origin(self, observation: Observation) -> Array:
         """The 4x4 pose that the model's motions start from."""
-        given = observation.named_state()
+        given = observation.state
         if WHOLE_STATE in given:
             return _poses(self.state(observation))[0]
         return _poses(np.concatenate([_recent(given, name, 1) for name in ("eef_pos", "eef_quat")], 1))[0]
@@ -130,12 +130,12 @@ def _check_state(name: str, values: Array, key: str | None = None) -> None:
     key, (width, lowest, highest, need) = key or f"observation/{name}", _STATE[name]
     if values.shape[1:] != (width,):
         has_fingers = name == "joint_position" and values.shape[1:] in ((8,), (9,))
-        hint = "; the gripper goes in gripper_position, as one number" * has_fingers
+        hint = "; the gripper goes in gripper_position, as one number" if has_fingers else ""
         raise InvalidInput(key, f"got shape {values.shape[1:]} for each time step, need {need}{hint}")
     if not np.isfinite(values).all():
         raise InvalidInput(key, f"got NaN or infinity, need finite values: {need}")
     if (outside := values[(values < lowest) | (values > highest)]).size:
-        hint = ", not degrees" * (name == "joint_position" and bool(abs(outside).max() <= 360))
+        hint = ", not degrees" if name == "joint_position" and abs(outside).max() <= 360 else ""
         raise InvalidInput(key, f"got {outside[0]:g}, need {need}{hint}")
     if name == "eef_quat" and (abs((lengths := np.linalg.norm(values, axis=1)) - 1) > 0.1).any():
         raise InvalidInput(key, f"got length {lengths[abs(lengths - 1).argmax()]:.3g}, need {need}")

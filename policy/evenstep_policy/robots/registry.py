@@ -4,8 +4,8 @@ from evenstep_policy.robots.adapter import RobotAdapter
 from evenstep_policy.robots.droid import DroidAdapter, DroidPoseAdapter
 from evenstep_policy.settings import PolicySettings
 
+_ADAPTERS = {"joint_pos": DroidAdapter, "midtrain": DroidPoseAdapter}  # by action space
+
 
 def robot_for(settings: PolicySettings) -> RobotAdapter:
-    if settings.robot is not None:
-        return RobotAdapter(settings.robot, settings)
-    return DroidAdapter(settings) if settings.action_space == "joint_pos" else DroidPoseAdapter(settings)
+    return _ADAPTERS.get(settings.action_space, RobotAdapter)(settings)

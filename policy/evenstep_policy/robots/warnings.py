@@ -23,7 +23,7 @@ def observation_warnings(
 
     `stacked` is how many images and states came in stacks of one length, or 0.
     """
-    views = observation.named_images() if observation.image is None else _tiles(cameras, observation.image)
+    views = observation.images if observation.image is None else _tiles(cameras, observation.image)
     samples = {name: _sample(views[name]) for name in cameras.names if name in views and views[name].size}
     warnings = {}
     if blank := [name for name, sample in samples.items() if _is_blank(sample)]:

@@ -8,16 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from evenstep_client.protocol.messages import (
-    COMMITTED,
-    EEF_POS,
-    EEF_QUAT,
-    GRIPPER,
-    IMAGE_KEYS,
-    JOINTS,
-    image_key,
-    state_key,
-)
+from evenstep_client.protocol.messages import COMMITTED, IMAGE, image_key, state_key
 from evenstep_policy.cosmos3.captions import robot_caption
 from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint, as_cosmos3
 from evenstep_policy.cosmos3.policy import policy_canvas
@@ -32,15 +23,6 @@ from evenstep_service.storage.observations import read_calibration
 
 _TASK = "Put the banana in the bowl"
 _FILLER = " a"  # a token or two in any vocabulary
-_KEYS = IMAGE_KEYS | {
-    "prompt": "prompt",
-    "joint_position": JOINTS,
-    "gripper_position": GRIPPER,
-    "eef_pos": EEF_POS,
-    "eef_quat": EEF_QUAT,
-    "committed_actions": COMMITTED,
-    "committed_action_space": "committed_action_space",
-}
 
 
 @dataclass(frozen=True)
@@ -57,9 +39,9 @@ class Workload:
     def request(self, index: int = 0, task: str | None = None) -> dict[str, Any]:
         """As a robot hands it to the client. The observations repeat."""
         observation = self.observations[index % len(self.observations)]
-        request = {key: getattr(observation, name) for name, key in _KEYS.items()}
-        if observation.gripper_position is not None:
-            request[GRIPPER] = observation.gripper_position[:, None]
+        request: dict[str, Any] = {"prompt": observation.prompt, IMAGE: observation.image}
+        request[COMMITTED] = observation.committed_actions
+        request["committed_action_space"] = observation.committed_action_space
         request |= {image_key(name): view for name, view in observation.images.items()}
         request |= {state_key(name): rows for name, rows in observation.state.items()}
         return request if task is None else request | {"prompt": task}

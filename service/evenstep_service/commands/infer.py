@@ -23,12 +23,16 @@ from evenstep_service.observability.terminal import StartupProgress, one_line, p
 if TYPE_CHECKING:
     from evenstep_service.evaluation.model_input import ModelInput
 
-_POSE_COLUMNS = ("x m", "y m", "z m", "qx", "qy", "qz", "qw")
 _PER_REQUEST = tuple(field.name for field in fields(Sampling))
 _MEANINGS = {"absolute": "Targets", "relative": "Motions", "unknown": "Targets or motions (nothing says which)"}
+# By action space, for DROID's two: short headings, and what the rows are.
+_OWN_HEADINGS = {
+    "joint_pos": ([f"joint {number}" for number in range(1, 8)], "Joint angles in radians"),
+    "midtrain": (["x m", "y m", "z m", "qx", "qy", "qz", "qw"], "End-effector poses"),
+}
 
-# What `PolicyClient.infer` returns, a described robot's columns, and what a checkpoint's model was shown.
-Answer = tuple[dict[str, Any], Sequence[Column], "ModelInput | None"]
+# What `PolicyClient.infer` returns, and what a checkpoint's model was shown.
+Answer = tuple[dict[str, Any], "ModelInput | None"]
 
 
 def _numbers(description: str) -> Any:
@@ -62,7 +66,8 @@ def infer(
 ) -> None:
     """Compute the actions for one observation, with a checkpoint or a running server."""
     from evenstep_client import PolicyError
-    from evenstep_client.protocol.messages import EXTERIOR_1, EXTERIOR_2, GRIPPER, IMAGE, WRIST, InputError
+    from evenstep_client.protocol.droid import EXTERIOR_1, EXTERIOR_2, GRIPPER, WRIST
+    from evenstep_client.protocol.messages import IMAGE, InputError
     from evenstep_service.storage.observations import read_image, read_observation
 
     _check_save_input(save_input := save_input and save_input.expanduser(), server)
@@ -84,12 +89,12 @@ def infer(
         answer = _infer_here(policy.source(), values, save_input) if server is None else _ask(server, policy, values)
     except (PolicyError, InputError) as error:
         raise EvenstepError(str(error)) from None
-    result, columns, shown = answer
+    result, shown = answer
     if as_json:
         result |= {"input": shown.as_json()} if shown else {}
         typer.echo(json.dumps(result | {"actions": result["actions"].tolist()}))
     else:
-        _print_table(result, columns)
+        _print_table(result)
         for line in shown.lines() if shown else ():
             typer.echo(line)
 
@@ -103,11 +108,12 @@ def _check_save_input(path: Path | None, server: str | None) -> None:
 
 
 def _with_cameras(values: dict[str, Any], cameras: list[str], tiled: Path | None) -> dict[str, Any]:
-    from evenstep_client.protocol.messages import IMAGE, IMAGE_KEYS, image_key
+    from evenstep_client.protocol.droid import VIEW_FIELDS
+    from evenstep_client.protocol.messages import IMAGE, image_key
     from evenstep_service.storage.observations import read_image
 
     values = {key: value for key, value in values.items() if key != IMAGE}  # the file's would win over the cameras
-    if tiled is not None or any(values.get(key) is not None for key in IMAGE_KEYS.values()):
+    if tiled is not None or any(values.get(key) is not None for key in (IMAGE, *VIEW_FIELDS)):
         raise SettingsError("got --camera and --image or one of DROID's views too; name every image with --camera")
     images: dict[str, Any] = {}
     for text in cameras:
@@ -120,7 +126,8 @@ def _with_cameras(values: dict[str, Any], cameras: list[str], tiled: Path | None
 
 def _with_state(values: dict[str, Any], state: str | None, has_parts: bool) -> dict[str, Any]:
     """The whole state beats its parts, so a flag for a part would be lost beside it."""
-    from evenstep_client.protocol.messages import EEF_POS, EEF_QUAT, GRIPPER, JOINTS, STATE
+    from evenstep_client.protocol.droid import EEF_POS, EEF_QUAT, GRIPPER, JOINTS
+    from evenstep_client.protocol.messages import STATE
 
     if has_parts and (state is not None or values.get(STATE) is not None):
         raise SettingsError("got the whole state and a flag for a part of it too; pass all of it with --state")
@@ -143,13 +150,10 @@ def server_token() -> str | None:
 
 def _ask(server: str, policy: PolicyFlags, observation: dict[str, Any]) -> Answer:
     from evenstep_client import PolicyClient
-    from evenstep_client.protocol.messages import DROID_SPACES
 
     options = request_settings(policy)
     with PolicyClient(server, token=server_token()) as client:
-        result = client.infer(observation, **options)
-        columns = [] if result["action_space"] in DROID_SPACES else client.info()["robot"]["columns"]
-    return result, [Column(each["name"], each["width"], each["unit"]) for each in columns], None
+        return client.infer(observation, **options), None
 
 
 def _infer_here(source: PolicySource, observation: dict[str, Any], save_input: Path | None) -> Answer:
@@ -171,16 +175,15 @@ def _infer_here(source: PolicySource, observation: dict[str, Any], save_input: P
             service.models.install(loaded := load_source(source, progress, warm=False))
         policy, shown = loaded.policy, None
         if save_input:  # first, since it is most wanted where the actions are refused
-            (shown := ModelInput.of(policy, observation_of(request))).save(save_input)
-        robot = policy.settings.robot
-        return reply_to_dict(asyncio.run(service.infer(lambda: request))), robot.columns if robot else (), shown
+            (shown := ModelInput.of(policy, observation_of(request, policy.robot.spec))).save(save_input)
+        return reply_to_dict(asyncio.run(service.infer(lambda: request))), shown
     finally:
         service.close()
 
 
-def _print_table(result: dict[str, Any], columns: Sequence[Column] = ()) -> None:
+def _print_table(result: dict[str, Any]) -> None:
     rows = [(str(step), *(f"{value:.4f}" for value in row)) for step, row in enumerate(result["actions"])]
-    headings, legend = _headings(result, columns)
+    headings, legend = _headings(result)
     print_table(("step", *map(one_line, headings)), rows)
     typer.echo(one_line(f"{legend}. Seed {result['seed']}."))
     if result["limit_violations"]:
@@ -190,14 +193,13 @@ def _print_table(result: dict[str, Any], columns: Sequence[Column] = ()) -> None
         typer.echo(one_line(f"Warning: {result['warnings']}."))
 
 
-def _headings(result: dict[str, Any], columns: Sequence[Column]) -> tuple[list[str], str]:
+def _headings(result: dict[str, Any]) -> tuple[list[str], str]:
     """One for each value of a row, and a sentence on what the rows mean."""
     space, rate = result["action_space"], f"at {result['rate_hz']:g} Hz"
-    if columns:
-        units = ", ".join(f"{column.name}: {column.unit}" for column in columns if column.unit)
-        labels = [label for column in columns for label in column.labels]
-        return labels, f"{_MEANINGS[space]} {rate}" + f"; {units}" * bool(units)
-    if space == "midtrain":
-        return [*_POSE_COLUMNS, "gripper"], f"End-effector poses {rate}; gripper 0 open, 1 closed"
-    joints = [f"joint {number}" for number in range(1, result["actions"].shape[1])]
-    return [*joints, "gripper"], f"Joint angles in radians {rate}; gripper 0 open, 1 closed"
+    if space in _OWN_HEADINGS:
+        headings, meaning = _OWN_HEADINGS[space]
+        return [*headings, "gripper"], f"{meaning} {rate}; gripper 0 open, 1 closed"
+    columns = [Column(each["name"], each["width"], each["unit"]) for each in json.loads(result["columns"])]
+    units = ", ".join(f"{column.name}: {column.unit}" for column in columns if column.unit)
+    legend = f"{_MEANINGS[space]} {rate}; {units}" if units else f"{_MEANINGS[space]} {rate}"
+    return [label for column in columns for label in column.labels], legend

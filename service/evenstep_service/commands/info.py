@@ -54,7 +54,7 @@ def _of_checkpoint(source: PolicySource, limits: str | None) -> Any:
     settings = checkpoint.resolve_settings(source.settings)
     for warning in checkpoint.warnings(source.settings):
         typer.echo(f"warning: {one_line(warning)}", err=True)
-    return settings.description(choice.apply(settings.spec, settings))
+    return settings.description(choice.apply(settings.robot))
 
 
 def _of_server(server: str, security: ClientTls) -> Any:
@@ -75,6 +75,5 @@ def _of_server(server: str, security: ClientTls) -> Any:
     except (PolicyError, OSError, ValueError) as error:
         raise EvenstepError(f"--server {server}: {error}") from None
     if not answer["robot_json"]:
-        cause = "is too old to send its description" if "policy" in answer["modes"] else "serves no policy"
-        raise EvenstepError(f"--server {server}: that server {cause}")
+        raise EvenstepError(f"--server {server}: that server serves no policy")
     return json.loads(answer["robot_json"])

@@ -10,6 +10,7 @@ from evenstep_policy.cosmos3.settings import Cosmos3Settings, resolution_for, re
 from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
 from evenstep_policy.json_files import read_json
 from evenstep_policy.robots.base import WHOLE_STATE, Cameras, Caption, Column, RobotSpec
+from evenstep_policy.robots.built_in import is_droid
 from evenstep_policy.robots.choice import ROBOT_FLAGS
 from evenstep_policy.robots.domains import domain_id
 from evenstep_policy.robots.normalization import METHODS, Normalization, read_statistics
@@ -112,13 +113,13 @@ class HttpSettings:
             raise InvalidInput("domain_name", f"got {geometry.domain!r}, and this server's robot has the domain {own}")
         if self.requires_state and not geometry.has_state:
             raise InvalidInput("state", "missing; need it, as the policy was trained with the robot's state")
-        if self.main.robot is not None:
+        if not is_droid(self.main.robot):
             _check_shape(geometry, self.main.robot)
         return self._settled(geometry)
 
     def of(self, geometry: RequestGeometry) -> Cosmos3Settings:
         common, size = self.common, (geometry.height, geometry.width)
-        if common.robot is None:  # `--robot droid`, which has one image size and one wording
+        if is_droid(common.robot):  # `--robot droid`, which has one image size and one wording
             return common
         if self.has_robot and size == (common.image_height, common.image_width):
             resolution = common.resolution

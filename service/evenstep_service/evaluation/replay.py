@@ -26,7 +26,6 @@ from evenstep_service.errors import ServingError
 from evenstep_service.messages import observation_of
 from evenstep_service.runtime.action_limits import check_actions
 from evenstep_service.runtime.loader import load_source
-from evenstep_service.runtime.robot_limits import with_joint_limits
 from evenstep_service.storage.recording import messages
 from evenstep_service.storage.recording.reading import Entry, Recording
 
@@ -137,12 +136,12 @@ def _as_recorded(source: PolicySource, policy: RecordedPolicy, own_weights: str 
     options = source.options
     rows = policy.max_rows if options.max_rows is None else options.max_rows
     buckets = tuple(policy.prompt_buckets) if options.prompt_buckets is None else options.prompt_buckets
-    settings = {"robot": "droid"} | json.loads(policy.settings_json)
+    settings = messages.recorded_settings(policy)
     # Statistics belong with the weights, so another fine-tune's own description beats the recorded one.
     retrained = own_weights not in (None, json.loads(policy.identities_json).get("denoise", {}).get("weights"))
-    if settings["robot"] != "droid" and (retrained or "robot" in source.settings):
+    if isinstance(settings["robot"], dict) and (retrained or "robot" in source.settings):
         settings = {name: value for name, value in settings.items() if name not in _DESCRIBED}
-    elif settings["robot"] != "droid" and not source.settings.keys() & ROBOT_FLAGS:
+    elif isinstance(settings["robot"], dict) and not source.settings.keys() & ROBOT_FLAGS:
         settings["robot"] = parse_robot(settings["robot"], Path())  # as it was served, whatever the checkpoint says
     settings |= source.settings
     return replace(source, settings=settings, options=replace(options, max_rows=rows, prompt_buckets=buckets))
@@ -154,11 +153,11 @@ def _replay_one(result: Replay, loaded: "LoadedPolicy", policy: RecordedPolicy, 
         result.pairings[fingerprint] = Pairing(fingerprint, loaded.fingerprint, _changes(policy, loaded))
     comparison = unanswered(record)
     recorded, own = messages.model_actions(record, policy), loaded.policy.robot.spec
-    robot = messages.described_robot(policy) or with_joint_limits(own, messages.droid_limits(policy))
+    robot = messages.recorded_robot(policy)
     try:
         request = request_from_proto(record.request)
         sampling = Sampling(request.num_steps, request.guidance, request.shift)
-        chunk = loaded.policy.infer(observation_of(request, own.cameras.names), record.seed, sampling)
+        chunk = loaded.policy.infer(observation_of(request, own), record.seed, sampling)
         check_comparable(chunk, own.columns, recorded, policy, robot)
     except NonFiniteOutput:
         result.comparisons.append(replace(comparison, replayed_outcome="NaN"))
@@ -194,7 +193,7 @@ def add_measured(
     if comparison.recorded_outcome == "NaN":
         result.comparisons.append(comparison)
         return
-    replayed = _aligned(chunk, recorded)
+    replayed = _aligned(chunk, recorded, robot)
     distance = abs(replayed.astype(np.float64) - recorded)
     by_column = {name: float(distance[:, part].max()) for name, part in robot.slices.items()}
     comparison = replace(
@@ -212,11 +211,11 @@ def _layout(columns: Sequence[Column]) -> str:
     return ", ".join(f"{column.name} ({column.width}, {column.unit or 'no unit'})" for column in columns)
 
 
-def _aligned(chunk: ActionChunk, recorded: NDArray[Any]) -> NDArray[Any]:
+def _aligned(chunk: ActionChunk, recorded: NDArray[Any], robot: RobotSpec) -> NDArray[Any]:
     """A quaternion and its negative are the same rotation."""
     actions = chunk.actions.copy()
-    if chunk.action_space == "midtrain":
-        actions[(actions[:, 3:7] * recorded[:, 3:7]).sum(1) < 0, 3:7] *= -1
+    for part in (robot.slices[column.name] for column in robot.columns if column.is_quaternion):
+        actions[(actions[:, part] * recorded[:, part]).sum(1) < 0, part] *= -1
     return actions
 
 

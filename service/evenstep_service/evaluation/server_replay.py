@@ -74,9 +74,9 @@ def _compare(
     recorded = (
         reply_from_proto(record.result.response).actions if both_clamped else messages.model_actions(record, policy)
     )
-    columns = [Column(each.name, each.width, each.unit) for each in info.robot.columns]  # an older server has none
+    columns = [Column(each.name, each.width, each.unit) for each in info.robot.columns]
     try:
-        check_comparable(chunk, columns or robot.columns, recorded, policy, robot)
+        check_comparable(chunk, columns, recorded, policy, robot)
     except EvenstepError as error:
         result.comparisons.append(replace(unanswered(record), error=str(error)))
     else:

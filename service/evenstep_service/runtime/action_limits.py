@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenstep_client.protocol.messages import JOINTS, Request, Violation, state_key
+from evenstep_client.protocol.messages import Request, Violation, state_key
 from evenstep_client.protocol.proto import LIMIT_KINDS, ON_LIMIT
 from evenstep_policy.errors import NonFiniteOutput
-from evenstep_policy.observation import ActionChunk, Observation
+from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.base import WHOLE_STATE, Column, RobotSpec
 from evenstep_service.errors import ServingError
+from evenstep_service.messages import state_of, violation_of
 
 Array = NDArray[Any]
 CheckedActions = tuple[Array, tuple[Violation, ...], bool]
@@ -23,35 +24,33 @@ _MARGIN, _RELATIVE_MARGIN = 1e-6, 1e-7
 _LAG_S = 0.2  # how far an arm may trail its committed targets, as time at top speed
 
 
-def why_not(mode: str, robot: RobotSpec, action_space: str) -> str | None:
-    """What keeps `on_limit` from being `mode` for this robot."""
-    if mode == "report":
-        return None
-    if action_space == "midtrain":
-        return "this policy gives end-effector poses, which have no joint limits to check; need report"
-    if not _has_limits(robot):
+def why_not(mode: str, robot: RobotSpec) -> str | None:
+    """Says what keeps `on_limit` from being `mode` for this robot."""
+    if mode != "report" and not _has_limits(robot):
+        if any(column.is_quaternion for column in robot.columns):
+            return "this policy gives end-effector poses, which have no joint limits to check; need report"
         return f"the server has no limits to check for {robot.name}; need report"
     if mode == "clamp" and not robot.absolute:
-        return f"the action space is {action_space}, and only absolute targets can be clamped; need report or refuse"
+        space = robot.action_space
+        return f"the action space is {space}, and only absolute targets can be clamped; need report or refuse"
     return None
 
 
 def check_actions(
     chunk: ActionChunk, request: Request, robot: RobotSpec, on_limit: str, count: Callable[[str], None]
 ) -> CheckedActions:
-    """The actions to send, the worst breach of each kind in the model's chunk, and whether the actions were changed.
+    """Gives the actions to send, the worst breach of each kind in the model's chunk, and whether it was changed.
 
     Committed rows are never changed: the robot executes them whatever the reply says, so the rest continues from them.
     """
     if not np.isfinite(chunk.actions).all():
         raise NonFiniteOutput("the model produced NaN or infinity")
     mode = max(on_limit, request.on_limit or on_limit, key=ON_LIMIT.__getitem__)
-    if cause := why_not(mode, robot, chunk.action_space):
+    if cause := why_not(mode, robot):
         raise ServingError("INVALID_INPUT", f"got {mode}, but {cause}", "on_limit")
-    if chunk.action_space == "midtrain" or not _has_limits(robot):
+    if not _has_limits(robot):
         return chunk.actions, (), False
-    limits = _limits(robot.columns, chunk.rate_hz, chunk.action_space == "joint_pos")
-    pose = _pose(request, robot, mode, limits.is_droid)
+    limits, pose = _Limits(robot, *_by_value(robot.columns, chunk.rate_hz)), _pose(request, robot, mode)
     path, committed = _Path.of(chunk, request, pose, limits), _committed_violations(request, pose, limits)
     violations = _worst_of_each_kind(committed + path.violations())
     for violation in violations:
@@ -78,45 +77,37 @@ def _has_limits(robot: RobotSpec) -> bool:
 class _Limits:
     """One value for each of a row's, in its column's unit. Infinite where the column has no such limit."""
 
+    robot: RobotSpec
     lowest: Array
     highest: Array
     step: Array  # in one tick
     jump: Array
     lead: Array  # of a committed row over the arm
-    columns: tuple[Column, ...]  # that each value belongs to
-    is_droid: bool  # whose messages speak of joints and rad
-
-    def violation(self, kind: str, action: int, index: int, excess: float) -> Violation:
-        if self.is_droid:
-            return Violation(kind, action, index, excess)
-        return Violation(kind, action, index, excess, self.columns[index].name, self.columns[index].unit)
 
 
 @lru_cache(maxsize=16)
-def _limits(columns: tuple[Column, ...], rate_hz: float, is_droid: bool) -> _Limits:
+def _by_value(columns: tuple[Column, ...], rate_hz: float) -> tuple[Array, ...]:
     def row(values: Callable[[Column], Any], otherwise: float) -> Array:
         return np.concatenate([values(column) or [otherwise] * column.width for column in columns], dtype=np.float64)
 
     velocity, jump = row(lambda column: column.max_velocity, np.inf), row(lambda column: column.max_jump, np.nan)
     step = velocity / rate_hz
-    return _Limits(
+    return (
         row(lambda column: column.limits and column.limits[0], -np.inf),
         row(lambda column: column.limits and column.limits[1], np.inf),
         step,
         np.where(np.isnan(jump), step, jump),
         np.fmax(step, jump) + _LAG_S * velocity,
-        tuple(column for column in columns for _ in range(column.width)),
-        is_droid,
     )
 
 
-def _pose(request: Request, robot: RobotSpec, mode: str, is_droid: bool) -> Array:
+def _pose(request: Request, robot: RobotSpec, mode: str) -> Array:
     """The present state of the columns whose moves are limited; NaN for the others, and where the request has none.
 
     A policy that takes no state has not checked it.
     """
-    given = Observation("", joint_position=request.joint_position, gripper_position=request.gripper_position)
-    state, pose = given.named_state() | dict(request.state), np.full(robot.width, np.nan)
+    state, pose = state_of(request, robot), np.full(robot.width, np.nan)
+    own_keys = {name: key for key, name in robot.openpi_keys.items()}
     for column, part in zip(robot.columns, robot.slices.values(), strict=True):
         if not (column.max_velocity or column.max_jump):
             continue
@@ -126,7 +117,7 @@ def _pose(request: Request, robot: RobotSpec, mode: str, is_droid: bool) -> Arra
         if name not in state or not len(state[name]):
             if mode != "report":
                 need = f"need it to check the first action, as on_limit is {mode}"
-                raise ServingError("INVALID_INPUT", f"missing; {need}", JOINTS if is_droid else key)
+                raise ServingError("INVALID_INPUT", f"missing; {need}", own_keys.get(column.name, key))
         elif (present := state[name][-1]).shape != (width,) or not np.isfinite(present).all():
             need = f"need {width} finite values to check the first action"
             raise ServingError("INVALID_INPUT", f"got {np.size(present)} values, {need}", key)
@@ -162,7 +153,8 @@ def _breaches(limits: _Limits, rows: Array, moves: Array, first: int) -> tuple[V
     found = []
     for kind, offset, excess in excesses:
         if excess.size and (worst := excess.item(index := int(excess.argmax()))) > 0:
-            found.append(limits.violation(kind, offset + index // rows.shape[1], index % rows.shape[1], worst))
+            action, value = divmod(index, rows.shape[1])
+            found.append(violation_of(limits.robot, kind, offset + action, value, worst))
     return tuple(found)
 
 
@@ -209,10 +201,9 @@ class _Path:
             margin = np.maximum(_MARGIN, _RELATIVE_MARGIN * abs(row.clip(low, high)))
             low, high = low + margin, high - margin
             if index == 0 and (low > high).any():
-                stuck = int((low - high).argmax())
-                own = f"value {stuck + 1} ({limits.columns[stuck].name})", limits.columns[stuck].unit
-                name, unit = (f"joint {stuck + 1}", "rad") if limits.is_droid else own
-                where = f"{name} starts at {previous[stuck]:.4g} {unit}".rstrip()
+                at = int((low - high).argmax())
+                stuck = violation_of(limits.robot, "range", 0, at, previous[at])
+                where = f"{stuck.place} starts at {stuck.amount(4)}"
                 raise ServingError(
                     "LIMIT_EXCEEDED", f"cannot clamp: {where}, too far outside its range to return in a tick"
                 )

@@ -85,7 +85,7 @@ class Loader:
         assert main is not None
         name, revision = main.checkpoint.origin, main.checkpoint.revision or "none"
         logger.info("serving checkpoint %r, revision %s", name, revision)
-        limits = "none" if policy is None else self._service.models.limits.name_for(policy.policy.settings)
+        limits = "none" if policy is None else self._service.models.limits.name_for(policy.policy.settings.robot)
         logger.info("action limits %r, on_limit %s", limits, options.on_limit)
 
     def _load_successor(self, old: ServedModel) -> Loaded:

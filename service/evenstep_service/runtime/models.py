@@ -94,7 +94,7 @@ class ServedModels:
         """Sends later requests for `name` to these, which must be warm, and takes over closing them."""
         policy = None
         if loaded is not None:
-            robot = self.limits.apply(loaded.policy.robot.spec, loaded.policy.settings)
+            robot = self.limits.apply(loaded.policy.robot.spec)
             seconds = loaded.costs or loaded.graphs.warmup_seconds
             policy = ServedPolicy(loaded, robot, Estimates(seconds, loaded.costs is not None, loaded.graphs.timer))
             self._metrics.describe_policy(loaded)

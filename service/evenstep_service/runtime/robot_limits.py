@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 
 from evenstep_policy.errors import InvalidInput, SettingsError
-from evenstep_policy.robots.base import Column, JointLimits, RobotSpec, Values
-from evenstep_policy.robots.description import describe_columns, describe_robot, parse_robot
+from evenstep_policy.robots.base import Column, RobotSpec
+from evenstep_policy.robots.description import describe_robot, parse_robot
 from evenstep_policy.robots.overlay import flattened, lay_over, nested
-from evenstep_policy.settings import PolicySettings
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.runtime.action_limits import why_not
-from evenstep_service.storage.robot_file import load_limits
+from evenstep_service.storage.robot_file import ARMS, load_limits
 
-DROID_LIMITS = "panda"
 _NARROWEST = 0.1  # of the training data's span, for most limited values: radians for degrees allow about 0.04
 
 
@@ -27,57 +25,54 @@ class LimitChoice:
         self._name, self._on_limit = options.limits, options.on_limit
         self._chosen = None if options.limits is None else load_limits(options.limits)
 
-    def name_for(self, settings: PolicySettings) -> str:
-        return self._name or (DROID_LIMITS if settings.robot is None else "the robot's own")
+    def name_for(self, robot: RobotSpec) -> str:
+        return self._name or robot.usual_arm or "the robot's own"
 
-    def apply(self, robot: RobotSpec, settings: PolicySettings) -> RobotSpec:
-        """`robot` with the limits in effect. Raises `SettingsError` if `--limits` or `--on-limit` does not suit it."""
-        if settings.robot is None:
-            robot = _with_droids_limits(robot)
+    def apply(self, robot: RobotSpec) -> RobotSpec:
+        """Gives `robot` the limits in effect. Raises `SettingsError` if `--limits` or `--on-limit` does not suit it."""
+        if robot.usual_arm is not None:
+            robot = _with_arm(robot, ARMS[robot.usual_arm], keep_own=True)
         if isinstance(self._chosen, list):
             try:
                 robot = _with_column_limits(robot, self._chosen)
             except InvalidInput as error:
                 raise SettingsError(f"--limits {self._name}: {error}") from None
-        elif self._name is not None:
-            if settings.robot is not None and self._chosen is not None:
-                self._check_fit(robot, len(self._chosen.min_position_rad))
-            robot = with_joint_limits(robot, self._chosen)
-        if cause := why_not(self._on_limit, robot, settings.action_space):
+        elif self._chosen is not None:
+            if robot.usual_arm is None:  # else it has such an arm, even where its actions are the hand's poses
+                self._check_fit(robot, self._chosen)
+            robot = _with_arm(robot, self._chosen)
+        elif self._name is not None:  # none
+            robot = replace(robot, columns=tuple(Column(c.name, c.width, c.unit, c.flip) for c in robot.columns))
+        if cause := why_not(self._on_limit, robot):
             raise SettingsError(f"--on-limit {self._on_limit}: {cause}")
         return robot
 
-    def _check_fit(self, robot: RobotSpec, joints: int) -> None:
+    def _check_fit(self, robot: RobotSpec, arm: Column) -> None:
         if not robot.absolute:
             cause = f"the actions of {robot.name} are not known to be absolute targets"
-        elif sum(_is_arm(column, joints) for column in robot.columns) != 1:
+        elif sum(_fits(arm, column) for column in robot.columns) != 1:
             columns = (f"{each.name} ({each.width}, {each.unit or 'no unit'})" for each in robot.columns)
             cause = f"the columns of {robot.name} are {', '.join(columns)}"
         else:
             return
         raise SettingsError(
-            f"--limits {self._name} is for one arm of {joints} joint angles in radians, and {cause}; "
+            f"--limits {self._name} is for one arm of {arm.width} joint angles in radians, and {cause}; "
             "pass a file that gives the limits by column"
         )
 
 
-def with_joint_limits(robot: RobotSpec, joints: JointLimits | None) -> RobotSpec:
-    """They replace the arm's own limits, and the other columns keep theirs. None takes all limits away."""
+def _with_arm(robot: RobotSpec, arm: Column, keep_own: bool = False) -> RobotSpec:
+    """Gives the limits of `arm` to the column that it fits. With `keep_own`, only those that the column lacks."""
 
     def limited(column: Column) -> Column:
-        bare = Column(column.name, column.width, column.unit, column.flip)
-        if joints is None:
-            return bare
-        return replace(bare, **_column_limits(joints)) if _is_arm(column, len(joints.min_position_rad)) else column
+        own = {key: value for key, value in vars(column).items() if value is not None}
+        return replace(arm, **own) if keep_own else replace(arm, name=column.name, flip=column.flip)
 
-    return replace(robot, columns=tuple(map(limited, robot.columns)))
+    return replace(robot, columns=tuple(limited(each) if _fits(arm, each) else each for each in robot.columns))
 
 
-def _with_droids_limits(robot: RobotSpec) -> RobotSpec:
-    """A Panda's, wherever the file of `--robot` gave none."""
-    joints = load_limits(DROID_LIMITS)
-    assert isinstance(joints, JointLimits)
-    return _overlaid(with_joint_limits(robot, joints), describe_columns(robot.columns))
+def _fits(arm: Column, column: Column) -> bool:
+    return (column.width, column.unit) == (arm.width, arm.unit)
 
 
 def _with_column_limits(robot: RobotSpec, columns: list[Any]) -> RobotSpec:
@@ -87,14 +82,10 @@ def _with_column_limits(robot: RobotSpec, columns: list[Any]) -> RobotSpec:
         if isinstance(entry, Mapping) and str(name := entry.get("name")) not in robot.slices:
             need = f"one of {', '.join(robot.slices)}; a file that regroups the columns goes to --robot"
             raise InvalidInput(f"columns[{index}].name", f"got {name!r:.80}, need {need}")
-    limited = _overlaid(robot, columns)
+    content = lay_over(flattened(describe_robot(robot)), {"columns": columns}, "the robot")
+    limited = replace(robot, columns=parse_robot(nested(content), Path()).columns)
     _check_units(limited)
     return limited
-
-
-def _overlaid(robot: RobotSpec, columns: list[Any]) -> RobotSpec:
-    content = lay_over(flattened(describe_robot(robot)), {"columns": columns}, "the robot")
-    return replace(robot, columns=parse_robot(nested(content), Path()).columns)
 
 
 def _check_units(robot: RobotSpec) -> None:
@@ -104,23 +95,6 @@ def _check_units(robot: RobotSpec) -> None:
     allowed = np.concatenate([each.limits or np.full((2, each.width), np.nan) for each in robot.columns], 1)
     shares = np.diff(allowed, axis=0)[0] / np.diff(span := normalization.span, axis=0)[0]
     if (shares < _NARROWEST).sum() > np.isfinite(shares).sum() / 2:
-        label = [label for column in robot.columns for label in column.labels][worst := np.nanargmin(shares)]
+        label = robot.labels[worst := np.nanargmin(shares)]
         got, trained = ("{:.3g} to {:.3g}".format(*each[:, worst]) for each in (allowed, span))
         raise InvalidInput("columns", f"got {got} for {label}, where training saw {trained}; need the same units")
-
-
-def _is_arm(column: Column, joints: int) -> bool:
-    return (column.width, column.unit) == (joints, "radian")
-
-
-def _column_limits(joints: JointLimits) -> Mapping[str, Any]:
-    def values(row: Any) -> Values | None:
-        return None if row is None else tuple(row.tolist())
-
-    return {
-        "limits": (values(joints.min_position_rad), values(joints.max_position_rad)),
-        "max_velocity": values(joints.max_velocity_rad_s),
-        "max_acceleration": values(joints.max_acceleration_rad_s2),
-        "max_jerk": values(joints.max_jerk_rad_s3),
-        "max_jump": values(joints.max_jump_rad),
-    }

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
 from evenstep_client.protocol.labels import Labels
-from evenstep_client.protocol.messages import IMAGE_KEYS, InputError, Reply, Request
+from evenstep_client.protocol.messages import InputError, Reply, Request
 from evenstep_policy.errors import NonFiniteOutput
 from evenstep_policy.robots.warnings import observation_warnings
 from evenstep_policy.settings import Sampling
@@ -260,8 +260,8 @@ class InferenceService:
             raise _Postponed
         _check_request(call, request, served)
         policy, sampling = served.loaded.policy, Sampling(request.num_steps, request.guidance, request.shift)
-        images = (*(getattr(request, name) for name in IMAGE_KEYS), *request.images.values())
-        pixels = [robots.count_pixels(image) for image in images if image is not None]
+        images = request.all_images().values()
+        pixels = [robots.count_pixels(image) for image in images]
         if served.is_eager or not robots.is_default_sized(request, pixels, policy.settings):
             call.robot_id = None
             if as_robot:
@@ -270,7 +270,7 @@ class InferenceService:
         self.metrics.eager_requests.inc(served.is_eager)
         seed = self._seeds.take() if request.seed is None else request.seed
         with self.admission.decoding(pixels):
-            observation = observation_of(request, cameras.names)
+            observation = observation_of(request, policy.robot.spec)
             job = policy.prepare(observation, seed, sampling, not request.return_video)
             warnings = observation_warnings(observation, cameras, policy.settings, request.stacked_frames)
             del observation

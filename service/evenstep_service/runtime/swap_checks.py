@@ -29,13 +29,12 @@ def check_same_robot(old: PolicySettings, new: PolicySettings) -> None:
         if before[name] != after[name]:
             change = f"{name} would change from {before[name]} to {after[name]}"
             raise SettingsError(f"{change} under running robots; restart")
-    robot, successor = old.spec, new.spec
+    robot, successor = old.robot, new.robot
     if bool(robot.action_normalization.statistics) != bool(successor.action_normalization.statistics):
         change = f"from {robot.action_normalization.method} to {successor.action_normalization.method}"
         raise SettingsError(f"the actions' normalisation would change {change}, so their units may differ; restart")
-    labels = [label for column in robot.columns for label in column.labels]
-    _check_same_units("action", labels, robot.action_normalization, successor.action_normalization)
-    _check_same_units("state", labels, robot.state_normalization, successor.state_normalization)
+    _check_same_units("action", robot.labels, robot.action_normalization, successor.action_normalization)
+    _check_same_units("state", robot.labels, robot.state_normalization, successor.state_normalization)
 
 
 def _check_same_units(kind: str, labels: list[str], old: Normalization, new: Normalization) -> None:
@@ -60,10 +59,8 @@ def _check_same_units(kind: str, labels: list[str], old: Normalization, new: Nor
 
 def _seen_by_robots(settings: PolicySettings) -> dict[str, Any]:
     seen = {name: getattr(settings, name) for name in _FIXED_WHILE_SERVING}
-    if settings.robot is not None:  # DROID's image size is a setting like any other
-        cameras = settings.robot.cameras
-        seen |= {f"cameras.{name}": getattr(cameras, name) for name in ("rows", "view_size", "picture_size", "turn")}
-    robot = settings.spec
+    robot = settings.robot
+    seen |= {f"cameras.{name}": getattr(robot.cameras, name) for name in ("rows", "view_size", "picture_size", "turn")}
     seen["columns"] = [column.name for column in robot.columns]
     for column in robot.columns:
         seen |= {f"{name} of {column.name}": value for name, value in vars(column).items() if name != "flip"}

@@ -8,8 +8,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from evenstep_client.protocol.droid import usual_key
 from evenstep_client.protocol.images import decode_image
-from evenstep_client.protocol.messages import InputError, Request
+from evenstep_client.protocol.messages import InputError, Request, name_of
 from evenstep_client.protocol.openpi import is_depth, request_from_dict
 from evenstep_client.protocol.proto import request_from_proto
 from evenstep_engines.options import CalibrationSample
@@ -98,6 +99,9 @@ def _read_json(file: Path) -> Request:
 
 def _sample(read: Callable[[], Request], origin: str) -> Observation:
     try:
-        return CalibrationSample(**vars(observation_of(read())), origin=origin)
+        request = read()
+        keys = [usual_key(key, request.images) for key in (*request.images, *request.state)]
+        names = tuple(name_of(key) for key in keys if key.startswith("observation/"))
+        return CalibrationSample(**vars(observation_of(request)), origin=origin, openpi_names=names)
     except (InputError, InvalidInput) as error:
         raise SettingsError(f"{origin}: {str(error).removeprefix(f'{origin}: ')}") from None

@@ -35,8 +35,8 @@ def collect(steps: Iterable[int], random: np.random.Generator) -> Examples:
     for _ in steps:
         scene = random_scene(random, CAMERA_JITTER)
         joints, gripper = _random_pose(scene, random), float(np.clip(random.uniform(-0.3, 1.1), 0, 1))
-        wrist, first, second = cameras.views(scene, joints, gripper)
-        canvases.append(robot_for(SETTINGS).image(Observation("", None, wrist, first, second)))
+        views = dict(zip(SETTINGS.robot.cameras.names, cameras.views(scene, joints, gripper), strict=True))
+        canvases.append(robot_for(SETTINGS).image(Observation("", images=views)))
         rows.append([expert_rows(scene, colour, joints, gripper) for colour in COLOURS])
     actions = np.array(rows, np.float32)
     actions[..., -1] = 1 - actions[..., -1]  # 1 is open to the model

@@ -11,10 +11,13 @@ from google.protobuf.json_format import ParseDict
 from PIL import Image
 
 from evenstep_client._encoding import Encoder
-from evenstep_client.protocol.messages import GRIPPER, IMAGE, JOINTS, InputError, Reply, Violation
+from evenstep_client.protocol.droid import GRIPPER, JOINTS
+from evenstep_client.protocol.messages import IMAGE, InputError, Reply, Violation
 from evenstep_client.protocol.openpi import reply_to_dict, request_from_dict
 from evenstep_client.protocol.proto import reply_from_proto, reply_to_proto, request_from_proto, request_to_proto
 from evenstep_client.v1 import policy_pb2 as pb
+from evenstep_policy.robots.base import Cameras, Caption, RobotSpec
+from evenstep_policy.robots.built_in import DROID
 from evenstep_service.messages import observation_of
 
 FRONT, STATE = "observation.images.front", "observation.state"
@@ -67,7 +70,7 @@ def test_a_variation_gives_the_clean_request(change):
 
 def test_named_images_may_travel_as_jpeg():
     request = request_from_proto(sent(CLEAN | {FRONT: np.full((3, 16, 24), 0.5)}, jpeg_quality=95))
-    assert request.images["front"].startswith(b"\xff\xd8")
+    assert request.images[FRONT].startswith(b"\xff\xd8")
     np.testing.assert_array_equal(observation_of(request).images["front"], np.full((16, 24, 3), 128))
 
 
@@ -79,7 +82,7 @@ def test_a_droid_client_may_keep_anything_under_lerobots_keys(extra):
 
 def test_a_tiled_image_goes_with_a_named_state():
     request = request_from_dict(CLEAN | {IMAGE: PIXELS})
-    assert (list(request.images), list(request.state)) == ([], ["state"])
+    assert (list(request.images), list(request.state)) == ([], [STATE])
 
 
 @pytest.mark.parametrize("space", [None, "absolute", "relative"])
@@ -137,11 +140,24 @@ def test_a_message_that_cannot_be_read_is_refused_by_name(fields, committed, pro
         request_from_proto(message)
 
 
+def with_cameras(*names, **changes):
+    return RobotSpec("arm", "0", Cameras((names,), (16, 16), "pillow"), Caption(), DROID.columns, **changes)
+
+
+def test_a_robots_description_says_what_openpis_keys_mean():
+    request = request_from_dict({"prompt": "wave", IMAGE: PIXELS, JOINTS: np.ones(7), GRIPPER: 0})
+    assert observation_of(request, DROID).image is not None
+    with pytest.raises(InputError, match=f"^{JOINTS}: got DROID's state, but this policy drives arm, .* need no state"):
+        observation_of(request, with_cameras("base", absolute=False))
+    seen = observation_of(request, with_cameras("base", absolute=False, openpi_keys={IMAGE: "base", JOINTS: "arm"}))
+    assert (seen.image, list(seen.images), list(seen.state)) == (None, ["base"], ["arm", "gripper_position"])
+
+
 def test_the_file_of_a_camera_that_the_policy_lacks_is_not_decoded():
     request = request_from_dict(CLEAN | {"observation.images.thermal": b"no picture"})
-    np.testing.assert_array_equal(observation_of(request, ["front"]).images["front"], PIXELS)
+    np.testing.assert_array_equal(observation_of(request, with_cameras("front")).images["front"], PIXELS)
     with pytest.raises(InputError, match="^observation.images.thermal: got 10 bytes"):
-        observation_of(request, ["front", "thermal"])
+        observation_of(request, with_cameras("front", "thermal"))
 
 
 def test_small_files_cannot_decode_to_unbounded_pixels(monkeypatch):

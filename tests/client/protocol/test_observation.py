@@ -5,19 +5,12 @@ import re
 import numpy as np
 import pytest
 
-from evenstep_client.protocol.messages import (
-    EEF_POS,
-    EEF_QUAT,
-    EXTERIOR_1,
-    EXTERIOR_2,
-    GRIPPER,
-    IMAGE,
-    JOINTS,
-    WRIST,
-    InputError,
-)
+from evenstep_client.protocol.droid import EEF_POS, EEF_QUAT, EXTERIOR_1, EXTERIOR_2, GRIPPER, JOINTS, WRIST
+from evenstep_client.protocol.messages import IMAGE, InputError
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.protocol.proto import request_to_proto
+from evenstep_policy.robots.built_in import DROID
+from evenstep_service.messages import observation_of
 
 EXTERIOR_0 = "observation/exterior_image_0_left"
 PROMPT = "pick up the café's cup"
@@ -60,18 +53,17 @@ def test_the_prompt_is_left_as_written(prompt):
 def test_exterior_cameras_keep_their_order_under_either_numbering(first, second):
     views = {key: np.full((5, 6, 3), shade, np.uint8) for key, shade in ((second, 2), (WRIST, 9), (first, 1))}
     request = request_from_dict(CLEAN | {IMAGE: None} | views)
-    assert [view.max() for view in (request.wrist_image, request.exterior_image_1, request.exterior_image_2)] == [
-        9,
-        1,
-        2,
-    ]
+    fields = request_to_proto(request).observation.views
+    assert [view.raw.rgb[0] for view in (fields.wrist, fields.exterior_1, fields.exterior_2)] == [9, 1, 2]
+    named = observation_of(request, DROID).images
+    assert [named[name].max() for name in DROID.cameras.names] == [9, 1, 2]
 
 
 @pytest.mark.parametrize("gripper", [[0.0, 1.0], [[0.0], [1.0]]])
 def test_a_gripper_list_as_long_as_the_joints_is_a_history(gripper):
     request = request_from_dict(CLEAN | {JOINTS: [ANGLES, -ANGLES], GRIPPER: gripper})
-    assert request.gripper_position.tolist() == [0.0, 1.0]
-    assert request.joint_position.tolist() == [ANGLES.tolist(), (-ANGLES).tolist()]
+    assert request.state[GRIPPER][:, 0].tolist() == [0.0, 1.0]
+    assert request.state[JOINTS].tolist() == [ANGLES.tolist(), (-ANGLES).tolist()]
 
 
 def test_options_may_come_in_the_dict():
@@ -133,14 +125,14 @@ def test_a_doubtful_value_is_refused_by_name(key, value, message):
 @pytest.mark.parametrize(("key", "width", "need"), [(EEF_POS, 6, 3), (EEF_QUAT, 3, 4)])
 def test_a_pose_in_another_form_is_left_out_beside_joints_and_refused_without(key, width, need):
     request = request_from_dict(CLEAN | {key: np.zeros(width)})
-    assert getattr(request, key.removeprefix("observation/")) is None
+    assert key not in request.state
     with pytest.raises(InputError, match=re.escape(f"{key}: got shape ({width},), need [{need}]")):
         request_from_dict(CLEAN | {key: np.zeros(width), JOINTS: None})
 
 
 @pytest.mark.parametrize("closed", [True, np.True_, [True], np.array([[True]])])
 def test_a_boolean_gripper_is_closed_when_true(closed):
-    assert request_from_dict(CLEAN | {GRIPPER: closed}).gripper_position.tolist() == [1.0]
+    assert request_from_dict(CLEAN | {GRIPPER: closed}).state[GRIPPER][:, 0].tolist() == [1.0]
 
 
 def test_three_exterior_cameras_are_refused():

@@ -10,6 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from evenstep_client.protocol.droid import (
+    EEF_POS,
+    EEF_QUAT,
+    EXTERIOR_1,
+    EXTERIOR_2,
+    GRIPPER,
+    JOINTS,
+    VIEW_FIELDS,
+    WRIST,
+)
 from evenstep_client.protocol.messages import InputError, Reply, Request
 from evenstep_client.protocol.openpi import PROTO_FIELDS
 from evenstep_client.protocol.proto import (
@@ -23,21 +33,20 @@ from evenstep_client.v1 import policy_pb2 as pb
 
 NUMBERS = st.floats(allow_nan=False)
 SIZES = st.integers(1, 4)
-IMAGES = st.none() | st.binary(max_size=9) | arrays(np.uint8, st.tuples(SIZES, SIZES, st.just(3)))
+IMAGES = st.binary(max_size=9) | arrays(np.uint8, st.tuples(SIZES, SIZES, st.just(3)))
 
 
 def history(*row_shape):
-    return st.none() | arrays(np.float64, SIZES.map(lambda steps: (steps, *row_shape)), elements=NUMBERS)
+    return arrays(np.float64, SIZES.map(lambda steps: (steps, *row_shape)), elements=NUMBERS)
 
 
 def requests(**images):
     return st.builds(
         Request,
         prompt=st.text(),
-        joint_position=history(7),
-        gripper_position=history(),
-        eef_pos=history(3),
-        eef_quat=history(4),
+        state=st.fixed_dictionaries(
+            {}, optional={JOINTS: history(7), GRIPPER: history(1), EEF_POS: history(3), EEF_QUAT: history(4)}
+        ),
         seed=st.none() | st.integers(0, 2**32 - 1),
         time_budget_s=st.sampled_from([None, 0.25, 90.5]),
         num_steps=st.none() | st.integers(0, 50),
@@ -48,24 +57,27 @@ def requests(**images):
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
-@given(requests(image=IMAGES) | requests(wrist_image=IMAGES, exterior_image_1=IMAGES, exterior_image_2=IMAGES))
+@given(requests(image=IMAGES) | requests(images=st.dictionaries(st.sampled_from(list(VIEW_FIELDS)), IMAGES)))
 def test_a_request_arrives_unchanged(request_sent):
     message = pb.InferRequest.FromString(request_to_proto(request_sent).SerializeToString())
     arrived = asdict(request_from_proto(message))
     for name, value in asdict(request_sent).items():
-        np.testing.assert_array_equal(arrived[name], value, err_msg=name, strict=True)
+        got, sent = (arrived[name], value) if isinstance(value, dict) else ({name: arrived[name]}, {name: value})
+        assert got.keys() == sent.keys()
+        for key in sent:
+            np.testing.assert_array_equal(got[key], sent[key], err_msg=key, strict=True)
 
 
 def test_a_request_fills_the_documented_fields():
     request = Request(
         prompt="",
-        wrist_image=np.arange(6, dtype=np.uint8).reshape(1, 2, 3),
-        exterior_image_1=b"one",
-        exterior_image_2=b"two",
-        joint_position=np.array([[1.0], [2.0], [3.0]]),
-        gripper_position=np.array([0.5, 0.0]),
-        eef_pos=np.array([[1.0, 2.0, 3.0]]),
-        eef_quat=np.array([[4.0, 5.0, 6.0, 7.0]]),
+        images={WRIST: np.arange(6, dtype=np.uint8).reshape(1, 2, 3), EXTERIOR_1: b"one", EXTERIOR_2: b"two"},
+        state={
+            JOINTS: np.array([[1.0], [2.0], [3.0]]),
+            GRIPPER: np.array([[0.5], [0.0]]),
+            EEF_POS: np.array([[1.0, 2.0, 3.0]]),
+            EEF_QUAT: np.array([[4.0, 5.0, 6.0, 7.0]]),
+        },
         seed=0,
     )
     views = pb.CameraViews(

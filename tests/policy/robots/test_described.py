@@ -13,7 +13,7 @@ from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.cosmos3.settings import resolve_settings, settings_warnings
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.observation import Observation
-from evenstep_policy.robots.built_in import DROID
+from evenstep_policy.robots.built_in import BUILT_IN
 from evenstep_policy.robots.choice import StoredRobot
 from evenstep_policy.robots.registry import robot_for
 from tests.support.cases import CONFORMANCE, TINY_EDGE, TOLERANCE, case, relative_error
@@ -62,7 +62,7 @@ def test_a_description_gives_lerobots_own_answer(name, tmp_path):
 
 def test_droids_description_in_a_file_gives_droids_answer(tmp_path):
     example = case("edge-small")
-    (file := tmp_path / "droid.json").write_text(json.dumps(DROID))
+    (file := tmp_path / "droid.json").write_text(json.dumps(BUILT_IN["droid"]))
     flags = example.settings | {"robot": file, "prompt_format": "json", "guidance_interval": (960, 1001)}
     policy = load(example.checkpoint, flags, tmp_path)
     assert type(policy.robot).__name__ == "RobotAdapter"

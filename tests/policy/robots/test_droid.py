@@ -11,33 +11,36 @@ from evenstep_policy.errors import InvalidInput
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.registry import robot_for
 
-DROID = robot_for(Cosmos3Settings(image_height=3, image_width=4))  # the size of VIEWS once tiled
+DROID = robot_for(Cosmos3Settings(image_height=3, image_width=4))  # the size of the views once tiled
 HALF = 0.5**0.5
 STRAIGHT, QUARTER_TURN = [1, 0, 0, 0, 1, 0], [0, 1, 0, -1, 0, 0]  # the first two columns; the turn is about z
-JOINTS = Observation("", joint_position=np.repeat([[1.0], [2.0], [3.0]], 7, 1), gripper_position=np.array([0, 0.25, 1]))
+JOINTS = {"joint_position": np.repeat([[1.0], [2.0], [3.0]], 7, 1), "gripper_position": np.array([[0], [0.25], [1]])}
+JOINTS = Observation("", state=JOINTS)
 # Facing along y, the hand moves 2 m forwards and turns back to face along x.
-POSES = Observation(
-    "",
-    eef_pos=np.array([[1.0, 0, 0], [1, 2, 0]]),
-    eef_quat=np.array([[0, 0, HALF, HALF], [0, 0, 0, 1]]),
-    gripper_position=np.array([0, 0.25]),
-)
+POSES = {"eef_pos": np.array([[1.0, 0, 0], [1, 2, 0]]), "eef_quat": np.array([[0, 0, HALF, HALF], [0, 0, 0, 1]])}
+POSES = Observation("", state=POSES | {"gripper_position": np.array([[0], [0.25]])})
+
+
+def changed(values, **changes):
+    return {name: value for name, value in (values | changes).items() if value is not None}
 
 
 def grey(level, height=4, width=6):
     return np.full((height, width, 3), level, np.uint8)
 
 
-VIEWS = Observation("", wrist_image=grey(1, 2, 4), exterior_image_1=grey(2, 2, 4), exterior_image_2=grey(4, 4, 8))
+def seeing(image=None, **changes):
+    views = {"wrist_image": grey(1, 2, 4), "exterior_image_1": grey(2, 2, 4), "exterior_image_2": grey(4, 4, 8)}
+    return Observation("", image, {f"{name}_left": view for name, view in changed(views, **changes).items()})
 
 
 def test_the_wrist_is_on_top_and_the_exteriors_below_in_order():
-    assert_array_equal(DROID.image(VIEWS)[:, :, 0], [[1, 1, 1, 1], [1, 1, 1, 1], [2, 2, 4, 4]])
+    assert_array_equal(DROID.image(seeing())[:, :, 0], [[1, 1, 1, 1], [1, 1, 1, 1], [2, 2, 4, 4]])
 
 
 def test_resizing_truncates():
     view = np.concatenate([grey(0, 1, 4), grey(3, 1, 4)])  # the mean is 1.5
-    assert DROID.image(replace(VIEWS, exterior_image_1=view))[2, 0, 0] == 1
+    assert DROID.image(seeing(exterior_image_1=view))[2, 0, 0] == 1
 
 
 @pytest.mark.parametrize(
@@ -84,7 +87,7 @@ def test_motions_compose_from_the_present_pose():
 )
 def test_bad_images_are_named(change, message):
     with pytest.raises(InvalidInput, match=f"^observation/{message}"):
-        DROID.image(replace(VIEWS, **change))
+        DROID.image(seeing(**change))
 
 
 @pytest.mark.parametrize(
@@ -97,7 +100,7 @@ def test_bad_images_are_named(change, message):
         ("joint_position", np.zeros((2, 9)), r"got shape \(9,\) .*radians; the gripper goes in"),
         ("joint_position", np.full((2, 7), 90.0), "got 90, need .*radians, not degrees"),
         ("joint_position", np.full((2, 7), 2048.0), "got 2048, need .*radians$"),
-        ("gripper_position", np.array([0, 255.0]), "got 255, need"),
+        ("gripper_position", np.array([[0], [255.0]]), "got 255, need"),
         ("eef_pos", np.full((2, 3), 400.0), "got 400, need .*metres"),
         ("eef_quat", np.zeros((2, 4)), "got length 0, need a unit quaternion"),
     ],
@@ -106,9 +109,9 @@ def test_bad_state_is_named(name, value, message):
     space, observation = ("midtrain", POSES) if name.startswith("eef") else ("joint_pos", JOINTS)
     droid = robot_for(Cosmos3Settings(action_space=space, history_length=2))
     with pytest.raises(InvalidInput, match=f"^observation/{name}: {message}"):
-        droid.clean_rows(replace(observation, **{name: value}))
+        droid.clean_rows(replace(observation, state=changed(observation.state, **{name: value})))
 
 
 def test_state_that_the_policy_does_not_use_is_ignored():
-    unused = replace(JOINTS, eef_pos=np.full((2, 3), 400.0), eef_quat=np.zeros((2, 4)))
+    unused = replace(JOINTS, state=changed(JOINTS.state, eef_pos=np.full((2, 3), 400.0), eef_quat=np.zeros((2, 4))))
     assert_allclose(DROID.clean_rows(unused), DROID.clean_rows(JOINTS))

@@ -90,7 +90,7 @@ def own_actions(actions):
 
 def described(checkpoint, **flags):
     settings = checkpoint.resolve_settings(flags)
-    return json.loads(json.dumps(settings.description(settings.spec)))
+    return json.loads(json.dumps(settings.description(settings.robot)))
 
 
 def stating(checkpoint, **stored):
@@ -199,7 +199,7 @@ def test_droid_takes_limits_and_stays_droid(edge):
     assert edge.resolve_settings({"robot": described(edge)}).as_json() == own.as_json()
     robot = {"columns": [{"name": "joint_position", "max_velocity": 1}], "settings": {"num_steps": 2}}
     settings = edge.resolve_settings({"robot": robot})
-    assert settings.as_json() == own.as_json() | {"num_steps": 2} and settings.spec.columns[0].max_velocity == (1,) * 7
+    assert settings.as_json() == own.as_json() | {"num_steps": 2} and settings.robot.columns[0].max_velocity == (1,) * 7
     with pytest.raises(SettingsError, match='cameras.resize: got "pillow", but DROID has "droid" .a whole description'):
         edge.resolve_settings({"robot": {"cameras": {"resize": "pillow"}}})
 

@@ -10,7 +10,8 @@ from PIL import Image
 from websockets.sync.client import connect
 
 from evenstep_client import PolicyClient, PolicyError
-from evenstep_client.protocol.messages import GRIPPER, IMAGE, JOINTS, InputError
+from evenstep_client.protocol.droid import GRIPPER, JOINTS
+from evenstep_client.protocol.messages import IMAGE, InputError
 from tests.support.cases import TOLERANCE, case, relative_error
 from tests.support.server import QUICK_TORCH, Server
 

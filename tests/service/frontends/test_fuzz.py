@@ -17,7 +17,8 @@ from PIL import Image
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from evenstep_client.protocol.messages import COMMITTED, GRIPPER, IMAGE, JOINTS, MAX_MESSAGE_BYTES
+from evenstep_client.protocol.droid import GRIPPER, JOINTS
+from evenstep_client.protocol.messages import COMMITTED, IMAGE, MAX_MESSAGE_BYTES
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.protocol.proto import request_to_proto
 from evenstep_client.v1 import policy_pb2 as pb

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +13,11 @@ from openpi_client.msgpack_numpy import packb, unpackb
 from websockets.asyncio.client import connect
 
 from evenstep_client import PolicyClient, PolicyError
+from evenstep_client.protocol.droid import JOINTS
 from evenstep_client.protocol.messages import Request
-from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import ActionChunk
+from evenstep_policy.robots.built_in import DROID, DROIDS
 from evenstep_service.commands.infer import _print_table
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import ServingOptions
@@ -24,14 +26,14 @@ from evenstep_service.frontends.grpc.server import GrpcFrontend
 from evenstep_service.frontends.openpi.server import OpenPiFrontend
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.runtime.action_limits import check_actions
-from evenstep_service.runtime.robot_limits import with_joint_limits
+from evenstep_service.runtime.robot_limits import LimitChoice
 from evenstep_service.runtime.service import InferenceService
 from evenstep_service.storage.robot_file import load_limits
 from tests.support.sleeping import POSE, SleepingPolicy
 
 
-def droid_with(limits):
-    return with_joint_limits(SleepingPolicy.robot.spec, load_limits(limits))
+def droid_with(limits, robot=DROID):
+    return LimitChoice(ServingOptions(limits=limits)).apply(robot)
 
 
 PANDA = droid_with("panda")
@@ -48,7 +50,7 @@ def chunk_of(*first_joint, rate=15.0):
 
 
 def at(first_joint, **options):
-    return Request("", joint_position=np.array([[1.0] * 7, [first_joint, *POSE[1:]]]), **options)
+    return Request("", state={JOINTS: np.array([[1.0] * 7, [first_joint, *POSE[1:]]])}, **options)
 
 
 def check(chunk, request, mode="report", limits=PANDA):
@@ -98,16 +100,29 @@ def test_clamping_follows_the_targets_as_fast_as_allowed():
 @given(st.integers(0, 2**31), st.sampled_from(["panda", "fr3"]), st.integers(1, 1000), st.floats(0.01, 1e6))
 def test_a_clamped_chunk_passes_every_check(seed, robot, rate, spread):
     random, limits, droid = np.random.default_rng(seed), load_limits(robot), droid_with(robot)
-    pose = random.uniform(limits.min_position_rad - 1, limits.max_position_rad + 1)
-    pose = pose.clip(limits.min_position_rad, limits.max_position_rad)
+    (lowest, highest), top_speed = np.array(limits.limits), np.array(limits.max_velocity)
+    pose = random.uniform(lowest - 1, highest + 1)
+    pose = pose.clip(lowest, highest)
     actions = np.float32(np.append(pose, 0) + spread * random.normal(size=(32, 8)).cumsum(0))
-    chunk, request = ActionChunk(actions, "joint_pos", rate, 0), Request("", joint_position=pose[None])
+    chunk, request = ActionChunk(actions, "joint_pos", rate, 0), Request("", state={JOINTS: pose[None]})
     clamped = check(chunk, request, "clamp", droid)[0]
     assert clamped.dtype == np.float32 and not breaches(replace(chunk, actions=clamped), request, limits=droid)
     path = np.concatenate([pose[None], clamped[:, :7]])
-    assert (limits.min_position_rad <= path).all() and (path <= limits.max_position_rad).all()
+    assert (lowest <= path).all() and (path <= highest).all()
     first, *steps = abs(np.diff(path, axis=0))
-    assert (first <= JUMP).all() and (steps <= limits.max_velocity_rad_s / rate).all()
+    assert (first <= JUMP).all() and (steps <= top_speed / rate).all()
+
+
+def test_limits_on_droids_other_columns_are_checked_and_named():
+    def limited(robot, name):
+        columns = [replace(c, limits=((0,) * c.width, (1,) * c.width)) if c.name == name else c for c in robot.columns]
+        return replace(robot, columns=tuple(columns))
+
+    found = check(chunk_of(0), at(0), limits=limited(PANDA, "gripper_position"))[1]
+    assert list(map(str, found)) == ["range limit exceeded by 0.2 fraction at action 0, value 8 (gripper_position)"]
+    poses = ActionChunk(np.float32([[1.5, 0.5, 0.5, 0, 0, 0, 1, 0]]), "midtrain", 15.0, 0)
+    with pytest.raises(ServingError, match=r"exceeded by 0.5 metre at action 0, value 1 \(eef_pos\)"):
+        check(poses, Request(""), "refuse", limited(DROIDS["midtrain"], "eef_pos"))
 
 
 def test_an_arm_outside_its_range_is_led_back_or_refused():
@@ -175,7 +190,7 @@ def test_the_stricter_setting_holds_and_each_kind_is_counted_once(served, asked)
 def test_what_cannot_be_checked_is_never_passed_as_checked(mode):
     joints, poses = chunk_of(0), replace(chunk_of(9), action_space="midtrain")
     for chunk, request, limits, message in [
-        (poses, at(0), PANDA, "on_limit: .* end-effector poses"),
+        (poses, at(0), droid_with("panda", DROIDS["midtrain"]), "on_limit: .* end-effector poses"),
         (joints, at(0), droid_with("none"), "on_limit: .* no limits"),
         (joints, Request(""), PANDA, "observation/joint_position: missing"),
         (chunk_of(0, 0), Request("", committed_actions=joints.actions), PANDA, "observation/joint_position: missing"),
@@ -186,7 +201,7 @@ def test_what_cannot_be_checked_is_never_passed_as_checked(mode):
     with pytest.raises(SettingsError, match="--limits is none"):
         ServingOptions(limits="none", on_limit=mode)
     service, policy = InferenceService(Metrics(), ServingOptions(on_limit=mode)), SleepingPolicy(1, 0)
-    policy.settings = Cosmos3Settings(action_space="midtrain")
+    policy.robot = SimpleNamespace(spec=DROIDS["midtrain"])
     with pytest.raises(SettingsError, match="this policy gives end-effector poses"):
         service.models.install(policy.loaded())
     assert not service.ready
@@ -207,7 +222,7 @@ def test_a_file_gives_the_limits(tmp_path, encoding):
     [
         ({"version": 2}, "version: got 2, need 1"),
         ({"version": None}, "version: missing"),
-        ({"max_jump": [1] * 7}, "'max_jump': unknown field"),
+        ({"max_jump": [1] * 7}, "max_jump: unknown key; did you mean max_jump_rad"),
         ({"min_position_rad": None}, "min_position_rad: missing"),
         ({"max_position_rad": [3] * 6}, "max_position_rad: .* need a list of 7"),
         ({"max_position_rad": [166] * 7}, "max_position_rad of joint 1: got 166"),

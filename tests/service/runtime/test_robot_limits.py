@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evenstep_client.protocol.messages import Request
+from evenstep_client.protocol.messages import Request, state_key
 from evenstep_policy.cosmos3.settings import Cosmos3Settings, resolve_settings
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import ActionChunk
@@ -34,12 +34,12 @@ def described(*columns, absolute=True):
 
 
 def in_effect(policy, **options):
-    return LimitChoice(ServingOptions(**options)).apply(policy.spec, policy)
+    return LimitChoice(ServingOptions(**options)).apply(policy.robot)
 
 
 def check(policy, rows, state=None, mode="report", **options):
     chunk = ActionChunk(np.float32(rows), policy.action_space, 10.0, 0)
-    request = Request("", state={name: np.float64([row]) for name, row in (state or {}).items()}, **options)
+    request = Request("", state={state_key(name): np.float64([row]) for name, row in (state or {}).items()}, **options)
     return check_actions(chunk, request, policy.robot, mode, lambda kind: None)
 
 

@@ -20,7 +20,8 @@ from typer.testing import CliRunner
 from websockets.sync.client import connect
 
 from evenstep_client import PolicyClient, PolicyError
-from evenstep_client.protocol.messages import GRIPPER, IMAGE, JOINTS, Request
+from evenstep_client.protocol.droid import GRIPPER, JOINTS
+from evenstep_client.protocol.messages import IMAGE, Request
 from evenstep_client.protocol.proto import reply_from_proto
 from evenstep_client.v1.recording_pb2 import RecordedPolicy, RecordedRequest
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
@@ -304,7 +305,7 @@ def test_recordings_are_calibration_data(flight):
     samples = read_calibration(flight.folder)
     assert len(samples) == 7 and len(read_calibration(flight.files[0])) == 5
     assert np.array_equal(samples[4].image, observation(4)[IMAGE])
-    assert samples[4].joint_position.tolist() == [POSE] and samples[4].prompt == "lift block 4"
+    assert samples[4].state["joint_position"].tolist() == [POSE] and samples[4].prompt == "lift block 4"
 
 
 def test_a_long_recording_is_sampled_evenly(tmp_path):

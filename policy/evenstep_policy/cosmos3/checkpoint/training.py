@@ -9,7 +9,7 @@ from evenstep_policy.cosmos3.checkpoint.recipes import settings_of_recipe
 from evenstep_policy.cosmos3.settings import SETTING_NAMES, Cosmos3Settings
 from evenstep_policy.errors import CheckpointError, SettingsError
 from evenstep_policy.json_files import misspelling_of, read_json, unknown_key
-from evenstep_policy.robots.built_in import BUILT_IN, DROID_DOMAINS
+from evenstep_policy.robots.built_in import BUILT_IN, DROID_DOMAINS, is_droid
 from evenstep_policy.robots.choice import StoredRobot, names_a_robot
 
 _POLICY_KEYS = [*SETTING_NAMES, "action_normalization"]
@@ -35,7 +35,7 @@ class Training:
         self, settings: Cosmos3Settings, stored: Mapping[str, Any], flags: Mapping[str, Any]
     ) -> list[str]:
         """What shows that a checkpoint which would be served as DROID was trained for something else."""
-        if settings.robot is not None or self.http_only:
+        if not is_droid(settings.robot) or self.http_only:
             return []
         found, domain = [], settings.domain_name
         if not names_a_robot(stored, flags):
@@ -51,17 +51,17 @@ class Training:
         return found
 
     def warnings(self, settings: Cosmos3Settings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
-        served = f"DROID with {settings.prompt_format} captions" if settings.robot is None else settings.robot.name
+        served = f"DROID with {settings.prompt_format} captions" if is_droid(settings.robot) else settings.robot.name
         return [*self.notes, *(f"serving {served}, but {each}" for each in self._unsettled(settings, stored, flags))]
 
     def _unsettled(self, settings: Cosmos3Settings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
         stated, robot, found = {*stored, *flags}, settings.robot, []
-        if self.is_fine_tune and robot is None:
+        if self.is_fine_tune and is_droid(robot):
             if "domain_name" not in stated and not names_a_robot(stored, flags):
                 found.append(_NOT_SAID)
             if "prompt_format" not in stated:
                 found.append("nothing says how training wrote captions; pass --prompt-format json or plain")
-        if robot is not None and "action_normalization" not in flags:
+        if not is_droid(robot) and "action_normalization" not in flags:
             trained, used = stored.get("action_normalization"), robot.action_normalization.method
             if trained not in (None, used):
                 fix = "pass --action-normalization to choose"

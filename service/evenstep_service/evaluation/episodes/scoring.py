@@ -41,7 +41,7 @@ def distance(robot: Robot, first: Array, second: Array) -> Array:
     """[rows, width] of absolute differences. A quaternion and its negative are the same rotation."""
     first = np.broadcast_to(first, second.shape).astype(np.float64)
     for column, part in robot.parts:
-        if "quat" in column.name and column.width == 4:
+        if column.is_quaternion:
             first[(first[:, part] * second[:, part]).sum(1) < 0, part] *= -1
     return abs(first - second)
 

@@ -200,7 +200,7 @@ def _info(model: ServedModel, seed: int) -> Json:
         "seed": seed,
         "action_chunk_size": settings.action_chunk_size,
         "max_action_dim": http.checkpoint.config.action_dim,
-        "raw_action_dim": (settings.robot or loaded.policy.robot.spec).width,
+        "raw_action_dim": settings.robot.width,
         "action_stats_path": http.statistics_file and http.statistics_file.name,
         "requires_state": http.requires_state,
     }

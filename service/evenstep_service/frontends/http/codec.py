@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from evenstep_client.protocol.images import decode_image, numeric_array
-from evenstep_client.protocol.messages import MAX_BATCH_SIZE, InputError, Request
+from evenstep_client.protocol.messages import MAX_BATCH_SIZE, STATE, InputError, Request
 from evenstep_client.protocol.openpi import read_options
 from evenstep_client.protocol.options import stated_options
-from evenstep_policy.robots.base import WHOLE_STATE
 from evenstep_service.config.http import RequestGeometry
 from evenstep_service.runtime.http_policies import RequestWithGeometry
 from evenstep_service.runtime.priority.robots import MAX_ROBOT_MESSAGE_BYTES, MAX_ROBOT_PIXELS, count_pixels
@@ -66,7 +65,7 @@ def read_item(item: Any, decoding: Callable[[list[int]], AbstractContextManager[
     file = _from_base64(item["image"])
     with decoding([count_pixels(file)]):
         image = _resized(decode_image("image", file), item["image_size"])
-    state = {} if item.get("state") is None else {WHOLE_STATE: _state(item["state"])}
+    state = {} if item.get("state") is None else {STATE: _state(item["state"])}
     geometry = RequestGeometry(image.shape[0], image.shape[1], item["domain_name"].strip().lower(), bool(state))
     return RequestWithGeometry(item["prompt"], image, state=state, geometry=geometry, **read_options(item))
 

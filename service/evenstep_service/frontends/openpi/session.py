@@ -8,9 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from evenstep_client.protocol.images import decode_image
-from evenstep_client.protocol.messages import EXTERIOR_1, InputError, Request
-from evenstep_client.protocol.openpi import EXTERIOR_0, prompt_key, reply_to_dict, request_from_dict
+from evenstep_client.protocol.messages import InputError, Request
+from evenstep_client.protocol.openpi import prompt_key, reply_to_dict, request_from_dict
 from evenstep_client.protocol.options import stated_options
 from evenstep_client.protocol.proto import robot_to_dict
 from evenstep_policy.settings import MAX_PROMPT_BYTES
@@ -18,7 +17,6 @@ from evenstep_service.errors import ServingError
 from evenstep_service.frontends.intake import let_go
 from evenstep_service.frontends.openpi.codec import Budget, OverBudget, pack, unpack
 from evenstep_service.messages import robot_to_proto
-from evenstep_service.runtime.priority.robots import MAX_ROBOT_PIXELS, count_pixels
 from evenstep_service.runtime.service import InferenceService
 
 VLLM_OMNI_PATH = "/v1/realtime/robot/openpi"
@@ -150,16 +148,7 @@ def _read_request(message: dict[Any, Any], with_video: bool) -> Request:
     if isinstance(prompt, bytes) and len(prompt) > MAX_PROMPT_BYTES:  # decoding could make it four times as large
         raise InputError(key, f"got {len(prompt)} bytes, need at most {MAX_PROMPT_BYTES}")
     request = request_from_dict(message)
-    request = replace(request, return_video=True) if with_video else request
-    is_renumbered = request.image is None and message.get(EXTERIOR_0) is not None
-    sent = (image for image in (request.exterior_image_1, request.exterior_image_2) if image is not None)
-    if is_renumbered and sum(map(count_pixels, sent)) <= MAX_ROBOT_PIXELS:  # larger ones are bulk work
-        # Decoded later, a damaged file would be reported under the key of the other numbering.
-        views = {"exterior_image_1": EXTERIOR_0, "exterior_image_2": EXTERIOR_1}
-        files = {name: key for name, key in views.items() if isinstance(getattr(request, name), bytes)}
-        pixels: dict[str, Any] = {name: decode_image(key, getattr(request, name)) for name, key in files.items()}
-        return replace(request, **pixels)
-    return request
+    return replace(request, return_video=True) if with_video else request
 
 
 def _in_the_clients_terms(failure: ServingError, message: dict[Any, Any]) -> str:

@@ -53,14 +53,14 @@ class Export:
 
     def add(self, policy: RecordedPolicy, record: RecordedRequest, arrived_ns: int) -> None:
         request, robot = request_from_proto(record.request), messages.recorded_robot(policy)
-        observation = observation_of(request, robot.cameras.names)
+        observation = observation_of(request, robot)
         stem = f"/{_topic_name(request.labels.robot_id) or 'robot'}"
         tiled = observation.image
-        for name, pixels in (observation.named_images() if tiled is None else {"tiled": tiled}).items():
+        for name, pixels in (observation.images if tiled is None else {"tiled": tiled}).items():
             height, width, _ = pixels.shape
             image = RawImage(width=width, height=height, encoding="rgb8", step=3 * width, data=pixels.tobytes())
             self._add_message(f"{stem}/images/{_topic_name(name)}", arrived_ns, image)
-        labels = [label for column in robot.columns for label in column.labels]
+        labels = robot.labels
         if (state := _present_state(observation, robot)) is not None:
             self._add_rows(f"{stem}/state", arrived_ns, labels, [state], 1)
         was_sent = record.result.HasField("response")
@@ -93,7 +93,7 @@ def _topic_name(text: str) -> str:
 
 
 def _present_state(observation: Observation, robot: RobotSpec) -> Array | None:
-    given = observation.named_state()
+    given = observation.state
     parts = [given.get(name) for name in ([WHOLE_STATE] if WHOLE_STATE in given else robot.slices)]
     row = np.concatenate([[], *(part[-1] for part in parts if part is not None)])
     return row if len(row) == robot.width else None
@@ -103,7 +103,8 @@ def _log(record: RecordedRequest, request: Request) -> Log:
     response, line = record.result.response, f"{request.prompt} | request {record.request_id}{request.labels}"
     if record.result.HasField("error"):
         return Log(level=Log.ERROR, message=f"{line} | {record.result.error.message}")
-    notes = ["clamped"] * response.clamped + [*map(str, reply_from_proto(response).violations), *response.warnings]
+    notes = ["clamped"] if response.clamped else []
+    notes += [*map(str, reply_from_proto(response).violations), *response.warnings]
     return Log(level=Log.WARNING if notes else Log.INFO, message=" | ".join([line, *notes]))
 
 

@@ -6,16 +6,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import grpc
-import numpy as np
 from numpy.typing import NDArray
 
 from evenstep_client.protocol.messages import Reply, Request
-from evenstep_client.protocol.proto import ON_LIMIT, reply_from_proto, reply_to_proto, request_to_proto
+from evenstep_client.protocol.proto import (
+    ACTION_SPACE_NAMES,
+    ON_LIMIT,
+    reply_from_proto,
+    reply_to_proto,
+    request_to_proto,
+)
 from evenstep_client.v1 import policy_pb2, recording_pb2
 from evenstep_policy.observation import ActionChunk
-from evenstep_policy.robots.base import JointLimits, RobotSpec
-from evenstep_policy.robots.built_in import DROID, DROID_POSE_COLUMNS
-from evenstep_policy.robots.description import describe_robot, parse_robot
+from evenstep_policy.robots.base import RobotSpec
+from evenstep_policy.robots.built_in import DROIDS, is_droid
+from evenstep_policy.robots.description import describe_robot, parse_columns, parse_robot
 from evenstep_service.errors import ServingError
 from evenstep_service.messages import policy_info
 
@@ -42,8 +47,7 @@ class Exchange:
 
 
 def policy_to_proto(loaded: "LoadedPolicy", robot: RobotSpec, on_limit: str) -> recording_pb2.RecordedPolicy:
-    """`robot` has the limits in effect."""
-    is_droid = loaded.policy.settings.robot is None
+    """Describes a policy for its recordings. `robot` has the limits in effect."""
     return recording_pb2.RecordedPolicy(
         info=policy_info(loaded, None, on_limit, robot),
         checkpoint=loaded.checkpoint.origin.encode(errors="replace").decode(),  # a path need not be UTF-8
@@ -51,9 +55,9 @@ def policy_to_proto(loaded: "LoadedPolicy", robot: RobotSpec, on_limit: str) -> 
         identities_json=json.dumps(dict(loaded.identities)),
         max_rows=loaded.graphs.plan.max_rows,
         prompt_buckets=loaded.graphs.plan.buckets,
-        joint_limits=_joint_limits(robot) if is_droid else [],
+        joint_limits=_joint_limits(robot) if is_droid(robot) else [],
         on_limit=ON_LIMIT[on_limit],
-        robot_json="" if is_droid else json.dumps(describe_robot(robot)),
+        robot_json="" if is_droid(robot) else json.dumps(describe_robot(robot)),
     )
 
 
@@ -108,25 +112,24 @@ def ended_in_nan(record: recording_pb2.RecordedRequest) -> bool:
     return record.result.error.reason == "NON_FINITE_OUTPUT"
 
 
-def described_robot(policy: recording_pb2.RecordedPolicy) -> RobotSpec | None:
-    """With the limits that were in effect. None for DROID, which has `droid_limits`."""
-    return parse_robot(json.loads(policy.robot_json), Path()) if policy.robot_json else None
+def recorded_settings(policy: recording_pb2.RecordedPolicy) -> dict[str, Any]:
+    """Gives the settings as they were served. Their `robot` is a description, or a built-in robot's name."""
+    return {"robot": "droid"} | json.loads(policy.settings_json)
 
 
 def recorded_robot(policy: recording_pb2.RecordedPolicy) -> RobotSpec:
-    """DROID's is without its limits."""
-    if (robot := described_robot(policy)) is not None:
-        return robot
-    is_joints = policy.info.settings.action_space == policy_pb2.ACTION_SPACE_JOINT_POSITION
-    return parse_robot(DROID if is_joints else DROID | {"columns": DROID_POSE_COLUMNS}, Path(), "droid")
-
-
-def droid_limits(policy: recording_pb2.RecordedPolicy) -> JointLimits | None:
+    """Gives the robot with the limits that were in effect."""
+    if policy.robot_json:
+        return parse_robot(json.loads(policy.robot_json), Path())
+    robot = DROIDS[ACTION_SPACE_NAMES[policy.info.settings.action_space]]
+    if policy.info.robot_json:  # it has every column's limits. Files of the first two releases have only the joints'
+        return replace(robot, columns=parse_columns(json.loads(policy.info.robot_json)["columns"]))
     if not (joints := policy.joint_limits):
-        return None
-    names = ["min_position_rad", "max_position_rad", "max_velocity_rad_s"]
-    names += ["max_jump_rad"] * joints[0].HasField("max_jump_rad")
-    return JointLimits(**{name: np.array([getattr(joint, name) for joint in joints]) for name in names})
+        return robot
+    keys = ("min_position_rad", "max_position_rad", "max_velocity_rad_s", "max_jump_rad")
+    low, high, speed, jump = (tuple(getattr(joint, key) for joint in joints) for key in keys)
+    arm = replace(robot.columns[0], limits=(low, high), max_velocity=speed, max_jump=jump if any(jump) else None)
+    return replace(robot, columns=(arm, *robot.columns[1:]))
 
 
 def on_limit(policy: recording_pb2.RecordedPolicy) -> str:

@@ -268,7 +268,7 @@ def diffusers_rollout(oracle, observation, monkeypatch):
     )
     monkeypatch.setattr(module.Cosmos3OmniPipeline, "prepare_latents", as_on_nvidias_server)
     monkeypatch.setitem(module._ACTION_RESOLUTION_BINS, "256", {"0.75": (96, 128)})
-    view = f"{module._ACTION_VIEWPOINT_TEMPLATES['concat_view']} {DROID['caption']['view']}"
+    view = f"{module._ACTION_VIEWPOINT_TEMPLATES['concat_view']} {DROID.caption.view}"
     monkeypatch.setitem(module._ACTION_VIEWPOINT_TEMPLATES, "concat_view", view)
     image = Image.fromarray(observation["observation/image"])
     action = CosmosActionCondition("policy", 32, "droid_lerobot", 256, image=image, view_point="concat_view")
