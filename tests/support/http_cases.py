@@ -20,7 +20,7 @@ SMALL_DROID = ["--resolution", "64x64", "--image-height", "64", "--image-width",
 # No reply holds the caption or its tokens, so this server prints them.
 _TELLING = """
 import json
-from evenstep_policy.policy import Policy
+from evenstep_policy.cosmos3.policy import Cosmos3Policy as Policy
 from evenstep_service.commands import main
 
 def prepare(self, *arguments, prepare=Policy.prepare, **named):
