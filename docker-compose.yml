@@ -1,4 +1,4 @@
-# The demo policy, a simulated robot, Prometheus, and Grafana on http://127.0.0.1:3000. See docs/compose.md.
+# The demo policy, a simulated robot, Prometheus, and Grafana on http://127.0.0.1:3000. See docs/deployment.md.
 name: evenstep-demo
 
 services:

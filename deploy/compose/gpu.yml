@@ -1,4 +1,4 @@
-# A real checkpoint through TensorRT, with Grafana on http://127.0.0.1:3001. See docs/compose.md.
+# A real checkpoint through TensorRT, with Grafana on http://127.0.0.1:3001. See docs/deployment.md.
 # A project of its own, not a profile: the demo's robot would start with every profile, and share its network.
 name: evenstep-gpu
 

@@ -1,4 +1,4 @@
-# For `serve deploy`, or as `serveConfigV2` of a KubeRay RayService. docs/cluster.md says what each node needs.
+# For `serve deploy`, or as `serveConfigV2` of a KubeRay RayService. docs/deployment.md says what each node needs.
 proxy_location: EveryNode
 
 http_options: # OpenPI's websocket, /healthz and /metrics-targets

@@ -10,7 +10,8 @@ ROOT = Path(__file__).parents[2]
 DOCS = sorted(ROOT.glob("docs/*.md"))
 PAGES = [
     *DOCS,
-    *(ROOT / name for name in ("README.md", "CONTRIBUTING.md", "examples/README.md", "clients/cpp/README.md")),
+    *sorted(ROOT.glob("*.md")),
+    *(ROOT / folder / "README.md" for folder in ("examples", "clients/cpp", "tests/null_gpu")),
 ]
 SOURCE = ("service", "engines", "policy", "clients/evenstep_client")
 
@@ -49,11 +50,18 @@ def test_links_and_anchors_resolve(page):
 
 
 def test_pages_named_in_source_and_deployment_files_exist():
-    files = [path for folder in (*SOURCE, "scripts") for path in (ROOT / folder).rglob("*.py")]
-    files += [path for path in (ROOT / "deploy").rglob("*") if path.suffix in (".yml", ".yaml", ".json")]
+    folders = ("service", "engines", "policy", "clients", "scripts", "benchmarks", "deploy", "proto", "tests")
+    suffixes = (".py", ".yml", ".yaml", ".json", ".toml", ".xml", ".proto", ".c", ".cc", ".h")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in suffixes]
+    files += [ROOT / name for name in ("Makefile", "pyproject.toml", "docker-compose.yml")]
     named = {link for path in files for link in re.findall(r"(?<![\w/])docs/[\w-]+\.md(?:#[\w-]+)?", path.read_text())}
     assert named
     assert [link for link in named if not resolves(ROOT, link)] == []
+
+
+def test_the_manual_stays_short():
+    """A new feature belongs on the page of its topic, unless it is a topic of its own."""
+    assert len([ROOT / "README.md", *DOCS]) <= 26
 
 
 def test_the_readme_lists_every_page():

@@ -29,7 +29,7 @@ from evenstep_policy.observation import Observation
 from tests.null_gpu import card
 
 GIB = 2**30
-TOKENS_ON_A_TIGHT_CARD = 2048  # what docs/null-gpu.md promises where the longest prompt does not fit
+TOKENS_ON_A_TIGHT_CARD = 2048  # what docs/backends.md promises where the longest prompt does not fit
 
 
 class Setup(NamedTuple):

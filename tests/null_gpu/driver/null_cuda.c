@@ -1,7 +1,7 @@
 // The null GPU: a stand-in for CUDA's runtime, its driver and cuBLAS, preloaded under a real CUDA build of torch.
 //
 // Kernels do nothing, and device memory is only address space. This file holds the calls whose answers matter;
-// `build` makes every other call report success. docs/null-gpu.md lists the settings and the counters.
+// `build` makes every other call report success. ../README.md lists the settings and the counters.
 #define _GNU_SOURCE
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>

@@ -75,7 +75,7 @@ def test_the_rehearsal_fills_every_row_with_only_what_a_bare_machine_has(bare_py
     unmasked = rows_of(markdown(report | {"rehearsal": False}))
     bf16, fp8 = (float(unmasked[f"{name}, distance from float32"].rstrip("%")) for name in ("bf16", "FP8"))
     assert 0 < bf16 < fp8 < 20
-    in_readme = rows_of((ROOT / "README.md").read_text())
+    in_readme = rows_of((ROOT / "README.md").read_text().partition("\n## Docs\n")[0])
     assert all(re.match(r"\d", unmasked[label]) for label in list(in_readme)[2:])
 
 
