@@ -1,5 +1,6 @@
 """How the simulator reaches a server: gRPC, OpenPI's websocket, and /metrics."""
 
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.client import HTTPException
@@ -49,26 +50,40 @@ def is_outage(error: Exception) -> bool:
 
 
 @contextmanager
-def open_policy(address: str, token: str | None) -> Iterator[Policy]:
-    """`address` is HOST:PORT for gRPC, or a ws:// or wss:// URL for OpenPI."""
+def open_policy(address: str, token: str | None, **tls: Any) -> Iterator[Policy]:
+    """Connects to HOST:PORT by gRPC, or to a ws:// or wss:// URL by OpenPI. `tls` has `PolicyClient`'s TLS options."""
     if "://" not in address:
-        with PolicyClient(address, token=token, timeout=TIMEOUT_SECONDS) as client:
+        with PolicyClient(address, token=token, timeout=TIMEOUT_SECONDS, **tls) as client:
             yield client
         return
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     try:
-        with _open_websocket(address, headers) as socket:
+        with _open_websocket(address, headers, _websocket_tls(address, tls)) as socket:
             socket.recv(TIMEOUT_SECONDS)  # the metadata, which comes once the server is ready
             yield _OpenPIPolicy(socket)
     except WebSocketException as error:
         raise ConnectionError(str(error)) from error
 
 
-def _open_websocket(url: str, headers: dict[str, str]) -> ClientConnection:
+def _websocket_tls(url: str, tls: dict[str, Any]) -> dict[str, Any]:
+    if not any(tls.values()):
+        return {}
+    if not url.startswith("wss://"):
+        raise Refused("ws:// has no TLS; need wss://HOST:PORT")
+    context = ssl.create_default_context(cafile=tls.get("tls_ca"))
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # trusts an intermediate authority, as gRPC does
+    if tls.get("tls_cert"):
+        context.load_cert_chain(tls["tls_cert"], tls["tls_key"], password="")  # never prompt for one
+    return {"ssl": context, "server_hostname": tls.get("tls_server_name") or urlsplit(url).hostname}
+
+
+def _open_websocket(url: str, headers: dict[str, str], tls: dict[str, Any]) -> ClientConnection:
     try:
-        return connect(url, additional_headers=headers, compression=None, proxy=None)
+        return connect(url, additional_headers=headers, compression=None, proxy=None, **tls)
     except InvalidStatus as error:
         raise (ConnectionError if error.response.status_code >= 500 else Refused)(str(error)) from None
+    except ssl.SSLCertVerificationError as error:
+        raise Refused(str(error)) from None
     except (InvalidURI, ValueError):
         raise Refused("need HOST:PORT or ws://HOST:PORT") from None
     except OSError as error:  # includes a name that does not resolve while its container restarts

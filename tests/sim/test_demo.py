@@ -164,7 +164,8 @@ def test_bad_flags_are_named(flags, message):
 
 def test_its_own_server_obeys_the_serving_variables(monkeypatch):
     monkeypatch.setenv("EVENSTEP_ON_LIMIT", "clamp")
-    assert _serving_options().on_limit == "clamp"
+    assert _serving_options(on_limit=None).on_limit == "clamp"
+    assert _serving_options(on_limit="refuse").on_limit == "refuse"
 
 
 @pytest.mark.slow

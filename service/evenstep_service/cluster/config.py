@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -11,7 +12,7 @@ import typer
 from evenstep_policy.errors import SettingsError
 from evenstep_service.cluster.options import TOKEN_VARIABLE, ReplicaOptions, Scaling, check_supported
 from evenstep_service.config.access import Access
-from evenstep_service.config.flags import PolicyFlags, flag_name, with_policy_flags
+from evenstep_service.config.flags import PolicyFlags, flag_name, with_flags
 from evenstep_service.config.nvidia_flags import ServeCommand
 from evenstep_service.config.options import Listening, ServingOptions, WorldSizes
 from evenstep_service.observability.logs import LogOptions
@@ -26,14 +27,14 @@ _SET_ELSEWHERE = {
 
 
 class _RayCommand(ServeCommand):
-    def rewrite(self, args: list[str]) -> list[str]:
-        words = super().rewrite(args)
+    def rewrite(self, words: list[str], settings: Mapping[str, Any]) -> list[str]:
+        words = super().rewrite(words, settings)
         _refuse_set_elsewhere("args.flags", (word.partition("=")[0] for word in words))
         return words
 
-    def settings_in_file(self, args: list[str], known: set[str]) -> dict[str, Any]:
+    def settings_in_file(self, path: Path, known: set[str]) -> dict[str, Any]:
         """The file may also hold the sizes for `evenstep build`, which no replica uses."""
-        settings = super().settings_in_file(args, known | {field.name for field in fields(WorldSizes)})
+        settings = super().settings_in_file(path, known | {field.name for field in fields(WorldSizes)})
         _refuse_set_elsewhere("--config", map(flag_name, settings))
         return settings
 
@@ -57,7 +58,7 @@ def read_args(args: Mapping[str, Any]) -> tuple[ReplicaOptions, Scaling]:
         raise SettingsError(f"args.require_token: got {type(require_token).__name__}, need true or false")
     chosen = []
 
-    @with_policy_flags
+    @with_flags()
     def serve(
         policy: PolicyFlags,
         listening: Listening,

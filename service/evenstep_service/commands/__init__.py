@@ -1,56 +1,32 @@
-"""The `evenstep` command. Commands import torch and gRPC only when they run, which keeps `--help` quick."""
+"""The `evenstep` command. Commands import torch only when they run, which keeps `--help` quick."""
 
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from evenstep_policy.errors import EvenstepError
-from evenstep_service.commands import (
-    bench,
-    build,
-    cache,
-    capacity,
-    demo,
-    doctor,
-    evaluate,
-    export,
-    generate,
-    infer,
-    info,
-    replay,
-    serve,
-    verify,
-)
+from evenstep_service.commands import cache
 from evenstep_service.config.command import Command
+from evenstep_service.config.flags import flag
 from evenstep_service.config.nvidia_flags import ServeCommand
 from evenstep_service.observability.terminal import one_line
 
+# Each is a function in the module of its name.
+_COMMANDS = "serve build demo infer info verify doctor bench capacity replay export generate evaluate"
+
 app = typer.Typer(
     help="Serve Cosmos3 robot policies from prebuilt engines that cover every prompt length.",
+    epilog="`evenstep COMMAND --help` shows the usual flags, and --help-all every flag.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # the help panels cut long flag names short on an 80-column terminal
 )
-app.command(cls=ServeCommand)(serve.serve)
-for command in (
-    build.build,
-    demo.demo,
-    infer.infer,
-    info.info,
-    verify.verify,
-    doctor.doctor,
-    bench.bench,
-    capacity.capacity,
-    replay.replay,
-    export.export,
-    generate.generate,
-):
-    app.command(cls=Command)(command)
-app.command("eval", cls=Command)(evaluate.evaluate)
-for registered in cache.app.registered_commands:
-    registered.cls = Command
+for name in _COMMANDS.split():
+    function = getattr(import_module(f"{__name__}.{name}"), name)
+    app.command("eval" if name == "evaluate" else name, cls=ServeCommand if name == "serve" else Command)(function)
 app.add_typer(cache.app, name="cache")
 
 
@@ -64,9 +40,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _global_flags(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version and exit.", callback=_print_version, is_eager=True)
-    ] = False,
+    version: Annotated[bool, flag("Print the version.", "--version", callback=_print_version, is_eager=True)] = False,
 ) -> None:
     pass
 

@@ -9,8 +9,13 @@ from typing import Annotated
 import typer
 
 from evenstep_policy.errors import SettingsError
-from evenstep_service.commands._outputs import check_plot, check_writable, save_plot
-from evenstep_service.config.flags import NUMBER_LIST, PolicyFlags, parse_numbers, with_policy_flags
+from evenstep_service.commands._shared import (
+    PLOT_FORMATS,
+    USUAL,
+    check_writable,
+    save_plot,
+)
+from evenstep_service.config.flags import NUMBER_LIST, PolicyFlags, flag, parse_numbers, with_flags
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.config.source import PolicySource
 from evenstep_service.observability.logs import configure_logging
@@ -21,36 +26,33 @@ _USUAL_PARTS = _PARTS[:-1]
 _PARTS_HELP = f"Any of {', '.join(_PARTS)}, or all. Default: all but scaling; none beside --against or --save."
 
 
-@with_policy_flags
+@with_flags(USUAL)
 def bench(
     policy: PolicyFlags,
-    parts: Annotated[str | None, typer.Option(help=_PARTS_HELP)] = None,
-    repeats: Annotated[int, typer.Option(help="Samples of each timing.", min=1)] = 10,
-    clients: Annotated[str, typer.Option(help="Numbers of clients, for throughput.", metavar=NUMBER_LIST)] = "1,4,8",
-    against: Annotated[str | None, typer.Option(help="A baseline to take turns with: lerobot or diffusers.")] = None,
-    lerobot_python: Annotated[
-        Path | None, typer.Option(help=f"The Python of LeRobot's own environment. Default: {_LEROBOT_PYTHON}.")
-    ] = None,
+    parts: Annotated[str | None, flag(_PARTS_HELP)] = None,
+    repeats: Annotated[int, flag("Samples of each timing. A p99 needs hundreds.", min=1)] = 10,
+    clients: Annotated[str, flag("Numbers of clients, for throughput.", metavar=NUMBER_LIST)] = "1,4,8",
+    against: Annotated[str | None, flag("A peer to compare with: lerobot, or diffusers (the `bench` extra).")] = None,
+    lerobot_python: Annotated[Path | None, flag(f"The Python that has LeRobot. Default: {_LEROBOT_PYTHON}.")] = None,
     whole_pipeline: Annotated[
-        bool | None, typer.Option(help="Compare whole requests as well as stages. Default: yes, except with --shape.")
+        bool | None, flag("With diffusers, compare whole requests as well as stages. Default: on, except with --shape.")
     ] = None,
-    shape: Annotated[str | None, typer.Option(help="Random weights in place of a checkpoint: edge or nano.")] = None,
-    layers: Annotated[int | None, typer.Option(help="With --shape. Default: as published.", min=1, max=256)] = None,
-    observations: Annotated[Path | None, typer.Option(help="What to send, as --calibration reads it.")] = None,
-    save: Annotated[
-        Path | None, typer.Option(help="Time every planned shape, and write the table for --costs.")
+    shape: Annotated[str | None, flag("Random weights in place of a checkpoint: edge or nano.")] = None,
+    layers: Annotated[int | None, flag("Layers of --shape. Default: as published.", min=1, max=256)] = None,
+    observations: Annotated[
+        Path | None, flag("What to send, read as --calibration is. Default: one image of noise.")
     ] = None,
-    plot: Annotated[Path | None, typer.Option(help="Also draw the results: a .png, .svg or .pdf file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every sample, instead of tables.")] = False,
+    save: Annotated[Path | None, flag("Time every planned shape, and write the table for --costs.")] = None,
+    plot: Annotated[Path | None, flag("Also draw the results: a .png, .svg or .pdf file.")] = None,
+    as_json: Annotated[bool, flag("Print JSON, with every sample, instead of tables.", "--json")] = False,
 ) -> None:
-    """Measure latency, throughput and overhead, beside this device's floor or a peer. Takes `serve`'s flags."""
+    """Measure latency, throughput and overhead. Starts a server of its own, and can compare it with a peer."""
     chosen = _parts(parts) if parts is not None else () if against or save else _USUAL_PARTS
     counts = _client_counts(clients)
     _check_baseline(against, whole_pipeline, policy)
     lerobot_python = _lerobot_python(against, lerobot_python)
-    observations, save, plot = (path and path.expanduser() for path in (observations, save, plot))
     check_writable("--save", save)
-    check_plot(plot)
+    check_writable("--plot", plot, *PLOT_FORMATS)
     if save and plot and save.resolve() == plot.resolve():
         raise SettingsError("--save and --plot name the same file")
     source = _source(policy, shape, layers)
@@ -102,7 +104,7 @@ def _lerobot_python(against: str | None, given: Path | None) -> Path | None:
         if given is not None:
             raise SettingsError("--lerobot-python: only a comparison with LeRobot uses it; add --against lerobot")
         return None
-    if (python := shutil.which((given or _LEROBOT_PYTHON).expanduser())) is None:
+    if (python := shutil.which(given or _LEROBOT_PYTHON)) is None:
         raise SettingsError(
             f"--lerobot-python: there is no program {given or _LEROBOT_PYTHON}; name a Python that has "
             "lerobot[cosmos3], or run `make .venv-lerobot/.installed` in a checkout"

@@ -4,16 +4,19 @@ from dataclasses import replace
 
 import typer
 
-from evenstep_service.config.flags import PolicyFlags, with_policy_flags
+from evenstep_service.commands._shared import (
+    USUAL,
+)
+from evenstep_service.config.flags import PolicyFlags, with_flags
 from evenstep_service.config.http import HttpOptions, HttpSettings
 from evenstep_service.config.options import WorldSizes
 from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import StartupProgress
 
 
-@with_policy_flags
+@with_flags(f"{USUAL} --cache-dir")
 def build(policy: PolicyFlags, world: WorldSizes, http: HttpOptions) -> None:
-    """Build a checkpoint's engines now, so that `serve` with the same flags builds nothing."""
+    """Build a checkpoint's engines ahead of time. `serve` then builds nothing, if it is given these flags too."""
     source = policy.source()
     configure_logging()
     from evenstep_service.runtime.loader import calibration_of

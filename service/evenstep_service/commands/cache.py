@@ -1,7 +1,6 @@
 """`evenstep cache list` and `evenstep cache prune`"""
 
 import json
-import math
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,8 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.errors import SettingsError
-from evenstep_service.config.flags import option
+from evenstep_service.commands._shared import (
+    check_finite,
+)
+from evenstep_service.config.command import Command
+from evenstep_service.config.flags import flag, option
 from evenstep_service.observability.terminal import one_line
 
 if TYPE_CHECKING:
@@ -18,18 +20,20 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="List and prune stored engines.", no_args_is_help=True, rich_markup_mode=None)
 
-CacheDir = Annotated[Path | None, option("cache_dir", "Where built engines are kept. Default: ~/.cache/evenstep.")]
+CacheDir = Annotated[
+    Path | None, option("cache_dir", "Where engines are kept. Default: $XDG_CACHE_HOME/evenstep, or ~/.cache/evenstep.")
+]
 
 _LISTING_VERSION = 1
 _SECONDS_A_DAY = 86400
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_entries(
     cache_dir: CacheDir = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with each engine's whole identity.")] = False,
+    as_json: Annotated[bool, flag("Print JSON, with each engine's whole identity.", "--json")] = False,
 ) -> None:
-    """Check every stored engine against its checksums, and print its state and any builds that failed."""
+    """List stored engines, and builds that failed. Checks each engine against its checksums."""
     from evenstep_engines.cache.prune import list_items
 
     folder = _folder(cache_dir)
@@ -49,20 +53,19 @@ def list_entries(
 
 
 # These flags read no environment variable: a leftover one must not widen what is deleted.
-@app.command("prune")
+@app.command("prune", cls=Command)
 def prune_entries(
     cache_dir: CacheDir = None,
-    everything: Annotated[bool, typer.Option("--all", help="Remove everything that the cache has stored.")] = False,
+    everything: Annotated[bool, flag("Remove everything that the cache has stored.", "--all")] = False,
     older_than: Annotated[
-        float | None, typer.Option(metavar="DAYS", help="Also remove engines unused for this long, and older failures.")
+        float | None, flag("Also remove engines unused for this long, and older failures.", metavar="DAYS")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what would be removed.")] = False,
+    dry_run: Annotated[bool, flag("Only print what would be removed.", "--dry-run")] = False,
 ) -> None:
     """Remove damaged and superseded engines, and what killed builds left behind."""
     from evenstep_engines.cache.prune import prune
 
-    if older_than is not None and not 0 <= older_than < math.inf:
-        raise SettingsError(f"--older-than: got {older_than}, need a number of days, 0 or more")
+    check_finite("--older-than", older_than)
     unused_seconds = None if older_than is None else older_than * _SECONDS_A_DAY
     folder, freed = _folder(cache_dir), 0
     for item, removed in prune(folder, everything, unused_seconds, dry_run):

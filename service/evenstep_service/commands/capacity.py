@@ -11,23 +11,24 @@ from evenstep_policy.errors import SettingsError
 from evenstep_policy.values import check_number
 from evenstep_service.bench.capacity import capacity as compute_capacity
 from evenstep_service.bench.capacity import server_costs
-from evenstep_service.config.flags import PolicyFlags, with_policy_flags
+from evenstep_service.commands._shared import (
+    USUAL,
+)
+from evenstep_service.config.flags import PolicyFlags, flag, with_flags
 from evenstep_service.observability.logs import configure_logging
 
 
-@with_policy_flags
+@with_flags(f"{USUAL} --costs")
 def capacity(
     policy: PolicyFlags,
-    replan_hz: Annotated[
-        float | None, typer.Option(help="Requests a second from each robot. Default: one a chunk.")
-    ] = None,
-    deadline_ms: Annotated[float | None, typer.Option(help="Default: the time between a robot's requests.")] = None,
-    robots: Annotated[int | None, typer.Option(help="Also say how many replicas these need.", min=1)] = None,
-    headroom: Annotated[float, typer.Option(help="The share of time to leave free for jitter.")] = 0.1,
-    prompt: Annotated[str, typer.Option(help="A task of typical length.")] = "Put the banana in the bowl",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of sentences.")] = False,
+    replan_hz: Annotated[float | None, flag("Requests a second from each robot. Default: one a chunk.")] = None,
+    deadline_ms: Annotated[float | None, flag("How long a robot can wait. Default: until its next request.")] = None,
+    robots: Annotated[int | None, flag("Also say how many replicas this many robots need.", min=1)] = None,
+    headroom: Annotated[float, flag("The share of time to leave free for jitter.")] = 0.1,
+    prompt: Annotated[str, flag("A task of typical length, which chooses the bucket.")] = "Put the banana in the bowl",
+    as_json: Annotated[bool, flag("Print JSON instead of sentences.", "--json")] = False,
 ) -> None:
-    """Say how many robots one replica serves, from the table that `bench --save` wrote. Pass `serve`'s flags."""
+    """Say how many robots one replica serves. Needs --costs, and the flags that `bench --save` wrote it with."""
     source = policy.source()
     if source.options.costs is None:
         raise SettingsError("no cost table given: pass --costs with the file that `evenstep bench --save` wrote")
@@ -54,7 +55,7 @@ def capacity(
     typer.echo(f"At {rate:.3g} requests a second each and a deadline of {deadline * 1000:.0f} ms, one replica serves:")
     typer.echo(f"  {answer.robots} robots, even if they all ask at once")
     typer.echo(f"  {answer.robots_if_staggered} robots, if they ask at evenly spread moments")
-    if robots:
-        typer.echo(
-            f"{robots} robots need {replicas} replicas." if replicas else "No number of replicas is fast enough."
-        )
+    if replicas:
+        typer.echo(f"{robots} robots need {replicas} replicas.")
+    elif robots:
+        typer.echo("No number of replicas is fast enough.")

@@ -6,9 +6,8 @@ import signal
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
-from inspect import Parameter, Signature
 from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,8 +15,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from evenstep_policy.errors import EvenstepError, SettingsError
-from evenstep_service.commands.infer import server_token
-from evenstep_service.config.flags import DEMO, PolicyFlags, flag_name, option, with_policy_flags
+from evenstep_service.commands._shared import (
+    USUAL_WITH_SERVER,
+    Limits,
+    refuse_policy_flags,
+)
+from evenstep_service.config.credentials import Credentials
+from evenstep_service.config.flags import DEMO, PolicyFlags, flag, flag_name, option, with_flags
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.config.signals import STOP, heeded
 from evenstep_service.config.source import PolicySource
@@ -33,42 +37,49 @@ _DEFAULT_EPISODES = 20
 _MAX_DELAY_MS = 10_000  # a whole episode
 
 
-@with_policy_flags
+@with_flags(f"--checkpoint --preset --backend {USUAL_WITH_SERVER}")
 def demo(
     policy: PolicyFlags,
-    prompt: Annotated[str | None, typer.Option(help="Names red, green or blue. Default: varied sentences.")] = None,
-    episodes: Annotated[int | None, typer.Option(help=f"Over all robots. Default: {_DEFAULT_EPISODES}.", min=1)] = None,
-    forever: Annotated[bool, typer.Option("--forever", help="Run until stopped, through server restarts.")] = False,
-    seed: Annotated[int, typer.Option(help="Of the first scene; the others count up from it.", min=0)] = 0,
-    server: Annotated[str | None, typer.Option(help="Use the server at HOST:PORT (gRPC) or ws://HOST:PORT.")] = None,
-    metrics_url: Annotated[str | None, typer.Option(help="That server's /metrics, for the recompile count.")] = None,
-    robots: Annotated[int, typer.Option(help="How many run at once.", min=1, max=MAX_CONNECTIONS)] = 1,
-    controller: Annotated[str, typer.Option(help="wait, runner (ChunkRunner) or committed.")] = "runner",
-    delay_ms: Annotated[int, typer.Option(help="Added to each round trip.", min=0, max=_MAX_DELAY_MS)] = 0,
-    realtime: Annotated[bool, typer.Option("--realtime", help="Tick at 15 Hz, so that true latency counts.")] = False,
-    output: Annotated[Path, typer.Option(help="The folder for demo.gif and latency.png.")] = Path("evenstep-demo"),
-    pictures: Annotated[bool, typer.Option(help="Write the animation and the plot.")] = True,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+    credentials: Credentials,
+    prompt: Annotated[str | None, flag("A task that names one of red, green and blue. Default: varied.")] = None,
+    episodes: Annotated[int | None, flag(f"How many, over all robots. Default: {_DEFAULT_EPISODES}.", min=1)] = None,
+    forever: Annotated[bool, flag("Run until stopped, through server restarts.", "--forever")] = False,
+    seed: Annotated[int, flag("Of the first scene; the others count up from it.", min=0)] = 0,
+    server: Annotated[
+        str | None, flag("Use the server at HOST:PORT (gRPC), ws://HOST:PORT or wss://HOST:PORT.")
+    ] = None,
+    metrics_url: Annotated[str | None, flag("With --server, its /metrics, for the recompile count.")] = None,
+    robots: Annotated[int, flag("How many run at once, each on its own connection.", min=1, max=MAX_CONNECTIONS)] = 1,
+    controller: Annotated[str, flag("wait, runner (ChunkRunner) or committed.")] = "runner",
+    delay_ms: Annotated[int, flag("Added to each round trip.", min=0, max=_MAX_DELAY_MS)] = 0,
+    realtime: Annotated[bool, flag("Tick at 15 Hz, so that true latency counts.", "--realtime")] = False,
+    output: Annotated[Path, flag("The folder for demo.gif and latency.png.")] = Path("evenstep-demo"),
+    pictures: Annotated[bool, flag("Write the animation and the plot.")] = True,
+    limits: Limits = None,
+    on_limit: Annotated[str | None, option("on_limit", "Beyond the limits: report (default), clamp or refuse.")] = None,
+    as_json: Annotated[bool, flag("Print JSON instead of text.", "--json")] = False,
 ) -> None:
     """Watch a simulated robot obey sentences. Starts a server with the demo policy, unless given --server."""
     from evenstep_sim.connection import read_recompiles
     from evenstep_sim.episodes import Conditions
 
-    conditions, output = Conditions(controller, delay_ms, realtime, prompt), output.expanduser()
+    conditions = Conditions(controller, delay_ms, realtime, prompt)
     _check_conditions(conditions)
-    _check_server(policy, server, metrics_url)
+    refuse_policy_flags(policy, server)
+    _check_server(server, metrics_url)
     if forever and episodes is not None:
         raise SettingsError("got --forever and --episodes; pass one of them")
     if pictures:
         _make_folder(output)
-    total, token = None if forever else episodes or _DEFAULT_EPISODES, server_token()
+    total, access = None if forever else episodes or _DEFAULT_EPISODES, credentials.client_arguments()
     with ExitStack() as stack:
         if server is None:
             source = replace(policy, checkpoint=policy.checkpoint or DEMO).source()
             _check_robot(source)
-            own, _ = stack.enter_context(local_server(source, token, _serving_options()))
-            server, metrics_url = own.grpc, own.metrics
-        report = _run(server, token, conditions, seed, total, robots)
+            serving = _serving_options(limits=limits, on_limit=on_limit)
+            own, _ = stack.enter_context(local_server(source, access["token"], serving))
+            server, metrics_url, access = own.grpc, own.metrics, {"token": access["token"]}  # on loopback, without TLS
+        report = _run(server, access, conditions, seed, total, robots)
         recompiles = None if metrics_url is None else read_recompiles(metrics_url)
     if metrics_url is not None and recompiles is None:
         _say(f"warning: could not read evenstep_recompiles_total from {metrics_url}")
@@ -92,11 +103,9 @@ def _check_conditions(conditions: "Conditions") -> None:
             raise SettingsError(f"--{error}") from None
 
 
-def _check_server(policy: PolicyFlags, server: str | None, metrics_url: str | None) -> None:
+def _check_server(server: str | None, metrics_url: str | None) -> None:
     if server is None and metrics_url is not None:
         raise SettingsError("--metrics-url goes with --server; the demo knows its own server's")
-    if server is not None and policy.typed:
-        raise SettingsError(f"{flag_name(policy.typed[0])} cannot go with --server; pass it to `evenstep serve`")
     if server is not None and not (server.startswith(("ws://", "wss://")) if "://" in server else server.strip()):
         raise SettingsError(f"--server: got {server!r:.80}, need HOST:PORT for gRPC or ws://HOST:PORT for OpenPI")
     if metrics_url is not None and not metrics_url.startswith(("http://", "https://")):
@@ -117,25 +126,18 @@ def _check_robot(source: PolicySource) -> None:
         raise SettingsError(f"the demo simulates DROID's Panda alone, and this policy drives {robot.name}; {need}")
 
 
-def _serving_options() -> ServingOptions:
-    """The demo has no flags for these, but its server obeys their variables, such as EVENSTEP_RECORD."""
+def _serving_options(**flags: str | None) -> ServingOptions:
+    """Its server also obeys the variables of `serve`, such as EVENSTEP_RECORD.
 
-    def read(**values: Any) -> ServingOptions:
-        return ServingOptions(**values | {"record": values["record"] and values["record"].expanduser()})
+    Not the `--config` file's `record`: a demo must not evict real recordings.
+    """
 
-    parameters = [
-        Parameter(
-            each.name,
-            Parameter.KEYWORD_ONLY,
-            default=each.default,
-            annotation=Annotated[each.type, option(each.name, "")],
-        )
-        for each in fields(ServingOptions)
-    ]
-    read.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    def read(serving: ServingOptions) -> ServingOptions:
+        return serving
+
     parser = typer.Typer()
-    parser.command()(read)
-    return parser([], standalone_mode=False)
+    parser.command()(with_flags()(read))
+    return parser([f"{flag_name(name)}={value}" for name, value in flags.items() if value], standalone_mode=False)
 
 
 def _make_folder(folder: Path) -> None:
@@ -147,7 +149,7 @@ def _make_folder(folder: Path) -> None:
 
 
 def _run(
-    server: str, token: str | None, conditions: "Conditions", seed: int, total: int | None, robots: int
+    server: str, access: dict[str, Any], conditions: "Conditions", seed: int, total: int | None, robots: int
 ) -> "Report":
     from evenstep_sim.connection import SERVER_ERRORS, open_policy
     from evenstep_sim.fleet import run_fleet
@@ -169,11 +171,11 @@ def _run(
             _say(f"waiting for {server}: {error}")
 
     seeds = itertools.islice(itertools.count(seed), total)
-    connect = partial(open_policy, server, token)
+    connect = partial(open_policy, server, **access)
     try:
         with _stop_on_signal() as stop:
             run_fleet(connect, seeds, conditions, robots, stop, on_episode, None if total else on_outage)
-    except (*SERVER_ERRORS, ValueError) as error:  # the latter for actions that this arm cannot execute
+    except (*SERVER_ERRORS, OSError, ValueError) as error:  # also a bad PEM file, or actions unfit for this arm
         raise EvenstepError(f"server {server}: {error}") from None
     return report
 

@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from evenstep_service.config.flags import PolicyFlags, with_policy_flags
+from evenstep_service.commands._shared import (
+    USUAL,
+)
+from evenstep_service.config.flags import PolicyFlags, flag, with_flags
 from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import one_line
 
@@ -18,10 +21,10 @@ if TYPE_CHECKING:
 _REPORT_VERSION = 1
 
 
-@with_policy_flags
+@with_flags(f"{USUAL} --cache-dir")
 def doctor(
     policy: PolicyFlags,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")] = False,
+    as_json: Annotated[bool, flag("Print one JSON object instead of text.", "--json")] = False,
 ) -> None:
     """Say whether this machine can serve, and how to fix it. Downloads no weights. Exits 1 if a start would fail."""
     source = policy.source() if policy.checkpoint else None
@@ -52,7 +55,7 @@ def _lines(found: "Diagnosis") -> Iterator[str]:
         if label != found.backend:
             yield f"  not {label}: {reason or 'it takes over if those before it fail'}"
     if checkpoint := found.checkpoint:
-        offloaded = ", with the text tower on the host" * checkpoint["offload_text"]
+        offloaded = ", with the text tower on the host" if checkpoint["offload_text"] else ""
         yield f"Checkpoint: {checkpoint['name']} ({checkpoint['family']}){offloaded}"
         unknown = "not known until the weights are downloaded and any FP8 is calibrated"
         yield f"  policy_id: {checkpoint['policy_id'] or unknown}"

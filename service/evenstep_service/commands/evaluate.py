@@ -1,7 +1,6 @@
 """`evenstep eval`"""
 
 import json
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -14,9 +13,16 @@ import typer
 
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.settings import MAX_SEED
-from evenstep_service.commands._outputs import check_writable
-from evenstep_service.commands.infer import request_settings, server_token
-from evenstep_service.config.flags import PRESETS, PolicyFlags, with_policy_flags
+from evenstep_service.commands._shared import (
+    USUAL,
+    USUAL_WITH_SERVER,
+    Server,
+    check_finite,
+    check_writable,
+    request_settings,
+)
+from evenstep_service.config.credentials import Credentials
+from evenstep_service.config.flags import PRESETS, PolicyFlags, flag, with_flags
 from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import StartupProgress
 
@@ -25,27 +31,27 @@ if TYPE_CHECKING:
     from evenstep_service.storage.datasets.lerobot import Episode
 
 
-@with_policy_flags
+@with_flags(f"{USUAL} {USUAL_WITH_SERVER} --dataset-features")
 def evaluate(
     policy: PolicyFlags,
-    dataset: Annotated[str, typer.Option(help="A LeRobot dataset (v3.0 or v2.1): its folder, or its Hub id.")],
-    server: Annotated[str | None, typer.Option(help="Ask the server at HOST:PORT instead of a checkpoint.")] = None,
-    episodes: Annotated[str | None, typer.Option(help="Only these, such as 0-9,40. Default: all.")] = None,
-    stride: Annotated[int, typer.Option(help="Evaluate one frame in this many.", min=1)] = 8,
-    sample: Annotated[int | None, typer.Option(help="At most this many frames, evenly spread.", min=1)] = None,
-    seed: Annotated[int, typer.Option(help="Decides every frame's noise.", min=0, max=MAX_SEED)] = 0,
+    credentials: Credentials,
+    dataset: Annotated[str, flag("A LeRobot dataset (v3.0 or v2.1): a folder, or a Hub id as OWNER/NAME[@REVISION].")],
+    server: Server = None,
+    episodes: Annotated[str | None, flag("Only these episodes, such as 0-9,40. Default: all.")] = None,
+    stride: Annotated[int, flag("Evaluate one frame in this many.", min=1)] = 8,
+    sample: Annotated[int | None, flag("At most this many frames, evenly spread.", min=1)] = None,
+    seed: Annotated[int, flag("Decides every frame's noise.", min=0, max=MAX_SEED)] = 0,
     compare: Annotated[
-        str | None, typer.Option(help="Also run a second checkpoint, preset or HOST:PORT on the same frames and seeds.")
+        str | None, flag("Also run a second checkpoint, preset or HOST:PORT on the same frames and seeds.")
     ] = None,
-    diagnose: Annotated[bool, typer.Option("--diagnose", help="Look for the usual mistakes, such as BGR.")] = False,
-    max_error: Annotated[float | None, typer.Option(help="Exit 1 if the mean absolute error is above this.")] = None,
-    report: Annotated[Path | None, typer.Option(help="Also write an HTML report, with plots and images.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    diagnose: Annotated[bool, flag("Look for the usual mistakes, such as BGR.", "--diagnose")] = False,
+    max_error: Annotated[float | None, flag("Exit 1 if the mean absolute error is above this.")] = None,
+    report: Annotated[Path | None, flag("Also write an HTML report, with plots and images.")] = None,
+    as_json: Annotated[bool, flag("Print JSON instead of tables.", "--json")] = False,
 ) -> None:
     """Compare a policy's actions with those recorded in a LeRobot dataset."""
-    if max_error is not None and not 0 <= max_error < math.inf:
-        raise SettingsError(f"--max-error: got {max_error}, need a finite number, 0 or more")
-    check_writable("--report", report := report and report.expanduser())
+    check_finite("--max-error", max_error)
+    check_writable("--report", report)
     configure_logging()
     from evenstep_service.storage.datasets.lerobot import Dataset
 
@@ -54,8 +60,8 @@ def evaluate(
         from evenstep_service.evaluation.episodes import run, summary
         from evenstep_service.storage.datasets.moments import FrameIndices, Moments
 
-        first = _first(policy, server)
-        second = None if compare is None else _second(policy, server, compare, dataset)
+        first = _first(policy, credentials, server)
+        second = None if compare is None else _second(policy, credentials, server, compare, dataset)
         moments = Moments(opened, first.robot, policy.options.dataset_features)
         with StartupProgress() as progress:
             result = run.evaluate(
@@ -76,28 +82,28 @@ def evaluate(
     raise typer.Exit(not facts["passed"])
 
 
-def _first(policy: PolicyFlags, server: str | None) -> "Candidate":
+def _first(policy: PolicyFlags, credentials: Credentials, server: str | None) -> "Candidate":
     from evenstep_service.evaluation.episodes.candidates import LocalCandidate, ServerCandidate
 
     if server is None:
         return LocalCandidate(str(policy.checkpoint), policy.source())
-    return ServerCandidate(server, server, server_token(), request_settings(policy, also=["dataset_features"]))
+    return ServerCandidate(server, server, credentials, request_settings(policy, "dataset_features"))
 
 
-def _second(policy: PolicyFlags, server: str | None, name: str, dataset: str) -> "Candidate":
+def _second(policy: PolicyFlags, credentials: Credentials, server: str | None, name: str, dataset: str) -> "Candidate":
     """It takes the first's flags, except that a server keeps its own settings."""
     from evenstep_service.evaluation.episodes.candidates import LocalCandidate, ServerCandidate
 
     if name not in PRESETS:
         if re.fullmatch(r"[^/]+:\d+", name) and not os.path.exists(name):
-            return ServerCandidate(name, name, server_token(), {})
+            return ServerCandidate(name, name, credentials, {})
         return LocalCandidate(name, replace(policy, checkpoint=name, revision=None).source())
     settings, options = PRESETS[name]
     if server is not None:
         if options:
             raise SettingsError(f"--compare {name}: a request cannot change a server's precision; name a second server")
-        sampling = request_settings(policy, also=["dataset_features"]) | settings
-        return ServerCandidate(name, server, server_token(), sampling)
+        sampling = request_settings(policy, "dataset_features") | settings
+        return ServerCandidate(name, server, credentials, sampling)
     if options.get("precision") == "fp8":
         options = options | {"calibration": policy.options.calibration or Path(dataset).expanduser()}
     changed = replace(policy, settings={**policy.settings, **settings}, options=replace(policy.options, **options))

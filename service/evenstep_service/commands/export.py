@@ -8,18 +8,21 @@ from typing import Annotated
 import typer
 
 from evenstep_policy.errors import SettingsError
-from evenstep_service.commands._outputs import check_writable
+from evenstep_service.commands._shared import (
+    check_writable,
+)
 from evenstep_service.commands.replay import recordings_at
+from evenstep_service.config.flags import flag
 from evenstep_service.observability.terminal import one_line
 
 
 def export(
     recordings: Annotated[list[Path], typer.Argument(help="Files from `serve --record`, or folders of them.")],
-    output: Annotated[Path, typer.Option(help="The .mcap file to write.")],
-    robot_id: Annotated[str | None, typer.Option(help="Only the requests with this robot id.")] = None,
-    episode_id: Annotated[str | None, typer.Option(help="Only the requests with this episode id.")] = None,
+    output: Annotated[Path, flag("The .mcap file to write.")],
+    robot_id: Annotated[str | None, flag("Only the requests with this robot id.")] = None,
+    episode_id: Annotated[str | None, flag("Only the requests with this episode id.")] = None,
 ) -> None:
-    """Turn recordings into an MCAP file that Foxglove and Rerun show as images, plots and text."""
+    """Turn recordings into an MCAP file for Foxglove and Rerun. They show it as images, plots and text."""
     from evenstep_service.storage.recording.export import Export
 
     _check_output(output := output.expanduser(), recordings)
@@ -42,15 +45,13 @@ def export(
             draft.replace(output)
     except OSError as error:
         raise SettingsError(f"--output: cannot write {output}: {error.strerror}") from None
-    typer.echo(one_line(f"Wrote {result.requests} request{'s' * (result.requests > 1)} to {output}"))
+    typer.echo(one_line(f"Wrote {result.requests} request{'s' if result.requests > 1 else ''} to {output}"))
 
 
 def _check_output(output: Path, recordings: list[Path]) -> None:
     from evenstep_service.storage.recording.reading import SUFFIX, format_version
 
-    check_writable("--output", output)
-    if output.suffix.lower() != SUFFIX:
-        raise SettingsError(f"--output: got {output}, need a name that ends in {SUFFIX}")
+    check_writable("--output", output, SUFFIX)
     if any(output.resolve().is_relative_to(path.expanduser().resolve()) for path in recordings):
         raise SettingsError(f"--output: {output} is among the recordings, where replay would trip over it")
     if os.access(output, os.R_OK):

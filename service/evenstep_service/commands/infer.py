@@ -2,20 +2,38 @@
 
 import asyncio
 import json
-import os
-from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from evenstep_client import PolicyError
+from evenstep_client.protocol.droid import (
+    EEF_POS,
+    EEF_QUAT,
+    EXTERIOR_1,
+    EXTERIOR_2,
+    GRIPPER,
+    JOINTS,
+    VIEW_FIELDS,
+    WRIST,
+)
+from evenstep_client.protocol.messages import IMAGE, STATE, InputError, image_key
+from evenstep_client.protocol.openpi import reply_to_dict, request_from_dict
 from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_policy.robots.base import Column
-from evenstep_policy.settings import MAX_SEED, Sampling
-from evenstep_service.commands._outputs import check_writable
-from evenstep_service.config.access import Access
-from evenstep_service.config.flags import NUMBER_LIST, PolicyFlags, flag_name, parse_numbers, with_policy_flags
+from evenstep_policy.settings import MAX_SEED
+from evenstep_service.commands._shared import (
+    PER_REQUEST,
+    USUAL,
+    USUAL_WITH_SERVER,
+    Server,
+    check_writable,
+    request_settings,
+)
+from evenstep_service.config.credentials import Credentials
+from evenstep_service.config.flags import NUMBER_LIST, PolicyFlags, flag, parse_numbers, with_flags
 from evenstep_service.config.source import PolicySource
 from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import StartupProgress, one_line, print_table
@@ -23,7 +41,7 @@ from evenstep_service.observability.terminal import StartupProgress, one_line, p
 if TYPE_CHECKING:
     from evenstep_service.evaluation.model_input import ModelInput
 
-_PER_REQUEST = tuple(field.name for field in fields(Sampling))
+_DROID: dict[str, Any] = {"hidden": True, "rich_help_panel": "DROID, in place of --camera and --state"}
 _MEANINGS = {"absolute": "Targets", "relative": "Motions", "unknown": "Targets or motions (nothing says which)"}
 # By action space, for DROID's two: short headings, and what the rows are.
 _OWN_HEADINGS = {
@@ -35,42 +53,33 @@ _OWN_HEADINGS = {
 Answer = tuple[dict[str, Any], "ModelInput | None"]
 
 
-def _numbers(description: str) -> Any:
-    return typer.Option(help=description, metavar=NUMBER_LIST)
-
-
-@with_policy_flags
+@with_flags(f"{USUAL} {USUAL_WITH_SERVER}")
 def infer(
     policy: PolicyFlags,
-    server: Annotated[str | None, typer.Option(help="Ask the server at HOST:PORT instead of a checkpoint.")] = None,
-    observation: Annotated[Path | None, typer.Option(help="A JSON file; the flags below override its keys.")] = None,
-    prompt: Annotated[str | None, typer.Option(help="The task in words.")] = None,
-    image: Annotated[Path | None, typer.Option(help="An image of the robot's views, already tiled.")] = None,
-    camera: Annotated[
-        list[str] | None, typer.Option(help="One camera's image; repeat it for each.", metavar="NAME=FILE")
-    ] = None,
-    state: Annotated[str | None, _numbers("The whole state, in the robot's columns and units.")] = None,
-    wrist_image: Annotated[Path | None, typer.Option(help="DROID's wrist camera's image.")] = None,
-    exterior_image_1: Annotated[Path | None, typer.Option(help="DROID's first outside camera's image.")] = None,
-    exterior_image_2: Annotated[Path | None, typer.Option(help="DROID's second outside camera's image.")] = None,
-    joint_position: Annotated[str | None, _numbers("DROID's seven joint angles in radians.")] = None,
-    gripper_position: Annotated[float | None, typer.Option(help="From 0 (open) to 1 (closed).")] = None,
-    eef_pos: Annotated[str | None, _numbers("The end effector's x y z in metres.")] = None,
-    eef_quat: Annotated[str | None, _numbers("The end effector's quaternion, x y z w.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Default: a random one.", min=0, max=MAX_SEED)] = None,
-    save_input: Annotated[
-        Path | None,
-        typer.Option(help="Write the canvas that the model sees as a PNG, and print its caption and state."),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    credentials: Credentials,
+    server: Server = None,
+    observation: Annotated[Path | None, flag("A JSON file of the observation. Other flags beat its keys.")] = None,
+    prompt: Annotated[str | None, flag("The task in words.")] = None,
+    image: Annotated[Path | None, flag("In place of --camera, the views already tiled.")] = None,
+    camera: Annotated[list[str] | None, flag("One camera's image; repeat it for each.", metavar="NAME=FILE")] = None,
+    state: Annotated[str | None, flag("The whole state, in the robot's units.", metavar=NUMBER_LIST)] = None,
+    wrist_image: Annotated[Path | None, flag("The wrist camera's image.", **_DROID)] = None,
+    exterior_image_1: Annotated[Path | None, flag("The first outside camera's image.", **_DROID)] = None,
+    exterior_image_2: Annotated[Path | None, flag("The second outside camera's image.", **_DROID)] = None,
+    joint_position: Annotated[str | None, flag("Seven angles in radians.", metavar=NUMBER_LIST, **_DROID)] = None,
+    gripper_position: Annotated[float | None, flag("From 0 (open) to 1 (closed).", **_DROID)] = None,
+    eef_pos: Annotated[str | None, flag("The end effector's x y z in metres.", metavar=NUMBER_LIST, **_DROID)] = None,
+    eef_quat: Annotated[str | None, flag("Its quaternion, x y z w.", metavar=NUMBER_LIST, **_DROID)] = None,
+    seed: Annotated[int | None, flag("Of the noise. Default: a random one.", min=0, max=MAX_SEED)] = None,
+    save_input: Annotated[Path | None, flag("Write the model's image as a PNG; print its caption and state.")] = None,
+    as_json: Annotated[bool, flag("Print JSON instead of a table.", "--json")] = False,
 ) -> None:
-    """Compute the actions for one observation, with a checkpoint or a running server."""
-    from evenstep_client import PolicyError
-    from evenstep_client.protocol.droid import EXTERIOR_1, EXTERIOR_2, GRIPPER, WRIST
-    from evenstep_client.protocol.messages import IMAGE, InputError
+    """Compute the actions for one observation. Needs --checkpoint or --server."""
     from evenstep_service.storage.observations import read_image, read_observation
 
-    _check_save_input(save_input := save_input and save_input.expanduser(), server)
+    check_writable("--save-input", save_input, ".png")
+    if save_input and server is not None:
+        raise SettingsError("--save-input: a server does not send its canvas; pass its --checkpoint and flags instead")
     values = {} if observation is None else read_observation(observation)
     views = {WRIST: wrist_image, EXTERIOR_1: exterior_image_1, EXTERIOR_2: exterior_image_2}
     if any(views.values()):
@@ -86,10 +95,13 @@ def infer(
         values = _with_cameras(values, camera, image)
     values = _with_state(values, state, any(each is not None for each in (*parts.values(), gripper_position)))
     try:
-        answer = _infer_here(policy.source(), values, save_input) if server is None else _ask(server, policy, values)
+        if server is None:
+            result, shown = _infer_here(policy.source(), values, save_input)
+        else:
+            with credentials.client(server) as client:
+                result, shown = client.infer(values, **request_settings(policy)), None
     except (PolicyError, InputError) as error:
         raise EvenstepError(str(error)) from None
-    result, shown = answer
     if as_json:
         result |= {"input": shown.as_json()} if shown else {}
         typer.echo(json.dumps(result | {"actions": result["actions"].tolist()}))
@@ -99,17 +111,7 @@ def infer(
             typer.echo(line)
 
 
-def _check_save_input(path: Path | None, server: str | None) -> None:
-    check_writable("--save-input", path)
-    if path and path.suffix.lower() != ".png":
-        raise SettingsError(f"--save-input: got {path}, need a name that ends in .png")
-    if path and server is not None:
-        raise SettingsError("--save-input: a server does not send its canvas; pass its --checkpoint and flags instead")
-
-
 def _with_cameras(values: dict[str, Any], cameras: list[str], tiled: Path | None) -> dict[str, Any]:
-    from evenstep_client.protocol.droid import VIEW_FIELDS
-    from evenstep_client.protocol.messages import IMAGE, image_key
     from evenstep_service.storage.observations import read_image
 
     values = {key: value for key, value in values.items() if key != IMAGE}  # the file's would win over the cameras
@@ -126,8 +128,6 @@ def _with_cameras(values: dict[str, Any], cameras: list[str], tiled: Path | None
 
 def _with_state(values: dict[str, Any], state: str | None, has_parts: bool) -> dict[str, Any]:
     """The whole state beats its parts, so a flag for a part would be lost beside it."""
-    from evenstep_client.protocol.droid import EEF_POS, EEF_QUAT, GRIPPER, JOINTS
-    from evenstep_client.protocol.messages import STATE
 
     if has_parts and (state is not None or values.get(STATE) is not None):
         raise SettingsError("got the whole state and a flag for a part of it too; pass all of it with --state")
@@ -136,29 +136,8 @@ def _with_state(values: dict[str, Any], state: str | None, has_parts: bool) -> d
     return values | dict.fromkeys((JOINTS, GRIPPER, EEF_POS, EEF_QUAT)) | {STATE: parse_numbers("state", state)}
 
 
-def request_settings(policy: PolicyFlags, also: Sequence[str] = ()) -> dict[str, Any]:
-    """The options of a request to `--server`. Any other flag of the policy's is refused, but for those in `also`."""
-    if fixed := [name for name in policy.typed if name not in (*_PER_REQUEST, *also)]:
-        allowed = ", ".join(map(flag_name, _PER_REQUEST))
-        raise SettingsError(f"{flag_name(fixed[0])} cannot go with --server: a request can change only {allowed}")
-    return {name: policy.settings.get(name) for name in _PER_REQUEST}
-
-
-def server_token() -> str | None:
-    return Access(os.environ.get("EVENSTEP_TOKEN")).token
-
-
-def _ask(server: str, policy: PolicyFlags, observation: dict[str, Any]) -> Answer:
-    from evenstep_client import PolicyClient
-
-    options = request_settings(policy)
-    with PolicyClient(server, token=server_token()) as client:
-        return client.infer(observation, **options), None
-
-
 def _infer_here(source: PolicySource, observation: dict[str, Any], save_input: Path | None) -> Answer:
     """Takes the same path as a server's request."""
-    from evenstep_client.protocol.openpi import reply_to_dict, request_from_dict
     from evenstep_service.evaluation.model_input import ModelInput
     from evenstep_service.messages import observation_of
     from evenstep_service.observability.metrics import Metrics
@@ -166,7 +145,7 @@ def _infer_here(source: PolicySource, observation: dict[str, Any], save_input: P
     from evenstep_service.runtime.service import InferenceService
 
     request = request_from_dict(observation)  # before loading, which may take minutes
-    overridden: dict[str, Any] = {name: None for name in _PER_REQUEST if name in source.settings}
+    overridden: dict[str, Any] = {name: None for name in PER_REQUEST if name in source.settings}
     request = replace(request, **overridden)  # a flag beats the file
     configure_logging()
     service = InferenceService(Metrics())

@@ -1,16 +1,24 @@
 """`evenstep replay`"""
 
 import json
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from evenstep_policy.errors import SettingsError
-from evenstep_service.commands._outputs import check_plot, save_plot
-from evenstep_service.commands.infer import request_settings, server_token
-from evenstep_service.config.flags import PolicyFlags, with_policy_flags
+from evenstep_service.commands._shared import (
+    PLOT_FORMATS,
+    USUAL,
+    USUAL_WITH_SERVER,
+    Server,
+    check_finite,
+    check_writable,
+    request_settings,
+    save_plot,
+)
+from evenstep_service.config.credentials import Credentials
+from evenstep_service.config.flags import PolicyFlags, flag, with_flags
 from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import StartupProgress, one_line
 
@@ -18,21 +26,21 @@ if TYPE_CHECKING:
     from evenstep_service.storage.recording.reading import Recording
 
 
-@with_policy_flags
+@with_flags(f"{USUAL} {USUAL_WITH_SERVER}")
 def replay(
     policy: PolicyFlags,
+    credentials: Credentials,
     recordings: Annotated[list[Path], typer.Argument(help="Files from `serve --record`, or folders of them.")],
-    server: Annotated[str | None, typer.Option(help="Ask the server at HOST:PORT instead of a checkpoint.")] = None,
-    tolerance: Annotated[float, typer.Option(help="The most that any value of an action may differ.")] = 1e-3,
-    fingerprint: Annotated[str | None, typer.Option(help="Replay only what this policy answered.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Also draw the differences: a .png, .svg or .pdf file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every request, instead.")] = False,
+    server: Server = None,
+    tolerance: Annotated[float, flag("The most that any value of an action may differ, in its column's unit.")] = 1e-3,
+    fingerprint: Annotated[str | None, flag("Replay only what the policy with this fingerprint answered.")] = None,
+    plot: Annotated[Path | None, flag("Also draw the differences: a .png, .svg or .pdf file.")] = None,
+    as_json: Annotated[bool, flag("Print JSON, with every request, instead.", "--json")] = False,
 ) -> None:
-    """Run recorded requests again, with the recorded settings unless flags override them. Exits 1 if one differs."""
-    source, plot = policy.source() if server is None else None, plot and plot.expanduser()
-    if not 0 <= tolerance < math.inf:
-        raise SettingsError(f"--tolerance: got {tolerance}, need a finite number, 0 or more")
-    check_plot(plot)
+    """Run recorded requests again, and compare the actions. Flags beat recorded settings. Exits 1 if one differs."""
+    source = policy.source() if server is None else None
+    check_finite("--tolerance", tolerance)
+    check_writable("--plot", plot, *PLOT_FORMATS)
     configure_logging()
     from evenstep_service.evaluation import report
     from evenstep_service.evaluation.replay import replay as run
@@ -40,7 +48,7 @@ def replay(
 
     files = recordings_at(recordings)
     if source is None:
-        result = replay_on_server(files, str(server), server_token(), request_settings(policy), fingerprint)
+        result = replay_on_server(files, str(server), credentials, request_settings(policy), fingerprint)
     else:
         with StartupProgress() as progress:
             result = run(files, source, progress, fingerprint)

@@ -2,14 +2,17 @@
 
 import typer
 
-from evenstep_service.config.flags import PolicyFlags, with_policy_flags
+from evenstep_service.commands._shared import (
+    USUAL,
+)
+from evenstep_service.config.flags import PolicyFlags, with_flags
 from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import StartupProgress, print_table
 
 
-@with_policy_flags
+@with_flags(f"{USUAL} --cache-dir")
 def verify(policy: PolicyFlags) -> None:
-    """Compare a checkpoint's engines with eager float32 torch at each shape and on requests. Exits 1 on failure."""
+    """Compare a checkpoint's engines with float32 torch. Tries each shape and whole requests. Exits 1 on failure."""
     source = policy.source()
     configure_logging()
     from evenstep_service.runtime.loader import calibration_of

@@ -1,90 +1,94 @@
 """How a command reads its command line, the variables and the `--config` file, and how it prints its help.
 
-The file's settings stand in for the variables that are unset, for as long as the command runs. So whatever reads a
-variable sees them too, a child process included, and none of them counts as typed.
+The file's settings become the flags' defaults. So variables beat them, and none of them counts as typed.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from copy import copy
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints
+from typing import Any, get_type_hints
 
 from typer.core import TyperCommand
 
+from evenstep_policy.errors import SettingsError
 from evenstep_service.config.config_file import read_config
-from evenstep_service.config.flags import BOOLEANS, CHANGED_KEYS, NUMBER_LIST, split_numbers
+from evenstep_service.config.flags import CHANGED_KEYS, NUMBER_LIST, kind_of, parse_numbers
 from evenstep_service.config.options import WorldOptions
-from evenstep_service.config.variables import changed_environment, misspelt_variables, port_links, variable_name
+from evenstep_service.config.variables import is_port_link, misspelt_variables, variable_name
 from evenstep_service.observability.logs import warn_before_logging
 from evenstep_service.observability.terminal import one_line
 
-_CONFIG_VARIABLE = variable_name("config")
-# Clients send the token, and the demo's server obeys the limits. Not `record`: a demo must not evict real recordings.
-_READ_WITHOUT_A_FLAG = {"token": str, "limits": str, "on_limit": str}
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+HELP_ALL = "--help-all"  # also its key in a command's `context.meta`
 
 
 class Command(TyperCommand):
     """Also reads `--use_state True` and `--guidance-interval 960 1001`, as launch scripts for NVIDIA's server do."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        every_option = list(_options(ctx.find_root().command))
+        given = values_by_flag(words := self._one_word_each(args))
+        if "--help" in given or HELP_ALL in given:
+            ctx.meta[HELP_ALL] = HELP_ALL in given
+            return super().parse_args(ctx, ["--help"])
+        every_option, own = list(_options(ctx.find_root().command)), {_key(each): each for each in _options(self)}
         warnings = list(misspelt_variables({option.envvar for option in every_option if option.envvar}))
-        with ExitStack() as stack:
-            stack.enter_context(changed_environment(dict.fromkeys(port_links())))
-            known = {_key(option) for option in every_option} - {"config"}
-            settings = self.settings_in_file(args, known)
-            if (path := self._config_path(args)) is not None and os.path.isfile(path):  # a pipe can be read only once
+        name, settings = given.get("--config", os.environ.get(variable_name("config")) or None), {}
+        if name is not None and "config" in own:
+            path, known = Path(os.path.expanduser(name)), {_key(option) for option in every_option} - {"config"}
+            settings = self.settings_in_file(path, known)
+            if os.path.isfile(path):  # a pipe can be read only once
                 ctx.meta[CHANGED_KEYS] = partial(self._changed_keys, path, known, settings)
-            own = {_key(option): option for option in _options(self)}
-            ctx.default_map = {own[key].name: value for key, value in settings.items() if key in own}
-            # Without EVENSTEP_CONFIG, a child server takes what this command took, and not the whole file.
-            stack.enter_context(changed_environment(_as_variables(settings, own) | {_CONFIG_VARIABLE: None}))
-            rest = super().parse_args(ctx, self.rewrite(args))
-            ctx.with_resource(stack.pop_all())
+        if "--server" in given or "server" in settings:  # these describe that server, and `generate` refuses them
+            for field in fields(WorldOptions):
+                settings.pop(field.name, None)
+        ctx.default_map = {own[key].name: value for key, value in settings.items()}
+        rest = super().parse_args(ctx, self.rewrite(words, settings))
         for warning in warnings:
             warn_before_logging(one_line(warning), ctx.params.get("log_format"))
         return rest
 
-    def settings_in_file(self, args: list[str], known: set[str]) -> dict[str, Any]:
-        """Those that this command takes. The other `known` keys belong to other commands."""
-        given, path = self._given(args), self._config_path(args)
-        types = get_type_hints(self.callback)
-        if path is None or "config" not in types or "--help" in given:
-            return {}
-        kinds = {_key(option): _kind(option, types[option.name]) for option in _options(self)}
-        settings = read_config(Path(path), _READ_WITHOUT_A_FLAG | kinds, known)
-        if "--server" in given or "server" in settings:  # these describe that server, and `generate` refuses them
-            for field in fields(WorldOptions):
-                settings.pop(field.name, None)
-        return settings
+    def get_params(self, ctx: Any) -> list[Any]:
+        return [_copy(each, envvar=None) if is_port_link(each.envvar) else each for each in super().get_params(ctx)]
 
-    def _given(self, args: list[str]) -> dict[str, str]:
-        return {name: value for name, _, value in (word.partition("=") for word in Command.rewrite(self, args))}
+    def settings_in_file(self, path: Path, known: set[str]) -> dict[str, Any]:
+        """Reads those that this command takes. The other `known` keys belong to other commands."""
+        hints = get_type_hints(self.callback)
+        hints |= {each.name: tuple for each in _options(self) if each.metavar == NUMBER_LIST}
+        return read_config(path, {_key(each): kind_of(hints[each.name]) for each in _options(self)}, known)
 
-    def _config_path(self, args: list[str]) -> str | None:
-        path = self._given(args).get("--config", os.environ.get(_CONFIG_VARIABLE) or None)
-        return path and os.path.expanduser(path)
+    def rewrite(self, words: list[str], settings: Mapping[str, Any]) -> list[str]:
+        """Lets a subclass change the command line before it is parsed. `settings` are the file's."""
+        return words
 
-    def _changed_keys(self, path: str, known: set[str], before: dict[str, Any]) -> list[str]:
-        now = self.settings_in_file([f"--config={path}"], known)
-        return sorted(key.replace("_", "-") for key in before | now if before.get(key) != now.get(key))
+    def get_short_help_str(self, limit: int = 0) -> str:
+        """Returns the whole first sentence, which the list of commands would otherwise cut off."""
+        return (self.help or "").replace("\n", " ").split(". ")[0].removesuffix(".") + "."
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
-        for parameter in self.get_params(ctx):
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.params:
+            title = "Options" if parameter.param_type_name == "option" else "Arguments"
+            if ctx.meta.get(HELP_ALL):
+                title, parameter = getattr(parameter, "rich_help_panel", None) or title, _copy(parameter, hidden=False)
+            else:
+                parameter = _copy(parameter, show_envvar=False)
             if record := parameter.get_help_record(ctx):
-                untitled = "Options" if parameter.param_type_name == "option" else "Arguments"
-                groups.setdefault(getattr(parameter, "rich_help_panel", None) or untitled, []).append(record)
-        for title, records in groups.items():
+                sections.setdefault(title, []).append(record)
+        sections["Options"] += [("--help", "Show the usual flags."), (HELP_ALL, "Show every flag, with its variable.")]
+        for title, records in sections.items():
             if records:
                 with formatter.section(title):
-                    formatter.write_dl(records)
+                    formatter.write_dl(records, col_max=24)
 
-    def rewrite(self, args: list[str]) -> list[str]:
+    def _changed_keys(self, path: Path, known: set[str], before: dict[str, Any]) -> list[str]:
+        now = self.settings_in_file(path, known)
+        return sorted(key.replace("_", "-") for key in before | now if before.get(key) != now.get(key))
+
+    def _one_word_each(self, args: list[str]) -> list[str]:
         """Makes each of the command's own flags one word, with its value."""
         flags: dict[str, Any] = {name: parameter for parameter in self.params for name in parameter.opts}
         rest, rewritten = list(args), []
@@ -109,34 +113,27 @@ class Command(TyperCommand):
         return rewritten
 
 
+def values_by_flag(words: list[str]) -> dict[str, str]:
+    return {name: value for name, _, value in (word.partition("=") for word in words)}
+
+
 def _options(command: Any) -> Iterator[Any]:
     """Those of a command, or of every command in a group."""
-    if hasattr(command, "commands"):
-        for each in command.commands.values():
-            yield from _options(each)
-    else:
-        yield from (parameter for parameter in command.params if parameter.param_type_name == "option")
+    for each in getattr(command, "commands", {}).values():
+        yield from _options(each)
+    yield from (each for each in command.params if each.param_type_name == "option" and not each.is_eager)
 
 
 def _key(option: Any) -> str:
     return str(option.opts[0]).removeprefix("--").replace("-", "_")
 
 
-def _kind(option: Any, annotation: Any) -> Any:
-    if option.metavar == NUMBER_LIST:
-        return tuple
-    if get_origin(annotation) in (Union, UnionType):
-        return next(member for member in get_args(annotation) if member is not NoneType)
-    return annotation
-
-
-def _as_variables(settings: dict[str, Any], own: dict[str, Any]) -> dict[str, str | None]:
-    named = {variable_name(key): value for key, value in settings.items() if key not in own or own[key].envvar}
-    return {name: value for name, value in named.items() if not os.environ.get(name)}
+def _copy(parameter: Any, **changes: Any) -> Any:
+    vars(changed := copy(parameter)).update(changes)
+    return changed
 
 
 def _is_numbers(text: str) -> bool:
-    try:
-        return bool([float(word) for word in split_numbers(text)])
-    except ValueError:
-        return False
+    with suppress(SettingsError):
+        return bool(parse_numbers("", text))
+    return False

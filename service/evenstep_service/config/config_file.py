@@ -1,4 +1,4 @@
-"""The TOML file of `--config`: checks it against the flags, and gives each value as the text that its flag takes."""
+"""The TOML file of `--config`: checks it against the flags, and gives each value as its flag would."""
 
 import os
 import re
@@ -27,27 +27,32 @@ _NEEDS = {
 _TOML_TYPES = {bool: "a boolean", int: "a whole number", float: "a decimal number", str: "text", list: "a list"}
 
 
-def read_config(path: Path, kinds: Mapping[str, Any], known: Collection[str]) -> dict[str, str | list[str]]:
-    """The values of the keys in `kinds`, which has their flags' types. The other `known` keys are passed over."""
-    content, seen = _parse(path), set()
+def read_config(path: Path, kinds: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Reads the keys in `kinds`, which has their flags' types. The other `known` keys are passed over."""
+    content = _parse(path)
     if (version := content.pop("version", FORMAT_VERSION)) != FORMAT_VERSION or isinstance(version, bool):
         raise SettingsError(f"{path}: version: got {version!r:.40}, need {FORMAT_VERSION}")
-    values = {}
-    for written, value in _migrated(content).items():
+    try:
+        return read_table(_migrated(content), path.absolute().parent, kinds, known)
+    except SettingsError as error:
+        raise SettingsError(f"{path}: {error}") from None
+
+
+def read_table(table: dict[str, Any], folder: Path, kinds: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Does the same for one table of a file, whose relative paths start at `folder`."""
+    values, seen = {}, set()
+    for written, value in table.items():
         key = written.replace("-", "_")
         if isinstance(value, dict):
-            raise SettingsError(f"{path}: {written!r:.80} is a table; need every key at the top, under no [heading]")
+            raise SettingsError(f"{written!r:.80} is a table; need every key at the top, under no [heading]")
         if key not in known:
             closest = nearest(key.lower(), known).replace("_", "_" if "_" in written else "-")
-            raise SettingsError(f"{path}: unknown key {written!r:.80}; the nearest is {closest!r}")
+            raise SettingsError(f"unknown key {written!r:.80}; the nearest is {closest!r}")
         if key in seen:
-            raise SettingsError(f"{path}: {written} is given twice, with dashes and with underscores")
+            raise SettingsError(f"{written} is given twice, with dashes and with underscores")
         seen.add(key)
         if key in kinds:
-            try:
-                values[key] = _flag_value(key, value, kinds[key], path.absolute().parent)
-            except ValueError as error:
-                raise SettingsError(f"{path}: {written}: {error}") from None
+            values[key] = _flag_value(written, value, kinds[key], folder)
     return values
 
 
@@ -75,27 +80,27 @@ def _parse(path: Path) -> dict[str, Any]:
         raise SettingsError(f"--config: {path} is not TOML: {error}") from None
 
 
-def _flag_value(key: str, value: Any, kind: Any, folder: Path) -> str | list[str]:
-    if get_origin(kind) is list:  # a flag that may repeat
-        items = value if isinstance(value, list) else [value]
-        return [_text(key, item, get_args(kind)[0], folder) for item in items]
-    return _text(key, value, kind, folder)
-
-
-def _text(key: str, value: Any, kind: type, folder: Path) -> str:
+def _flag_value(written: str, value: Any, kind: Any, folder: Path) -> Any:
     """Its errors name the value's type and never the value, which may be the token."""
-    if isinstance(value, list) and (kind is tuple or key in _LISTS_OF_WORDS):
-        value = " ".join(_text(key, item, float if kind is tuple else str, folder) for item in value)
+    key, shape = written.replace("-", "_"), get_origin(kind) or kind
+    if shape is list:  # a flag that may repeat
+        items = value if isinstance(value, list) else [value]
+        return [_flag_value(written, item, get_args(kind)[0], folder) for item in items]
+    if isinstance(value, list) and (shape is tuple or key in _LISTS_OF_WORDS):
+        value = " ".join(str(_flag_value(written, item, float if shape is tuple else str, folder)) for item in value)
     elif key == "resolution" and type(value) is int:  # a tier, such as 480
         value = str(value)
-    if type(value) not in {bool: (bool,), int: (int,), float: (int, float)}.get(kind, (str,)):
-        raise ValueError(f"got {_TOML_TYPES.get(type(value), 'a date, time or table')}, need {_NEEDS[kind]}")
-    if not (text := str(value)):
-        raise ValueError("it is empty; give it a value, or leave the key out")
-    if "\0" in text:
-        raise ValueError("it holds a NUL character")
-    # Links stay as they are: repointing one is how users roll out new weights.
-    return str(folder / os.path.expanduser(text)) if kind is Path or _names_a_path(key, text, folder) else text
+    if type(value) not in {bool: (bool,), int: (int,), float: (int, float)}.get(shape, (str,)):
+        got = _TOML_TYPES.get(type(value), "a date, time or table")
+        raise SettingsError(f"{written}: got {got}, need {_NEEDS[shape]}")
+    if not isinstance(value, str):
+        return value
+    if not value:
+        raise SettingsError(f"{written}: it is empty; give it a value, or leave the key out")
+    if "\0" in value:
+        raise SettingsError(f"{written}: it holds a NUL character")
+    path = folder / os.path.expanduser(value)  # links stay: repointing one is how users roll out new weights
+    return path if kind is Path else str(path) if _names_a_path(key, value, folder) else value
 
 
 def _names_a_path(key: str, text: str, folder: Path) -> bool:

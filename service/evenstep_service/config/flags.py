@@ -1,9 +1,10 @@
-"""The flags that choose a policy, derived from `Cosmos3Settings` and `EngineOptions` so that each is defined once."""
+"""Derives a command's flags from dataclasses, so that each is defined once, and from them the policy to run."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
@@ -11,22 +12,22 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 import typer
 
 from evenstep_engines.options import EngineOptions
-from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.errors import SettingsError
+from evenstep_policy.families import settings_classes
 from evenstep_policy.robots.choice import RobotFlags
+from evenstep_policy.values import setting
 from evenstep_service.config.config_file import DEMO as DEMO
 from evenstep_service.config.source import PolicySource
 from evenstep_service.config.variables import variable_name
 
 NUMBER_LIST = "N ..."  # the metavar of a flag that takes several numbers
-BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_DEMO_WARNING = "WARNING: the demo policy is a toy for the bundled simulator. Never let it drive a real arm."
-# The title in `--help` of each dataclass's flags. By name, because some of them belong to higher layers.
 CHANGED_KEYS = "evenstep.changed_keys"  # in a command's `context.meta`
-_HELP_TITLES = {
+_DEMO_WARNING = "WARNING: the demo policy is a toy for the bundled simulator. Never let it drive a real arm."
+# The title in `--help-all` of a dataclass's flags, if that is not its name. Some of these belong to higher layers.
+_TITLES = {
     "Listening": "Network",
     "Access": "Authentication and TLS",
-    "ClientTls": "TLS, with --server",
+    "Credentials": "Token and TLS, with --server",
     "ServingOptions": "Requests, action limits and recording",
     "HttpOptions": "NVIDIA's HTTP protocol",
     "LogOptions": "Logging",
@@ -35,7 +36,7 @@ _HELP_TITLES = {
     "WorldOptions": "World model",
     "RobotFlags": "Robot",
     "EngineOptions": "Engines",
-    "Cosmos3Settings": "Policy settings",
+    **{each.__name__: "Policy settings, which beat the checkpoint's own" for each in settings_classes()},
 }
 
 
@@ -57,6 +58,23 @@ PRESETS = {
 
 
 @dataclass(frozen=True)
+class Model:
+    checkpoint: str | None = setting(None, "A checkpoint folder, a Hugging Face Hub id, or demo (simulator only).")
+    revision: str | None = setting(None, "The Hub branch, tag or commit. Default: the main branch.")
+    base_checkpoint: str | None = setting(
+        None, "The folder or Hub id that an export or a LoRA was trained from. Default: the one that it names."
+    )
+    preset: str | None = setting(None, f"Faster, and changes the actions: {', '.join(PRESETS)}. Other flags beat it.")
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """`Command` reads it, before the other flags are parsed."""
+
+    config: Path | None = setting(None, "A TOML file of flags. Flags beat EVENSTEP_* variables, which beat the file.")
+
+
+@dataclass(frozen=True)
 class PolicyFlags:
     checkpoint: str | None
     revision: str | None
@@ -66,114 +84,144 @@ class PolicyFlags:
     base: str | None = None
     changed_keys: Callable[[], list[str]] = list  # of the `--config` file, since it was read
 
+    @classmethod
+    def from_keys(cls, keys: Mapping[str, Any], typed: tuple[str, ...] = ()) -> "PolicyFlags":
+        """Takes the keys of `POLICY_KINDS` from a command's values, or from a table that `read_table` has read."""
+        model, options = Model(**_chosen(keys, Model)), _chosen(keys, EngineOptions)
+        settings = _chosen(keys, RobotFlags, *settings_classes())
+        if (preset := model.preset) is not None:
+            if preset not in PRESETS:
+                raise SettingsError(f"--preset: got {preset!r:.40}, need one of {', '.join(PRESETS)}")
+            settings, options = PRESETS[preset].settings | settings, PRESETS[preset].options | options
+        return cls(model.checkpoint, model.revision, settings, EngineOptions(**options), typed, model.base_checkpoint)
+
     def source(self) -> PolicySource:
         if not self.checkpoint:
             raise SettingsError("no checkpoint given: pass --checkpoint with a folder, a Hub id or demo")
-        if self.checkpoint == DEMO:
+        if (checkpoint := self.checkpoint) == DEMO:
             from evenstep_sim import DEMO_CHECKPOINT
 
             if self.revision is not None:
                 raise SettingsError("--revision: the demo checkpoint has none; leave it out")
             typer.echo(_DEMO_WARNING, err=True)
-            return PolicySource(str(DEMO_CHECKPOINT), None, self.settings, self.options, self.base)
-        return PolicySource(self.checkpoint, self.revision, self.settings, self.options, self.base)
+            checkpoint = str(DEMO_CHECKPOINT)
+        return PolicySource(checkpoint, self.revision, self.settings, self.options, self.base)
 
 
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def flag(description: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=description, **more)
+
+
 def option(name: str, description: str, **more: Any) -> Any:
-    """A flag that also reads EVENSTEP_<NAME>."""
-    return typer.Option(help=description, envvar=variable_name(name), **more)
+    """Declares a flag that also reads EVENSTEP_<NAME>."""
+    return flag(description, envvar=variable_name(name), **more)
 
 
 def parse_numbers(name: str, text: str, kind: type = float) -> tuple[Any, ...]:
     try:
-        return tuple(kind(word) for word in split_numbers(text))
+        return tuple(kind(word) for word in re.findall(r"[^\s,\[\]()]+", text))
     except ValueError:
-        wanted = "whole numbers" if kind is int else "numbers"
-        problem = f"got {text!r:.80}, need {wanted} separated by spaces or commas"
-        raise SettingsError(f"{flag_name(name)}: {problem}") from None
+        need = f"{'whole numbers' if kind is int else 'numbers'} separated by spaces or commas"
+        raise SettingsError(f"{flag_name(name)}: got {text!r:.80}, need {need}") from None
 
 
-def split_numbers(text: str) -> list[str]:
-    return re.findall(r"[^\s,\[\]()]+", text)
+def kind_of(hint: Any) -> Any:
+    """Returns the type that a flag takes for this annotation: never None, and text for a choice."""
+    if get_origin(hint) in (Union, UnionType):
+        hint = next(member for member in get_args(hint) if member is not NoneType)
+    return str if get_origin(hint) is Literal else hint
 
 
-def with_policy_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces the command's `policy: PolicyFlags`, and any other dataclass parameter, with a flag for each field."""
-    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "policy"]
-    groups: dict[str, Any] = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
+def with_flags(usual: str = "") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Replaces each dataclass among a command's parameters with a flag for each of its `setting` fields.
 
-    def run(context: Any, checkpoint: str | None, revision: str | None, preset: str | None, **values: Any) -> None:
-        del values["config"]  # `Command` has read it
-        settings, options = _take(RobotFlags, values) | _take(Cosmos3Settings, values), _take(EngineOptions, values)
-        names = ("checkpoint", "revision", "base_checkpoint", "preset", *options, *settings, *{"limits"} & {*values})
-        typed = tuple(name for name in names if context.get_parameter_source(name).name == "COMMANDLINE")
-        if preset is not None:
-            if preset not in PRESETS:
-                raise SettingsError(f"--preset: got {preset!r:.40}, need one of {', '.join(PRESETS)}")
-            settings, options = PRESETS[preset].settings | settings, PRESETS[preset].options | options
-        grouped = {name: owner(**_take(owner, values)) for name, owner in groups.items()}
-        base, changed_keys = values.pop("base_checkpoint"), context.meta.get(CHANGED_KEYS, list)
-        policy = PolicyFlags(checkpoint, revision, settings, EngineOptions(**options), typed, base, changed_keys)
-        command(policy=policy, **grouped, **values)
+    `policy: PolicyFlags` stands for `--config` and all that choose a policy. `--help` shows the command's other
+    parameters and the flags that `usual` names. The rest are for `--help-all`.
+    """
 
-    owners = (*groups.values(), RobotFlags, EngineOptions, Cosmos3Settings)
-    parameters = [
-        inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
-        _parameter("config", str, "A TOML file of flags. Flags beat variables, which beat the file.", metavar="FILE"),
-        _parameter("checkpoint", str, "A checkpoint folder, a Hugging Face Hub id, or demo (simulator only).", "Model"),
-        _parameter("revision", str, "The Hub branch, tag or commit.", "Model"),
-        _parameter("base_checkpoint", str, "The folder or Hub id that an export or a LoRA was trained from.", "Model"),
-        _parameter("preset", str, f"Faster, and changes the actions: {', '.join(PRESETS)}.", "Model"),
-        *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own if parameter.name not in groups),
-        *(_field_parameter(owner, field) for owner in owners for field in _flags_of(owner)),
-    ]
-    run.__name__, run.__doc__ = command.__name__, command.__doc__
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        declared = dict(inspect.signature(command).parameters)
+        has_policy = declared.pop("policy", None) is not None
+        groups: dict[str, Any] = {name: each.annotation for name, each in declared.items()}
+        groups = {name: owner for name, owner in groups.items() if is_dataclass(owner)}
+        own = {name: each.replace(kind=each.KEYWORD_ONLY) for name, each in declared.items() if name not in groups}
+
+        def run(context: Any, **values: Any) -> Any:
+            values = {name: _expanded(value) for name, value in values.items()}
+            arguments = {name: values[name] for name in own}
+            if has_policy:
+                names = (name for name in (*POLICY_KINDS, "limits", "on_limit") if name in values)
+                typed = tuple(name for name in names if context.get_parameter_source(name).name == "COMMANDLINE")
+                changed_keys = context.meta.get(CHANGED_KEYS, list)
+                arguments["policy"] = replace(PolicyFlags.from_keys(values, typed), changed_keys=changed_keys)
+            return command(**arguments, **{name: owner(**_chosen(values, owner)) for name, owner in groups.items()})
+
+        owners = (Model, Configuration, *groups.values(), *_POLICY_GROUPS) if has_policy else tuple(groups.values())
+        derived = [_parameter(name, each, flag_name(name) in usual.split()) for name, each in _flags(*owners).items()]
+        context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+        parameters = [context, *own.values(), *derived]
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
 
 
-def _parameter(name: str, kind: Any, description: str, title: str | None = None, **more: Any) -> inspect.Parameter:
-    annotation = Annotated[kind | None, option(name, description, show_default=False, rich_help_panel=title, **more)]
+class _Flag(NamedTuple):
+    owner: type
+    hint: Any
+    description: str
+
+
+def _flags(*owners: type) -> dict[str, _Flag]:
+    """Lists the `setting` fields of these dataclasses. Where two families share a name, the first describes it."""
+    found: dict[str, _Flag] = {}
+    for owner in owners:
+        hints = get_type_hints(owner)
+        for field in (each for each in fields(owner) if "help" in each.metadata):
+            description, default = field.metadata["help"], field.default
+            # A policy setting's default depends on the checkpoint, so showing the dataclass's would mislead.
+            if default and owner not in settings_classes():
+                description += f" Default: {'on' if default is True else default}."
+            found.setdefault(field.name, _Flag(owner, hints[field.name], description))
+    return found
+
+
+def _parameter(name: str, field: _Flag, is_usual: bool) -> inspect.Parameter:
+    kind, group = kind_of(field.hint), field.owner.__name__
+    more: dict[str, Any] = {"hidden": not is_usual, "rich_help_panel": _TITLES.get(group, group)}
+    if getattr(field.owner, "reads_variables", True):
+        more["envvar"] = variable_name(name)
+    if get_origin(kind) is tuple:
+        kind, more["metavar"] = str, NUMBER_LIST
+    annotation = Annotated[kind | None, flag(field.description, **more)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _field_parameter(owner: type, field: Field[Any]) -> inspect.Parameter:
-    kind, _ = _field_type(owner, field.name)
-    description, title = field.metadata["help"], _HELP_TITLES.get(owner.__name__)
-    # A policy setting's default depends on the checkpoint, so showing the dataclass's would mislead.
-    if owner is not Cosmos3Settings and field.default not in (MISSING, None):
-        description += f" Default: {field.default}."
-    if get_origin(kind) is tuple:
-        return _parameter(field.name, str, description, title, metavar=NUMBER_LIST)
-    return _parameter(field.name, str if get_origin(kind) is Literal else kind, description, title)
-
-
-def _flags_of(owner: type) -> list[Field[Any]]:
-    return [field for field in fields(owner) if "help" in field.metadata]
-
-
-def _field_type(owner: type, name: str) -> tuple[Any, bool]:
-    """The field's type, and whether it may also be None."""
-    kind = get_type_hints(owner)[name]
-    if get_origin(kind) in (Union, UnionType):
-        return next(member for member in get_args(kind) if member is not NoneType), NoneType in get_args(kind)
-    return kind, False
-
-
-def _take(owner: type, values: dict[str, Any]) -> dict[str, Any]:
-    """Removes the dataclass's fields from `values`, and returns those that the user set."""
+def _chosen(values: Mapping[str, Any], *owners: type) -> dict[str, Any]:
+    """Returns the fields of these dataclasses that `values` sets, with lists of numbers parsed."""
     chosen: dict[str, Any] = {}
-    for field in _flags_of(owner):
-        if (value := values.pop(field.name)) is None:
+    for name, field in _flags(*owners).items():
+        if (value := values.get(name)) is None:
             continue
-        kind, optional = _field_type(owner, field.name)
-        if get_origin(kind) is tuple:
-            is_none = optional and value.strip().lower() == "none"
-            value = None if is_none else parse_numbers(field.name, value, get_args(kind)[0])
-        chosen[field.name] = value.expanduser() if isinstance(value, Path) else value
+        if get_origin(kind := kind_of(field.hint)) is tuple:
+            is_none = kind != field.hint and value.strip().lower() == "none"
+            value = None if is_none else parse_numbers(name, value, get_args(kind)[0])
+        chosen[name] = value
     return chosen
+
+
+def _expanded(value: Any) -> Any:
+    """A shell leaves the ~ in `--flag=~/file` and in variables."""
+    if isinstance(value, list):
+        return [_expanded(each) for each in value]
+    return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
+
+
+_POLICY_GROUPS = (RobotFlags, EngineOptions, *settings_classes())
+POLICY_KINDS = {name: kind_of(field.hint) for name, field in _flags(Model, *_POLICY_GROUPS).items()}

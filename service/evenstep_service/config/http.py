@@ -47,9 +47,9 @@ class RequestGeometry(NamedTuple):
 class HttpOptions:
     http_port: int | None = setting(None, "Also serve NVIDIA's HTTP protocol (LIBERO, RoboCasa); 0 picks a free port.")
     http_sizes: str | None = setting(
-        None, "Its image sizes to build engines for, as WIDTHxHEIGHT, such as '512x256 512x256+state'."
+        None, "HTTP image sizes to build engines for, as WIDTHxHEIGHT, such as '512x256 512x256+state'."
     )
-    http_400_on_error: bool = setting(False, "Answer its failed inferences with status 400 rather than 200.")
+    http_400_on_error: bool = setting(False, "Answer failed HTTP inferences with status 400 rather than 200.")
 
     def __post_init__(self) -> None:
         if not 0 <= (self.http_port or 0) <= 65535:
@@ -143,7 +143,7 @@ class HttpSettings:
     def _without_a_robot(self, stated: Mapping[str, Any]) -> Cosmos3Settings:
         """NVIDIA's server falls back on plain captions and minmax, which is wrong for its own recipes."""
         if "prompt_format" not in stated:
-            need = "pass --format-prompt-as-json True (as in NVIDIA's recipes) or False"
+            need = "pass --prompt-format json (as in NVIDIA's recipes) or plain"
             raise SettingsError(f"--http-port: nothing says how training wrote captions; {need}")
         normalization, width = self._normalization(stated), stated.get("raw_action_dim")
         if width is None:

@@ -4,13 +4,15 @@ These are rewritten rather than declared, so that none reads a variable: Kuberne
 """
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import typer
 
 from evenstep_policy.errors import SettingsError
-from evenstep_service.config.command import Command
-from evenstep_service.config.flags import BOOLEANS
+from evenstep_service.config.command import BOOLEANS, HELP_ALL, Command, values_by_flag
+from evenstep_service.config.flags import flag_name
+from evenstep_service.config.variables import variable_name
 
 _RENAMED = {
     "--checkpoint-path": "--checkpoint",
@@ -18,6 +20,11 @@ _RENAMED = {
     "--port": "--openpi-port",
     "--fps": "--conditioning-fps",
 }
+_TRANSLATED = {
+    "--format-prompt-as-json": "True or False, for --prompt-format json or plain.",
+    "--action-dim": "Must be 8, or 10 with --action-space midtrain.",
+}
+_CONSULTED = ("checkpoint", "action_space")  # our own settings on which a translation depends
 _ACTION_DIMS = {"joint_pos": "8", "jointpos": "8", "midtrain": "10", "abs_ik": "10"}
 _SHORT_NAMES = ("Cosmos3-Nano-Policy-DROID", "Cosmos3-Edge-Policy-DROID")
 _NONE_MEANS_UNSET = (
@@ -54,20 +61,26 @@ _SWITCHES = (
     "--format-prompt-as-json", "--guardrails", "--allow-dcp-checkpoint", "--use-torch-compile",
     "--use-cuda-graphs", "--run-validation",
 )  # fmt: skip
-_KNOWN = {*_RENAMED, *_FIXED, *_IGNORED, *_SWITCHES, "--action-dim"}
+_KNOWN = {*_RENAMED, *_TRANSLATED, *_FIXED, *_IGNORED}
 
 
 class ServeCommand(Command):
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        formatter.write_paragraph()
-        formatter.write_text(f"Also takes the flags of NVIDIA's policy server, such as {', '.join(_RENAMED)}.")
+        if ctx.meta.get(HELP_ALL):
+            rows = [(name, f"Stands for {ours}.") for name, ours in _RENAMED.items()]
+            rows += _TRANSLATED.items()
+            rows += [(name, f"Only {value or 'empty'}, because {why}.") for name, (value, why) in _FIXED.items()]
+            rows += [(name, f"Ignored, because {why}.") for name, why in _IGNORED.items()]
+            with formatter.section("The flags of NVIDIA's servers, on the command line of `serve` only"):
+                formatter.write_dl(rows)
 
-    def rewrite(self, args: list[str]) -> list[str]:
-        words, theirs = _split(super().rewrite(args))
+    def rewrite(self, words: list[str], settings: Mapping[str, Any]) -> list[str]:
+        words, theirs = _split(words)
         words = [_RESPELLED.get(word, word) for word in words if word not in _NONE_MEANS_UNSET]
-        ours = {name: value for name, _, value in (word.partition("=") for word in words)}
+        ours = values_by_flag(words)
+        given = {flag_name(key): os.environ.get(variable_name(key)) or settings.get(key, "") for key in _CONSULTED}
         for name, value in theirs.items():
-            if (translated := _translate(name, value, theirs | ours)) is None:
+            if (translated := _translate(name, value, given | theirs | ours)) is None:
                 continue
             flag, wanted = translated
             if ours.get(flag, wanted) != wanted:
@@ -116,8 +129,8 @@ def _translate(name: str, value: str, given: dict[str, str]) -> tuple[str, str] 
     if name == "--format-prompt-as-json":
         return None if value == "none" else ("--prompt-format", "json" if value == "true" else "plain")
     if name == "--action-dim":
-        return None if value == "None" else _action_space(value, _setting(given, "--action-space") or "joint_pos")
-    checkpoint = given.get("--checkpoint-path") or _setting(given, "--checkpoint")
+        return None if value == "None" else _action_space(value, given["--action-space"] or "joint_pos")
+    checkpoint = given.get("--checkpoint-path") or given["--checkpoint"]
     is_folder = os.path.isdir(os.path.expanduser(checkpoint))
     if name == "--hf-revision" and is_folder:  # as on NVIDIA's server; our own --revision is an error here
         _note_ignored(name, "the checkpoint is a folder")
@@ -132,10 +145,6 @@ def _action_space(action_dim: str, space: str) -> tuple[str, str]:
     if (needed := _ACTION_DIMS.get(space, action_dim)) != action_dim:
         raise SettingsError(f"--action-dim: got {action_dim!r:.40}, need {needed} for --action-space {space}")
     return "--action-space", space
-
-
-def _setting(given: dict[str, str], flag: str) -> str:
-    return given.get(flag) or os.environ.get("EVENSTEP_" + flag[2:].replace("-", "_").upper(), "")
 
 
 def _note_ignored(name: str, why: str) -> None:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from evenstep_policy.cosmos3.world.geometries import JobGeometry
 
 _MIN_RECORD_BYTES = 2**20
+LIMITS_HELP = "panda, fr3, none, or a JSON file of limits by column. Default: the robot's own, and panda for DROID."
 GUARDRAIL_CHOICES = "cosmos, none, or your own as MODULE:CLASS"
 
 
@@ -21,15 +22,13 @@ GUARDRAIL_CHOICES = "cosmos, none, or your own as MODULE:CLASS"
 class ServingOptions:
     seed: int | None = setting(None, "Seeds the sequence of seeds for requests that bring none. Default: random.")
     deterministic_seed: bool = setting(False, "Give every request that brings no seed --seed itself, or 0.")
-    max_queued_requests: int = setting(128, "Most requests waiting or running.")
-    max_queued_bytes: int = setting(2**30, "Most memory that those requests may hold.")
+    max_queued_requests: int = setting(128, "Most requests waiting or running; more are refused with QUEUE_FULL.")
+    max_queued_bytes: int = setting(2**30, "Most memory that requests may hold while they wait or run.")
     max_message_bytes: int = setting(MAX_MESSAGE_BYTES, "The largest message that a client may send.")
-    limits: str | None = setting(
-        None, "panda, fr3, none, or a JSON file of limits by column. Default: the robot's own, and panda for DROID."
-    )
+    limits: str | None = setting(None, LIMITS_HELP)
     on_limit: str = setting("report", "For a chunk beyond the limits: report, clamp or refuse.")
     record: Path | None = setting(None, "Record requests and replies, with their images and prompts, in this folder.")
-    record_max_bytes: int = setting(10 * 2**30, "Most that the folder's recordings may hold; the oldest are deleted.")
+    record_max_bytes: int = setting(10 * 2**30, "Most that --record may keep; the oldest files are deleted.")
     decode_video: bool = setting(False, "Add the predicted video to each OpenPI reply, which makes it far slower.")
 
     def __post_init__(self) -> None:
@@ -75,10 +74,10 @@ class WorldSizes:
 
 @dataclass(frozen=True)
 class WorldOptions(WorldSizes):
-    world_model: bool = setting(False, "Also serve WorldModelService. Needs --guardrail.")
-    guardrail: str | None = setting(None, f"What checks its prompts and frames: {GUARDRAIL_CHOICES}.")
+    world_model: bool = setting(False, "Also serve WorldModelService. Needs --guardrail. Not with --replicas.")
+    guardrail: str | None = setting(None, f"What checks the world model's prompts and frames: {GUARDRAIL_CHOICES}.")
     unplanned_geometries: bool = setting(True, "Run other sizes than --geometries on eager torch, rather than refuse.")
-    max_queued_jobs: int = setting(4, "Most world-model jobs waiting or running.")
+    max_queued_jobs: int = setting(4, "Most world-model jobs waiting, running or being read; more get QUEUE_FULL.")
     jobs_may_delay_robots: bool = setting(False, "Run world-model jobs even if one pass outlasts robots' deadlines.")
 
     def __post_init__(self) -> None:
@@ -96,8 +95,8 @@ NO_WORLD = WorldOptions()
 
 @dataclass(frozen=True)
 class Listening:
-    host: str = setting("127.0.0.1", "The address to listen on; 0.0.0.0 for every interface.")
-    grpc_port: int = setting(50051, "For gRPC; 0 picks a free port.")
+    host: str = setting("127.0.0.1", "The address of every port; 0.0.0.0 for every interface.")
+    grpc_port: int = setting(50051, "For the gRPC API and its health; 0 picks a free port.")
     openpi_port: int = setting(8000, "For OpenPI's websocket and /healthz; 0 picks a free port.")
     metrics_port: int = setting(9464, "For /metrics, /livez and /readyz; 0 picks a free port.")
 

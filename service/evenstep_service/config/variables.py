@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 
 from evenstep_policy.errors import SettingsError
@@ -23,42 +22,22 @@ def nearest(name: str, names: Collection[str]) -> str:
     return get_close_matches(name, names, n=1, cutoff=0)[0]
 
 
-def port_links() -> list[str]:
-    """A Service named evenstep-grpc makes Kubernetes set EVENSTEP_GRPC_PORT to its URL."""
-    ports = (name for name in os.environ if name.startswith(_PREFIX) and name.endswith("_PORT"))
-    return [name for name in ports if os.environ[name].startswith(_LINK_SCHEMES)]
+def is_port_link(name: object) -> bool:
+    """Says whether Kubernetes set this variable to a URL, as it sets EVENSTEP_GRPC_PORT for a Service evenstep-grpc."""
+    return isinstance(name, str) and name.endswith("_PORT") and os.environ.get(name, "").startswith(_LINK_SCHEMES)
 
 
 def misspelt_variables(known: Collection[str]) -> Iterator[str]:
-    """A warning for each that no command reads. Raises for a near miss, whose setting would silently not hold.
+    """Yields a warning for each that no command reads. Raises for a near miss, whose setting would silently not hold.
 
     No message holds the value, which may be the token.
     """
-    endings, links = [name.removeprefix(_PREFIX) for name in known], port_links()
+    endings = [name.removeprefix(_PREFIX) for name in known]
     for name in sorted(os.environ):
-        is_foreign = name.startswith(f"{_PREFIX}TEST_") or name in links or _SERVICE_LINK.fullmatch(name)
+        is_foreign = name.startswith(f"{_PREFIX}TEST_") or is_port_link(name) or _SERVICE_LINK.fullmatch(name)
         if name.upper().startswith(_PREFIX) and name not in known and not is_foreign:
             ending = name[len(_PREFIX) :].upper().removesuffix("_FILE")  # as other images take their secrets
             if meant := misspelling_of(ending, [each.lower() for each in endings]):
                 raise SettingsError(f"{name}: no command reads it; unset it, or use {variable_name(meant)}")
             closest = _PREFIX + nearest(name.upper().removeprefix(_PREFIX), endings)
             yield f"{name} is ignored, because no command reads it; the nearest is {closest}"
-
-
-@contextmanager
-def changed_environment(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """None unsets a variable."""
-    before = {name: os.environ.get(name) for name in changes}
-    try:
-        _update(changes)
-        yield
-    finally:
-        _update(before)
-
-
-def _update(changes: Mapping[str, str | None]) -> None:
-    for name, value in changes.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 from google.protobuf.json_format import MessageToDict
 
-from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, REASON_METADATA_KEY
+from evenstep_client.protocol.messages import REASON_METADATA_KEY
 from evenstep_client.protocol.proto import reply_from_proto
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
@@ -15,6 +15,7 @@ from evenstep_client.v1.recording_pb2 import RecordedPolicy, RecordedRequest
 from evenstep_policy.errors import EvenstepError
 from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.base import Column
+from evenstep_service.config.credentials import Credentials
 from evenstep_service.evaluation.replay import Pairing, Replay, add_measured, check_comparable, entries, unanswered
 from evenstep_service.storage.recording import messages
 from evenstep_service.storage.recording.reading import Recording
@@ -27,14 +28,14 @@ _IDENTITY = ("checkpoint", "checkpoint_revision", "backend", "precision", "devic
 def replay_on_server(
     recordings: Sequence[Recording],
     address: str,
-    token: str | None,
+    credentials: Credentials,
     sampling: Mapping[str, Any],
     fingerprint: str | None = None,
 ) -> Replay:
     """The messages go as they were recorded. Through the client's dicts they could lose a field."""
-    result, metadata = Replay(), [("authorization", f"Bearer {token}")] if token else []
-    with grpc.insecure_channel(address, [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]) as channel:
-        stub = PolicyServiceStub(channel)
+    result = Replay()
+    with credentials.client(address) as client:
+        stub, metadata = PolicyServiceStub(client._channel), client._metadata
         try:
             info = stub.GetPolicyInfo(pb.GetPolicyInfoRequest(), timeout=_SECONDS_TO_CONNECT, metadata=metadata)
             for policy, record in entries(recordings, fingerprint):

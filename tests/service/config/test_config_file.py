@@ -1,9 +1,10 @@
-"""`--config`, the variables, `--version` and `--help`."""
+"""`--config`, the variables and `--version`."""
 
 import json
 import os
 import shlex
 import shutil
+import tomllib
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from evenstep_service import server
 from evenstep_service.cluster.config import read_args
 from evenstep_service.commands import app, demo, generate, serve
 from evenstep_service.commands.generate import running
-from evenstep_service.config.flags import PolicyFlags
+from evenstep_service.config.config_file import read_table
+from evenstep_service.config.flags import POLICY_KINDS, PolicyFlags
 from tests.support.cases import TINY_EDGE
 from tests.support.server import environment
 
@@ -37,7 +39,6 @@ token = "secret"
 max-frames = 9
 """
 COMMANDS = typer.main.get_command(app)
-POLICY_COMMANDS = sorted(COMMANDS.commands.keys() - {"cache", "export"})
 
 
 class Reached(Exception):
@@ -115,7 +116,7 @@ def test_one_file_serves_every_command(run, config, monkeypatch, command):
 def test_the_file_may_go_with_server(run, config, monkeypatch):
     config.write_text(SHARED + 'guardrail = "none"\nsize = "64x48"\noutput = ["a.png"]')
     monkeypatch.setattr(generate, "configure_logging", lambda: None)
-    monkeypatch.setattr(running, "ask", lambda job, *_: stop(job.options, os.environ["EVENSTEP_TOKEN"]))
+    monkeypatch.setattr(running, "ask", lambda job, _, credentials, __: stop(job.options, credentials.token))
     options, token = run(f"generate --config {config} --server 127.0.0.1:1")
     assert (options["width"], options["frames"], token) == (64, 1, "secret") and "num_steps" not in options
 
@@ -127,6 +128,20 @@ def test_the_demos_server_gets_the_demos_part_of_the_file(run, config, monkeypat
     monkeypatch.setattr(demo, "local_server", stop)
     source, token, serving = run("demo", EVENSTEP_CONFIG=str(config))
     assert (source.settings["num_steps"], token, serving.on_limit, serving.record) == (2, "secret", "clamp", None)
+
+
+def test_the_file_stays_out_of_the_environment(run, config, monkeypatch):
+    monkeypatch.setattr(PolicyFlags, "source", lambda _: stop([name for name in os.environ if "EVENSTEP" in name]))
+    assert run(f"serve --config {config}") == ([],)
+
+
+def test_a_table_of_keys_gives_the_policy_that_the_same_flags_give(run, config):
+    table = tomllib.loads('checkpoint = "weights/arm"\npreset = "fp8"\nguidance-interval = [1, 2]\nuse_state = false')
+    source = PolicyFlags.from_keys(read_table(table, config.parent, POLICY_KINDS, POLICY_KINDS)).source()
+    flags = f"--checkpoint {config.parent}/weights/arm --preset fp8 --guidance-interval 1 2 --no-use-state"
+    assert source == run(f"serve {flags}")[0] and source.options.precision == "fp8"
+    with pytest.raises(SettingsError, match="unknown key 'host'"):
+        read_table({"host": "::"}, config.parent, POLICY_KINDS, POLICY_KINDS)
 
 
 def test_ray_replicas_get_the_file(config, monkeypatch):
@@ -196,14 +211,6 @@ def test_kubernetes_service_links_are_ignored_in_silence(run, capsys):
 
 def test_version():
     assert CliRunner().invoke(app, ["--version"]).output == f"evenstep {version('evenstep')}\n"
-
-
-@pytest.mark.parametrize("command", POLICY_COMMANDS)
-def test_help_has_titled_groups_within_80_columns(command):
-    text = CliRunner().invoke(app, [command, "--help"], env={"EVENSTEP_CONFIG": "absent.toml"}).output
-    assert max(map(len, text.splitlines())) <= 80
-    order = ["--config FILE", "\nModel:", "  --checkpoint", "\nEngines:", "  --backend", "\nPolicy settings:"]
-    assert sorted(order, key=text.index) == order
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,7 @@ def test_a_transfer_spec_finds_its_files_beside_itself(sent):
         "blur": {"preset_blur_strength": "high"},
         "vision_path": "../start.mp4",
         "seed": 0,
+        "sigma_max": None,
     }
     rpc, task = sent("--spec specs/s.json --control-weight blur=2", p_json=SCENE, **{"specs/s_json": spec})
     assert (rpc, task.prompt, task.video.encoded, task.HasField("seed")) == ("Generate", json.dumps(SCENE), MP4, True)
@@ -185,14 +186,18 @@ def test_a_sample_is_chosen_from_a_batch_by_its_name(sent):
 @pytest.mark.parametrize(
     ("words", "content", "cause"),
     [
-        ("--spec f.json", {"sigma_max": 80, "model": "x"}, "sigma_max, model: evenstep would ignore"),
+        ("--spec f.json", {"sigma_max": 80, "model": "x"}, "sigma_max: unknown key"),
         ("--spec f.json", {"num_step": 3}, "did you mean num_steps"),
-        ("--spec f.json", {"depth": {"preset_edge_threshold": "low"}}, "depth.preset_edge_threshold: evenstep would"),
-        ("--spec f.json", {"normalize_cfg": True}, "normalize_cfg: evenstep does not have"),
+        ("--spec f.json", {"depth": {"preset_edge_threshold": "low"}}, "depth.preset_edge_threshold: unknown key"),
+        ("--spec f.json", {"normalize_cfg": True}, "normalize_cfg: got True, need false, as evenstep does not have"),
         ("--spec f.json", {"model_mode": "reasoner"}, "model_mode: got 'reasoner'"),
         ("--spec f.json", {"model_mode": "image2video"}, "vision_path: missing"),
         ("--spec f.json", {"model_mode": "text2video", "vision_path": "a.png"}, "vision_path: text2video takes no"),
         ("--spec f.json", {"prompt": "a", "prompt_path": "b"}, "prompt_path: cannot be combined with prompt"),
+        ("--spec f.json", {"edge": {"control_path": "a\0"}}, "edge.control_path: got .*, need the name of a file"),
+        ("--spec f.json", {"edge": "a.mp4"}, "edge: got 'a.mp4', need a JSON object"),
+        ("--spec f.json", {"max_frames": 9}, "max_frames: only a transfer"),
+        ("--spec f.json", {"condition_video_keep": "end"}, "need one of first, last"),
         ("--spec f.json", {"image_size": 256}, "image_size: only the modes with actions"),
         ("--spec f.json", {"num_frames": "many"}, r"frames: got text.*\(num_frames in f.json\)"),
         ("--spec f.json", b'{"seed": 1, "seed": 2}', "'seed' 2 times"),

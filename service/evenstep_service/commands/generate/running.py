@@ -6,22 +6,22 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
-from evenstep_client import Generation, PolicyClient
+from evenstep_client import Generation
 from evenstep_client.protocol.generation import Delivery
 from evenstep_client.protocol.world import task_to_proto, with_start
 from evenstep_engines.observer import run_here
 from evenstep_policy.errors import EvenstepError
 from evenstep_service.commands.generate.job import Job
-from evenstep_service.commands.infer import server_token
+from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.flags import PolicyFlags
 from evenstep_service.config.options import WorldOptions, WorldSizes
 from evenstep_service.observability.terminal import StartupProgress
 from evenstep_service.runtime.guardrails import load_guardrail
 
 
-def ask(job: Job, server: str, display: StartupProgress) -> Generation:
+def ask(job: Job, server: str, credentials: Credentials, display: StartupProgress) -> Generation:
     options: Any = job.options | {"progress": display.progress}
-    with PolicyClient(server, token=server_token()) as client, _writing(job):
+    with credentials.client(server) as client, _writing(job):
         return client._generate(job.rpc, job.inputs, options)
 
 

@@ -14,6 +14,7 @@ from evenstep_policy.errors import EvenstepError, InvalidInput, NonFiniteOutput
 from evenstep_policy.observation import Observation
 from evenstep_policy.policy import Job, Policy
 from evenstep_policy.robots.base import Array, Column
+from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.source import PolicySource
 from evenstep_service.observability.terminal import one_line
 from evenstep_service.runtime.loader import load_source
@@ -86,10 +87,10 @@ def _predict_here(policy: Policy, observations: Sequence[Observation], seeds: Se
 class ServerCandidate:
     """`sampling` holds the settings that a request may change."""
 
-    def __init__(self, name: str, address: str, token: str | None, sampling: Mapping[str, Any]) -> None:
-        self.name, self._address, self._token, self._sampling = name, address, token, sampling
+    def __init__(self, name: str, address: str, credentials: Credentials, sampling: Mapping[str, Any]) -> None:
+        self.name, self._address, self._credentials, self._sampling = name, address, credentials, sampling
         self._warned: set[str] = set()
-        with self._connected() as client:
+        with self._credentials.connected(self._address) as client:
             info = client.info(_SECONDS_TO_CONNECT)
         if not info.get("robot"):
             raise EvenstepError(f"the server at {address} describes no robot; it has no policy, or needs an upgrade")
@@ -100,16 +101,8 @@ class ServerCandidate:
 
     @contextmanager
     def run(self, observer: Observer) -> Iterator[Running]:
-        with self._connected() as client:
+        with self._credentials.connected(self._address) as client:
             yield Running(self._fingerprint, partial(self._predict, client))
-
-    @contextmanager
-    def _connected(self) -> Iterator[PolicyClient]:
-        try:
-            with PolicyClient(self._address, token=self._token) as client:
-                yield client
-        except PolicyError as error:
-            raise EvenstepError(f"{self._address}: {error}") from None
 
     def _predict(self, client: PolicyClient, observations: Sequence[Observation], seeds: Sequence[int]) -> list[Array]:
         requests = [_as_request(each) | {"seed": seed} for each, seed in zip(observations, seeds, strict=True)]

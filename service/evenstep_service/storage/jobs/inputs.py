@@ -11,8 +11,8 @@ _MAX_PROMPT_CHARACTERS = 2**20
 
 
 def read_prompt(key: str, path: Path, may_be_empty: bool = False) -> str:
-    """Words, or a JSON object. One with a typo is refused, since it would pass for words and lose its format fields."""
-    text = read_text(key, path.expanduser()).strip()
+    """Reads words, or a JSON object. An object with a typo is refused: as words it would lose its format fields."""
+    text = read_text(key, path).strip()
     if len(text) > _MAX_PROMPT_CHARACTERS:
         raise InvalidInput(key, f"{path} has {len(text)} characters, need at most {_MAX_PROMPT_CHARACTERS}")
     if "\0" in text:
@@ -27,8 +27,8 @@ def read_prompt(key: str, path: Path, may_be_empty: bool = False) -> str:
 
 
 def read_actions(key: str, path: Path) -> Any:
-    """A list of rows, or an object that holds them."""
-    plan = parse_json(read_bytes(key, path.expanduser()), str(path), "a JSON list of rows, or an object with them,")
+    """Reads a list of rows, or an object that holds them."""
+    plan = parse_json(read_bytes(key, path), str(path), "a JSON list of rows, or an object with them,")
     if not isinstance(plan, list | dict):
         raise InvalidInput(key, f"{path} holds no list; need a list of rows of numbers, or an object with them")
     return plan

@@ -1,18 +1,23 @@
 """The sample files of NVIDIA's cosmos-framework, as a job's arguments. A key that would have no effect is refused."""
 
-import difflib
+import logging
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import urlsplit
+
+from pydantic import Field, create_model, model_validator
 
 from evenstep_client.protocol.messages import InputError
 from evenstep_client.protocol.plans import plan_arguments
 from evenstep_policy.cosmos3.world.task import CONTROLS
 from evenstep_policy.errors import InvalidInput
+from evenstep_policy.validation import Schema, need, validated
+from evenstep_service.storage.jobs.inputs import read_actions, read_prompt
 from evenstep_service.storage.user_files import parse_json, read_json_object, read_text
+
+logger = logging.getLogger(__name__)
 
 # key in a spec: our argument
 _ARGUMENTS = {
@@ -35,10 +40,7 @@ _ARGUMENTS = {
     "show_input": "show_source",
 }
 _FILES = {"prompt_path": "prompt", "negative_prompt_file": "negative_prompt", "action_path": "actions"}
-_OTHER_KEYS = ("model_mode", "vision_path", "max_frames", "condition_video_keep", "negative_prompt_keep_metadata")
-_NOTES = ("name", "extra")  # they label a sample, and change no result at NVIDIA either
-_SWITCHED_OFF = ("normalize_cfg", "prompt_upsampling", "autoregressive")  # we lack these, so only false will do
-_PRESETS = {"edge": ("preset_edge_threshold", "edge_threshold"), "blur": ("preset_blur_strength", "blur_strength")}
+_PRESETS = {"edge.preset_edge_threshold": "edge_threshold", "blur.preset_blur_strength": "blur_strength"}
 # model_mode: the call, and what `vision_path` is to it
 _MODES = {
     "text2image": ("Generate", None),
@@ -53,60 +55,118 @@ _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 _ACTION_DEFAULTS = {"shift": 10, "resolution": "256", "action_chunk_size": 16, "fps": 24}  # the framework's
 
 
-@dataclass(frozen=True)
-class SpecFile:
-    """A file that a spec names. It is looked for only if no flag replaces it."""
-
-    key: str
-    name: str
-    folder: Path
-
-    def path(self) -> Path:
-        if "://" not in self.name:
-            return self.folder / os.path.expanduser(self.name)
-        beside = self.folder / _file_name(self.name)
-        if not os.path.isfile(beside):
-            problem = f"an address is never downloaded; save {self.name:.300} as {beside}, or pass a file with its flag"
-            raise InvalidInput(self.key, problem)
-        return beside
+_FileName = Annotated[str, Field(pattern=r"^[^\x00]+$"), need("the name of a file")]
+_Off = Annotated[Literal[False] | None, need("false, as evenstep does not have this feature")]
 
 
-@dataclass
-class Spec:
-    rpc: str = "Generate"
-    arguments: dict[str, Any] = field(default_factory=dict)  # a `SpecFile` stands for a file's content
-    keys: dict[str, str] = field(default_factory=dict)  # argument: its key in the file
-    unread: list[str] = field(default_factory=list)  # sentences on what NVIDIA's framework does not read either
+class _Part(Schema):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, values: Any) -> Any:
+        """NVIDIA's saved samples have null for many keys that we lack."""
+        return {key: each for key, each in values.items() if each is not None} if isinstance(values, dict) else values
 
 
-def read_spec(path: Path, sample: str | None = None) -> Spec:
-    path = path.expanduser()
-    values = {key: value for key, value in _chosen(path, sample).items() if value is not None}
-    _refuse_unknown(values, [*_ARGUMENTS, *_FILES, *_OTHER_KEYS, *_NOTES, *_SWITCHED_OFF, *CONTROLS])
-    if switched_on := [key for key in _SWITCHED_OFF if values.get(key, False) is not False]:
-        raise InvalidInput(switched_on[0], "evenstep does not have this feature; need false, or no such key")
-    mode, spec = _mode(values), Spec()
-    spec.rpc, vision = _MODES[mode]
-    if spec.rpc == "Generate" and "image_size" in values:
-        raise InvalidInput("image_size", "only the modes with actions have it; the others have resolution")
-    if spec.rpc in ("InverseDynamics", "PredictActions") and values.pop("action_path", None):
-        spec.unread.append(f"action_path is not read: in {mode} it is the answer to compare with")
-    for key, name in (_ARGUMENTS | _FILES).items():
-        if key in values:
-            _set(spec, name, key, _file(key, values[key], path) if key in _FILES else values[key])
-    _read_controls(spec, values, path)
-    if "vision_path" in values:
-        if vision is None:
-            raise InvalidInput("vision_path", f"{mode} takes no image or video")
-        _set(spec, vision, "vision_path", _file("vision_path", values["vision_path"], path))
-    elif vision and "controls" not in spec.arguments:
-        spec.arguments[vision] = None  # a flag has to bring it
-    _read_lengths(spec, values, mode)
-    _add_defaults(spec, values, mode)
-    return spec
+class _Control(_Part):
+    control_path: _FileName | None = None
+    weight: Any = None
 
 
-def action_defaults(rpc: str, arguments: dict[str, Any]) -> dict[str, Any]:
+class _Edge(_Control):
+    preset_edge_threshold: Any = None
+
+
+class _Blur(_Control):
+    preset_blur_strength: Any = None
+
+
+class _OwnKeys(_Part):
+    name: Any = None  # these two label a sample, and change no result at NVIDIA either
+    extra: Any = None
+    model_mode: Literal[*_MODES] | None = None  # type: ignore[valid-type]
+    max_frames: int | None = None
+    condition_video_keep: Literal["first", "last"] | None = None
+    negative_prompt_keep_metadata: bool | None = None
+    normalize_cfg: _Off = None
+    prompt_upsampling: _Off = None
+    autoregressive: _Off = None
+
+
+_FIELDS: dict[str, Any] = {
+    **dict.fromkeys(_ARGUMENTS, (Any, None)),  # checked as the job's arguments
+    **dict.fromkeys((*_FILES, "vision_path"), (_FileName | None, None)),
+    **{kind: ({"edge": _Edge, "blur": _Blur}.get(kind, _Control) | None, None) for kind in CONTROLS},
+}
+_Sample = create_model("Sample", __base__=_OwnKeys, **_FIELDS)
+
+
+class Spec(NamedTuple):
+    rpc: str
+    arguments: dict[str, Any]
+    keys: dict[str, str]  # argument: the key in the file that it came from
+
+
+def read_spec(path: Path, sample: str | None, typed: dict[str, Any]) -> Spec:
+    """Reads a sample, and lays over it the arguments that flags give. A file that they replace need not exist."""
+    values = {key: value for key, value in validated(_Sample, _chosen(path, sample)) if value is not None}
+    controls = {kind: values.pop(kind) for kind in CONTROLS if kind in values}
+    mode = values.get("model_mode") or ("video2video" if controls else _implied_mode(values))
+    rpc, vision = _MODES[mode]
+    _check_keys(values, mode)
+    for key in _PRESETS:
+        kind, _, name = key.partition(".")
+        preset = getattr(controls.get(kind), name, None)
+        # NVIDIA's own files name the default preset beside a ready-made control. The mode refuses any other there.
+        if preset is not None and (controls[kind].control_path is None or preset != "medium"):
+            values[key] = preset
+    keys: dict[str, str] = {}
+    for key, name in (_ARGUMENTS | _FILES | _PRESETS | {"vision_path": str(vision)}).items():
+        if key in values and keys.setdefault(name, key) != key:
+            raise InvalidInput(key, f"cannot be combined with {keys[name]}; need one or the other")
+    spec = Spec(rpc, {name: values[key] for name, key in keys.items()}, keys)
+    _read_lengths(spec, values, mode, bool(controls))
+    if rpc == "Generate":
+        _add_defaults(spec.arguments, values, mode, bool(controls))
+    arguments = _laid_over(spec, typed, path.parent)
+    if vision and not controls and not arguments.keys() & {"image", "video"}:
+        raise InvalidInput("vision_path", f"missing; this model_mode needs it, or --{vision}")
+    for kind, control in controls.items():
+        if kind not in typed.get("controls", ()):
+            file = control.control_path and _located(f"{kind}.control_path", control.control_path, path.parent)
+            arguments["controls"] = arguments.get("controls", {}) | {kind: file}
+        if control.weight is not None:
+            arguments["control_weights"] = {kind: control.weight} | arguments.get("control_weights", {})
+    if rpc != "Generate":
+        arguments |= _action_defaults(rpc, arguments)
+    return Spec(rpc, arguments, {name: key for name, key in keys.items() if name not in typed})
+
+
+def _laid_over(spec: Spec, typed: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Returns `typed`, and those of the spec's arguments that they do not replace, with their files opened."""
+    replaced = set(typed)
+    if "width" in typed:
+        replaced |= {"resolution", "aspect_ratio"}
+    if replaced & {"image", "video"}:
+        replaced |= {"image", "video"}
+    kept = {name: value for name, value in spec.arguments.items() if name not in replaced}
+    for name, key in spec.keys.items():
+        if name in kept and key in (*_FILES, "vision_path"):
+            kept[name] = path = _located(key, kept[name], folder)
+            if key in _FILES:
+                kept[name] = read_actions(key, path) if name == "actions" else read_prompt(key, path, name != "prompt")
+    return kept | typed
+
+
+def _located(key: str, name: str, folder: Path) -> Path:
+    if "://" not in name:
+        return folder / os.path.expanduser(name)
+    if not os.path.isfile(beside := folder / _file_name(name)):
+        problem = f"an address is never downloaded; save {name:.300} as {beside}, or pass a file with its flag"
+        raise InvalidInput(key, problem)
+    return beside
+
+
+def _action_defaults(rpc: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """The framework's, for what `arguments` and their action file leave open. A robot's units bring its own rate."""
     stated = arguments
     if isinstance(plan := arguments.get("actions"), dict):
@@ -135,34 +195,23 @@ def _chosen(path: Path, sample: str | None) -> dict[str, Any]:
     return found[0]
 
 
-def _refuse_unknown(values: dict[str, Any], known: list[str], prefix: str = "") -> None:
-    if unknown := [key for key in values if key not in known]:
-        near = "".join(f"; did you mean {each}?" for each in difflib.get_close_matches(unknown[0][:80], known, 1, 0.85))
-        names = ", ".join(prefix + key for key in unknown)
-        raise InvalidInput(f"{names:.300}", f"evenstep would ignore this in a spec, so take it out{near}")
-
-
-def _mode(values: dict[str, Any]) -> str:
+def _implied_mode(values: dict[str, Any]) -> str:
     if vision := values.get("vision_path"):
-        implied = "image2video" if _file_name(str(vision)).lower().endswith(_IMAGE_SUFFIXES) else "video2video"
-    else:
-        implied = "text2image" if values.get("num_frames") == 1 else "text2video"
-    mode = values.get("model_mode", "video2video" if values.keys() & set(CONTROLS) else implied)
-    if not isinstance(mode, str) or mode not in _MODES:
-        raise InvalidInput("model_mode", f"got {mode!r:.40}, need one of {', '.join(_MODES)}")
-    return mode
+        return "image2video" if _file_name(vision).lower().endswith(_IMAGE_SUFFIXES) else "video2video"
+    return "text2image" if values.get("num_frames") == 1 else "text2video"
 
 
-def _set(spec: Spec, name: str, key: str, value: Any) -> None:
-    if name in spec.keys:
-        raise InvalidInput(key, f"cannot be combined with {spec.keys[name]}; need one or the other")
-    spec.arguments[name], spec.keys[name] = value, key
-
-
-def _file(key: str, name: Any, spec_path: Path) -> SpecFile:
-    if not isinstance(name, str) or not name or "\0" in name:
-        raise InvalidInput(key, f"got {name!r:.60}, need the name of a file")
-    return SpecFile(key, name, spec_path.parent)
+def _check_keys(values: dict[str, Any], mode: str) -> None:
+    """Refuses those that the mode does not have, and drops the one that NVIDIA's framework does not read either."""
+    rpc, vision = _MODES[mode]
+    if rpc == "Generate" and "image_size" in values:
+        raise InvalidInput("image_size", "only the modes with actions have it; the others have resolution")
+    if rpc != "Generate" and "negative_prompt_keep_metadata" in values:
+        raise InvalidInput("negative_prompt_keep_metadata", "only the modes without actions have it")
+    if vision is None and "vision_path" in values:
+        raise InvalidInput("vision_path", f"{mode} takes no image or video")
+    if rpc in ("InverseDynamics", "PredictActions") and values.pop("action_path", None):
+        logger.warning("action_path is not read: in %s it is the answer to compare with", mode)
 
 
 def _file_name(address: str) -> str:
@@ -172,49 +221,25 @@ def _file_name(address: str) -> str:
         return ""
 
 
-def _read_controls(spec: Spec, values: dict[str, Any], path: Path) -> None:
-    for kind in filter(values.__contains__, CONTROLS):
-        if not isinstance(control := values[kind], dict):
-            raise InvalidInput(kind, f"got {control!r:.60}, need an object, which may have a control_path")
-        control = {key: value for key, value in control.items() if value is not None}
-        preset, name = _PRESETS.get(kind, ("", ""))
-        _refuse_unknown(control, ["control_path", "weight", *filter(None, [preset])], f"{kind}.")
-        video = _file(f"{kind}.control_path", control["control_path"], path) if "control_path" in control else None
-        spec.arguments.setdefault("controls", {})[kind] = video
-        if "weight" in control:
-            spec.arguments.setdefault("control_weights", {})[kind] = control["weight"]
-        # NVIDIA's own files name the default preset beside a ready-made control. The mode refuses any other there.
-        if preset in control and (video is None or control[preset] != "medium"):
-            _set(spec, name, f"{kind}.{preset}", control[preset])
-
-
-def _read_lengths(spec: Spec, values: dict[str, Any], mode: str) -> None:
+def _read_lengths(spec: Spec, values: dict[str, Any], mode: str, is_transfer: bool) -> None:
     arguments = spec.arguments
-    if "max_frames" in values:
-        lengths = [values["max_frames"], arguments.get("frames", values["max_frames"])]
-        if "controls" not in arguments or not all(isinstance(each, int) for each in lengths):
-            raise InvalidInput("max_frames", "need a whole number, as for num_frames, and only in a transfer")
-        arguments["frames"], spec.keys["frames"] = min(lengths), "max_frames"
-    if (keep := values.get("condition_video_keep", "first")) not in ("first", "last"):
-        raise InvalidInput("condition_video_keep", f"got {keep!r:.40}, need first or last")
-    if keep == "last":
-        _set(spec, "from_end", "condition_video_keep", True)
+    if (most := values.get("max_frames")) is not None:
+        if not is_transfer or not isinstance(frames := arguments.get("frames", most), int):
+            raise InvalidInput("max_frames", "only a transfer has it, and num_frames must then be a whole number")
+        arguments["frames"], spec.keys["frames"] = min(most, frames), "max_frames"
+    if values.get("condition_video_keep") == "last":
+        arguments["from_end"], spec.keys["from_end"] = True, "condition_video_keep"
     if mode == "image2video" and arguments.get("clean_latent_frames") == [0]:
         del arguments["clean_latent_frames"]  # that is what an image is
     if mode == "text2image" and arguments.setdefault("frames", 1) != 1:
         raise InvalidInput("num_frames", f"got {arguments['frames']!r:.40}, need 1 for text2image")
 
 
-def _add_defaults(spec: Spec, values: dict[str, Any], mode: str) -> None:
+def _add_defaults(arguments: dict[str, Any], values: dict[str, Any], mode: str, is_transfer: bool) -> None:
     """Those of the framework that decide the size, the rate and the captions."""
-    arguments, keeps = spec.arguments, values.get("negative_prompt_keep_metadata", True)
-    if not isinstance(keeps, bool) or (spec.rpc != "Generate" and "negative_prompt_keep_metadata" in values):
-        raise InvalidInput("negative_prompt_keep_metadata", "need true or false, and only in a mode without actions")
-    if spec.rpc != "Generate":
-        return
     if arguments.get("negative_format", "none") == "none":
-        arguments["negative_format"] = "same" if keeps else "none"
+        arguments["negative_format"] = "same" if values.get("negative_prompt_keep_metadata", True) else "none"
     arguments.setdefault("describe_format", True)
-    if "controls" not in arguments:
+    if not is_transfer:
         arguments.setdefault("fps", 24)  # not the input's
         arguments.setdefault("aspect_ratio", "1,1" if mode == "text2image" else "16,9")

@@ -52,7 +52,7 @@ def test_the_checkpoint_may_settle_caption_normalisation_and_state(nano, statist
 
 def test_nothing_is_guessed(nano, statistics):
     for flags, named in (
-        ({}, "--format-prompt-as-json"),
+        ({}, "pass --prompt-format json"),
         (JSON, "--action-normalization: nothing says"),
         (JSON | {"action_normalization": "none"}, "--raw-action-dim: nothing says"),
         (JSON | statistics, "--action-normalization: nothing says"),

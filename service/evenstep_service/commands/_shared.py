@@ -1,0 +1,51 @@
+"""What commands share: flags, and checks of what they will write, made before the work, which may take minutes."""
+
+import math
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+from evenstep_policy.errors import SettingsError
+from evenstep_policy.settings import Sampling
+from evenstep_service.config.flags import PolicyFlags, flag, flag_name, option
+from evenstep_service.config.options import LIMITS_HELP
+
+Server = Annotated[str | None, flag("Ask the server at HOST:PORT instead of a checkpoint.")]
+Limits = Annotated[str | None, option("limits", LIMITS_HELP)]
+USUAL = "--checkpoint --config --robot --preset --backend --precision"  # in `--help`, where a policy is run
+USUAL_WITH_SERVER = "--token --tls-ca"
+PER_REQUEST = tuple(field.name for field in fields(Sampling))
+PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+def request_settings(policy: PolicyFlags, *also: str) -> dict[str, Any]:
+    """Returns the options of a request to `--server`. Refuses the policy's other flags, but for those in `also`."""
+    if fixed := [name for name in policy.typed if name not in (*PER_REQUEST, *also)]:
+        allowed = ", ".join(map(flag_name, PER_REQUEST))
+        raise SettingsError(f"{flag_name(fixed[0])} cannot go with --server: a request can change only {allowed}")
+    return {name: policy.settings.get(name) for name in PER_REQUEST}
+
+
+def refuse_policy_flags(policy: PolicyFlags, server: str | None) -> None:
+    if server is not None and policy.typed:
+        raise SettingsError(f"{flag_name(policy.typed[0])} cannot go with --server; pass it to `evenstep serve`")
+
+
+def check_finite(name: str, value: float | None) -> None:
+    if value is not None and not 0 <= value < math.inf:
+        raise SettingsError(f"{name}: got {value}, need a finite number, 0 or more")
+
+
+def check_writable(name: str, path: Path | None, *suffixes: str) -> None:
+    if path and (os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK)):
+        raise SettingsError(f"{name}: cannot write {path}; need a file in a folder that exists and is writable")
+    if path and suffixes and path.suffix.lower() not in suffixes:
+        raise SettingsError(f"{name}: got {path}, need a name that ends in {', '.join(suffixes)}")
+
+
+def save_plot(path: Path, figure: Any) -> None:
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise SettingsError(f"--plot: cannot write {path}: {error.strerror}") from None
