@@ -4,11 +4,13 @@ import copy
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, Future
+from functools import partial
 from typing import Any, Protocol
 
 import grpc
 import numpy as np
 
+from evenstep_client._cancellation import Cancellation
 from evenstep_client._client import PolicyClient
 from evenstep_client._errors import PolicyError
 from evenstep_client.protocol.droid import row_layout
@@ -39,7 +41,7 @@ class Caller:
         self._policy, self._reconnect = policy, reconnect
         self._concurrent = isinstance(policy, PolicyClient) if concurrent is None else concurrent
         self._submit: Callable[..., Future[Any]] = _in_background if executor is None else executor.submit
-        self._broken = False
+        self._broken, self._latest = False, Cancellation()
         self._connecting: Future[Policy] | None = None
         self._left: list[Future[Any]] = []
         self._spares: list[tuple[Future[Any], Policy]] = []  # connections, each with the call that was left on it
@@ -56,7 +58,12 @@ class Caller:
         return True
 
     def start(self, observation: dict[str, Any]) -> Future[Any]:
-        return self._submit(self._policy.infer, observation)
+        self._latest = Cancellation()
+        return self._submit(partial(self._latest.run, self._policy.infer), observation)
+
+    def cancel(self) -> None:
+        """Ends the latest call if it goes through a `PolicyClient`, so that the server drops its work."""
+        self._latest.cancel()
 
     def result(self, call: Future[Any]) -> Mapping[str, Any]:
         """Of a call that is done. vLLM-Omni's path answers with a bare array, and refuses with a map."""
@@ -75,6 +82,7 @@ class Caller:
         """Whether another may start before this overdue one ends. Only one is left, not to bury a slow server."""
         if not self._may_leave(1):
             return False
+        self.cancel()
         self._left.append(call)
         self._broken = True
         return True

@@ -12,6 +12,7 @@ import grpc
 
 from evenstep_client import _calls
 from evenstep_client._calls import Outcome, Result
+from evenstep_client._cancellation import Cancellation, current_cancellation
 from evenstep_client._channel import SERVICE, File, Heartbeat, open_channel, tls_credentials, token_metadata
 from evenstep_client._encoding import Encoder, InferOptions
 from evenstep_client._stream import AsyncPolicyStream, PolicyStream
@@ -56,11 +57,14 @@ class _Client:
     def _grpc_api(self) -> Any:
         return grpc
 
-    def _attempt(self, call: _calls.Call) -> Any:
+    def _attempt(self, call: _calls.Call, cancellation: Cancellation | None = None) -> Any:
         self._heartbeat.start()
         call.servers = self._servers
         method = self._channel.unary_unary(call.path)
-        return method(call.message, timeout=call.attempt_timeout(), metadata=self._metadata)
+        options = {"timeout": call.attempt_timeout(), "metadata": self._metadata}
+        if cancellation is None:
+            return method(call.message, **options)
+        return cancellation.wait_for(method.future(call.message, **options))
 
     def _start_stream(self, messages: Any) -> Any:
         self._heartbeat.start()
@@ -117,7 +121,7 @@ class PolicyClient(_Client, WorldCalls):
     def _run(self, call: _calls.Call) -> Any:
         while True:
             try:
-                return call.read(b"" if call.message is None else self._attempt(call))
+                return call.read(b"" if call.message is None else self._attempt(call, current_cancellation.get()))
             except grpc.RpcError as error:
                 time.sleep(call.pause_after(error))
 

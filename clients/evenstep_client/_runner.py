@@ -253,6 +253,7 @@ class ChunkRunner:
     def _forget_request(self) -> None:
         if self._request is not None:
             self._request.wanted = False
+            self._caller.cancel()
             if self._request.call.cancel():
                 self._request = None
 

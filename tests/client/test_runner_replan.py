@@ -1,14 +1,15 @@
 """A new sentence, a stop, and the rows ahead."""
 
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from evenstep_client import ChunkRunner
+from evenstep_client import ChunkRunner, PolicyClient
 from tests.support.openpi_runner import openpi_server, step_until
-from tests.support.recorder import ACTIONS
+from tests.support.recorder import ACTIONS, OBSERVATION, Recorder, recording
 from tests.support.runner_rig import Mover, Rig, executed
 
 SPEEDS = {"up": 1, "down": -1, "still": 0}
@@ -131,7 +132,7 @@ def test_two_connections_take_turns_and_never_have_two_calls():
     calls = {}
     for due, _, function, _ in rig.due:
         if function is not Connection:
-            calls.setdefault(function.__self__, []).append(due)
+            calls.setdefault(function.args[0].__self__, []).append(due)
     assert len(calls) == 2 and all(min(np.diff(each)) >= 4 for each in calls.values())
 
 
@@ -189,3 +190,36 @@ def test_motions_stop_at_once(space):
     assert all(tick.action is None and not len(tick.ahead) and tick.action_space == space for tick in rig.run(20))
     rig.runner.reset()
     assert rig.run(3)[-1].new_chunk
+
+
+@pytest.mark.parametrize("change", ["replan", "stop", "reset", "overdue"])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_server_sees_an_unwanted_request_cancelled(change, is_wrapped, monkeypatch):
+    arrived, ended = threading.Event(), threading.Event()
+
+    def never_answer_the_first(self, request, context, answer=Recorder.Infer):
+        if not arrived.is_set():
+            context.add_callback(ended.set)
+            arrived.set()
+            ended.wait(60)
+        return answer(self, request, context)
+
+    monkeypatch.setattr(Recorder, "Infer", never_answer_the_first)
+    with recording() as server, PolicyClient(server.address) as client:
+        seconds = [0]
+        runner = ChunkRunner(
+            SimpleNamespace(infer=client.infer) if is_wrapped else client,
+            concurrent=True,
+            clock=lambda: seconds[0],
+            max_age_ticks=10**6,
+        )
+        runner.step(OBSERVATION)
+        assert arrived.wait(30) and not ended.is_set()
+        if change == "overdue":
+            seconds[0] = 10**6
+            runner.step(OBSERVATION)
+        else:
+            getattr(runner, change)()
+        assert ended.wait(30)
+        runner.resume()
+        assert step_until(runner, lambda tick: tick.new_chunk).error is None
