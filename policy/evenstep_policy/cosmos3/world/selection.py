@@ -8,18 +8,7 @@ from evenstep_policy.cosmos3.world.captions import on_one_line
 from evenstep_policy.cosmos3.world.frames import segment_length, start_in
 from evenstep_policy.cosmos3.world.geometries import JobGeometry
 from evenstep_policy.cosmos3.world.model import SoundFormat, WorldModel
-from evenstep_policy.cosmos3.world.modes import (
-    dynamics,
-    forward_dynamics,
-    image_to_video,
-    inverse_dynamics,
-    policy,
-    text_to_image,
-    text_to_video,
-    transfer,
-    video_to_video,
-    video_with_sound,
-)
+from evenstep_policy.cosmos3.world.modes import clips, dynamics, transfer
 from evenstep_policy.cosmos3.world.modes.base import Mode
 from evenstep_policy.cosmos3.world.task import Limits, Settings, Task
 from evenstep_policy.errors import InvalidInput
@@ -27,7 +16,7 @@ from evenstep_policy.robots.domains import domain_id
 
 _WITH_ACTIONS = ("forward_dynamics", "inverse_dynamics", "policy")
 _ON_EDGE = ("text_to_image", "text_to_video", "image_to_video", *_WITH_ACTIONS)
-_MODES = (*_ON_EDGE, "video_to_video", video_with_sound.NAME, "transfer")
+_MODES = (*_ON_EDGE, "video_to_video", "video_with_sound", "transfer")
 _DISTILLED = ("text_to_image", "image_to_video")
 
 
@@ -65,7 +54,7 @@ def accept(task: Task, model: WorldModel, limits: Limits) -> Order:
 
 
 def possible_modes(checkpoint: Cosmos3Checkpoint, sound: SoundFormat | None) -> list[str]:
-    """Without `policy`, which a server lists for any checkpoint with action weights, as it can drive a robot."""
+    """Lists the modes that a checkpoint can run, but for `policy`, which a server lists if it can drive a robot."""
     return [name for name in _MODES if name != "policy" and unsupported_reason(name, checkpoint, sound) is None]
 
 
@@ -76,7 +65,7 @@ def unsupported_reason(mode: str, checkpoint: Cosmos3Checkpoint, sound: SoundFor
         return "Edge was not trained for it"
     if mode in _WITH_ACTIONS and not checkpoint.config.action_gen:
         return "this checkpoint has no action weights"
-    if mode == video_with_sound.NAME and sound is None:
+    if mode == "video_with_sound" and sound is None:
         return "this checkpoint has no sound weights"
     return None
 
@@ -100,13 +89,13 @@ def _mode_of(task: Task) -> Mode:
         if wanted and clash:
             raise InvalidInput(field, f"cannot be combined with {other}")
     if task.predicts_actions:
-        return policy.MODE
+        return dynamics.POLICY
     if acts:
-        return inverse_dynamics.MODE if task.infers_actions else forward_dynamics.MODE
+        return dynamics.INVERSE if task.infers_actions else dynamics.FORWARD
     if transfers or is_image:
-        return transfer.MODE if transfers else text_to_image.MODE
-    module = video_to_video if has_video else image_to_video if has_image else text_to_video
-    return video_with_sound.with_sound(module.MODE, module.video_part) if task.sound else module.MODE
+        return transfer.MODE if transfers else clips.TEXT_TO_IMAGE
+    mode = clips.VIDEO_TO_VIDEO if has_video else clips.IMAGE_TO_VIDEO if has_image else clips.TEXT_TO_VIDEO
+    return clips.with_sound(mode) if task.sound else mode
 
 
 def _as_distilled(task: Task, settings: Settings, steps: int) -> Settings:
@@ -141,11 +130,11 @@ def _check_frames(task: Task, settings: Settings, most: int) -> None:
 
 def _check_lengths(task: Task, settings: Settings, limits: Limits) -> None:
     """A file may have any length. The limit is on the frames that the job goes through."""
-    clips = {"video": task.video, **{f"controls.{kind}": each for kind, each in task.controls.items()}}
-    if settings.start_frame and (task.image or not any(clip and clip.frame_count > 1 for clip in clips.values())):
+    inputs = {"video": task.video, **{f"controls.{kind}": each for kind, each in task.controls.items()}}
+    if settings.start_frame and (task.image or not any(clip and clip.frame_count > 1 for clip in inputs.values())):
         raise InvalidInput("start_frame", f"got {settings.start_frame}, but the input is an image; need a video")
     reads_video = task.infers_actions or None in task.controls.values()
-    for name, clip in clips.items():
+    for name, clip in inputs.items():
         if clip is None:
             continue
         length, is_read_through = segment_length(clip, task, settings), reads_video or name != "video"

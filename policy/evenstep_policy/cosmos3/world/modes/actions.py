@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from evenstep_policy.cosmos3.world.model import WorldModel
 from evenstep_policy.cosmos3.world.task import Task
 from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
-from evenstep_policy.robots.adapter import RobotAdapter
 from evenstep_policy.robots.domains import DOMAIN_IDS, domain_id
 
 # The widths of NVIDIA's training data. The first is the default.
@@ -37,8 +36,11 @@ def action_width(task: Task, domain: str, stated: int) -> int:
         return known[0]
     rows, width = task.actions.shape
     if known and width not in known:
-        need = f"rows of {' or '.join(map(str, known))} values" + f" for {domain}" * (not stated)
-        hint = "; it looks transposed" if rows in known else "; state action_width for a fine-tune" * (not stated)
+        need, hint = f"rows of {' or '.join(map(str, known))} values", ""
+        if not stated:
+            need, hint = f"{need} for {domain}", "; state action_width for a fine-tune"
+        if rows in known:
+            hint = "; it looks transposed"
         raise InvalidInput("actions", f"got shape {task.actions.shape}, need {need}{hint}")
     return int(width)
 
@@ -59,13 +61,9 @@ def robot_defaults(task: Task, model: WorldModel) -> dict[str, Any]:
     return {"domain_name": domain, "action_width": width, "fps": robot.settings.conditioning_fps}
 
 
-def _robot(task: Task, model: WorldModel) -> RobotAdapter | None:
-    return model.robot() if task.options.get("robot_units") else None
-
-
 def to_model(task: Task, model: WorldModel, actions: NDArray[Any]) -> NDArray[Any]:
-    return robot.model_rows(actions) if (robot := _robot(task, model)) else actions
+    return model.robot().model_rows(actions) if task.options.get("robot_units") else actions
 
 
 def to_caller(task: Task, model: WorldModel, rows: NDArray[Any]) -> NDArray[Any]:
-    return robot.actions(rows, None) if (robot := _robot(task, model)) else rows
+    return model.robot().actions(rows, None) if task.options.get("robot_units") else rows

@@ -1,15 +1,14 @@
-"""What a mode is, and what the modes that make one clip have in common."""
+"""What a mode is, and what the modes have in common."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from evenstep_policy.cosmos3.world.captions import media_captions
 from evenstep_policy.cosmos3.world.frames import latent_count, whole_latents
 from evenstep_policy.cosmos3.world.geometries import JobGeometry
 from evenstep_policy.cosmos3.world.model import WorldModel
-from evenstep_policy.cosmos3.world.run import Part, Run, to_frames
+from evenstep_policy.cosmos3.world.run import Run, to_frames
 from evenstep_policy.cosmos3.world.sizes import sized
 from evenstep_policy.cosmos3.world.task import Clip, Output, Settings, Task
 
@@ -21,11 +20,6 @@ FORMAT_OPTIONS = frozenset(
     {"width", "height", "resolution", "aspect_ratio", "frames"}
     | {"describe_format", "describe_duration", "describe_resolution", "negative_format"}
 )
-CLIP_OPTIONS = SAMPLING_OPTIONS | SYSTEM_OPTIONS | FORMAT_OPTIONS
-
-
-def clip_geometry(task: Task, settings: Settings) -> JobGeometry:
-    return JobGeometry("image" if settings.frames == 1 else "video", settings.width, settings.height, settings.frames)
 
 
 @dataclass(frozen=True)
@@ -34,7 +28,7 @@ class Mode:
     options: frozenset[str]  # those that it reads; it refuses the others
     settle: Callable[[Task, WorldModel], Settings]  # the task's options over the model's defaults; decodes nothing
     generate_one: Callable[[Task, Run], Iterator[Output]]
-    geometry: Callable[[Task, Settings], JobGeometry] = clip_geometry
+    geometry: Callable[[Task, Settings], JobGeometry]
 
     def generate(self, task: Task, run: Run) -> Iterator[Output]:
         """Works only as far as it is read. A later output draws its noise where the one before it stopped."""
@@ -51,11 +45,6 @@ def at_rate_of(clip: Clip | None, defaults: Settings) -> Settings:
 def with_options(defaults: Settings, task: Task) -> Settings:
     settings = sized(task, replace(defaults, **task.options))
     return replace(settings, frames=whole_latents(settings.frames))
-
-
-def render(task: Task, run: Run, video: Part) -> Iterator[Output]:
-    captions = media_captions(task, run.settings, "image" if run.settings.frames == 1 else "video")
-    yield from video_pieces(run, run.sample([video], captions)["video"])
 
 
 def video_pieces(run: Run, tokens: Tensor) -> Iterator[Output]:
