@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from threading import Event, Lock
 
-from evenstep_sim.connection import SERVER_ERRORS, is_outage
+from evenstep_sim.connection import is_outage
 from evenstep_sim.controllers import Policy
 from evenstep_sim.episodes import Conditions, Episode, Stopped, run_episode
 
@@ -43,7 +43,7 @@ def run_fleet(
             try:
                 return work_until_lost()
             except Exception as error:
-                if on_outage is None or not (isinstance(error, SERVER_ERRORS) and is_outage(error)):
+                if on_outage is None or not is_outage(error):
                     stop.set()
                     raise
                 with lock:

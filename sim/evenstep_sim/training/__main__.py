@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from rich.progress import track
 
 from evenstep_policy.cosmos3.tokenizer import ChatTokenizer
 from evenstep_sim.training.design import MODEL
@@ -36,13 +35,9 @@ def main() -> None:
     random, started = np.random.default_rng([options.seed, 1]), time.monotonic()
     write_tokenizer(options.folder / "text_tokenizer", random)
     tokenizer = ChatTokenizer(options.folder / "text_tokenizer", MODEL.vocab_size)
-    examples = collect(track(range(options.pictures), "drawing images"), random)
-    count = options.encoder_steps
-    encoder, vae_config, latents = train_encoder(examples.canvases, track(range(count), "training the encoder"), count)
-    count = options.transformer_steps
-    towers = train_transformer(
-        latents, examples.rows, tokenizer, track(range(count), "training the towers"), count, random
-    )
+    examples = collect(options.pictures, random)
+    encoder, vae_config, latents = train_encoder(examples.canvases, options.encoder_steps)
+    towers = train_transformer(latents, examples.rows, tokenizer, options.transformer_steps, random)
     write_checkpoint(options.folder, towers, encoder, vae_config)
     print(f"wrote {options.folder} in {(time.monotonic() - started) / 60:.1f} minutes")
 

@@ -1,11 +1,11 @@
 """Trains the VAE's encoder to reconstruct images. It is never told where a block is."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
+from rich.progress import track
 from torch import Tensor
 
 from evenstep_policy.cosmos3.checkpoint.config import LATENT_SCALE, VaeConfig
@@ -21,14 +21,14 @@ _HEAD = {"head.0.weight": (128, VAE.z_dim, 1, 1), "head.1.weight": (3 * _CELL**2
 _COLOURFUL_WEIGHT = 10  # blocks cover few pixels
 
 
-def train_encoder(canvases: Tensor, steps: Iterable[int], count: int) -> tuple[dict[str, Tensor], VaeConfig, Tensor]:
+def train_encoder(canvases: Tensor, count: int) -> tuple[dict[str, Tensor], VaeConfig, Tensor]:
     """The encoder's tensors, its config, and the normalised latent of each canvas."""
     shapes = encoder_shapes(VAE)
     # One frame meets only the last temporal slice of a kernel.
     flat = {name: (*shape[:2], *shape[3:]) if len(shape) == 5 else shape for name, shape in shapes.items()}
     tensors = {name: _initial(name, shape) for name, shape in (flat | _HEAD).items()}
     learner = Learner(tensors, lambda name: name.endswith(".weight"), _RATE, count)
-    for _ in steps:
+    for _ in track(range(count), "training the encoder"):
         learner.learn(_loss(learner, canvases[torch.randint(len(canvases), (_BATCH,))]))
     with torch.no_grad():
         latents = torch.cat([_encode(learner, batch) for batch in canvases.split(64)])

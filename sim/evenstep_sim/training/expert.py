@@ -1,10 +1,10 @@
 """Images of random moments, each with what a scripted expert would do for every colour."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from rich.progress import track
 from torch import Tensor
 
 from evenstep_policy.observation import Observation
@@ -30,9 +30,9 @@ def expert_rows(scene: Scene, colour: str, joints: Array, gripper: float) -> Arr
     return goal + left[:, None] * (present - goal)
 
 
-def collect(steps: Iterable[int], random: np.random.Generator) -> Examples:
+def collect(count: int, random: np.random.Generator) -> Examples:
     canvases, rows = [], []
-    for _ in steps:
+    for _ in track(range(count), "drawing images"):
         scene = random_scene(random, CAMERA_JITTER)
         joints, gripper = _random_pose(scene, random), float(np.clip(random.uniform(-0.3, 1.1), 0, 1))
         views = dict(zip(SETTINGS.robot.cameras.names, cameras.views(scene, joints, gripper), strict=True))

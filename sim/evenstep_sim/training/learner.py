@@ -25,6 +25,8 @@ class _WithoutBfloat16(TorchFunctionMode):
 class Learner:
     """Muon for the tensors that `is_matrix` picks, and AdamW for the rest."""
 
+    files: Mapping[Path, Stamp] = {}
+
     def __init__(self, tensors: dict[str, Tensor], is_matrix: Callable[[str], bool], rate: float, steps: int) -> None:
         self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
         matrices = {name: tensor.flatten(1).clone() for name, tensor in tensors.items() if is_matrix(name)}
@@ -39,10 +41,6 @@ class Learner:
             return min((step + 1) / _WARM_UP_STEPS, 1.0, (1 - step / steps) / _DECAY_SHARE)
 
         self._schedules = [torch.optim.lr_scheduler.LambdaLR(each, schedule) for each in self._optimisers]
-
-    @property
-    def files(self) -> Mapping[Path, Stamp]:
-        return {}
 
     def read(self, name: str) -> Tensor:
         return self._leaves[name].view(self._shapes[name])

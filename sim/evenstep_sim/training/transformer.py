@@ -1,11 +1,11 @@
 """Trains both towers by flow matching on the expert's actions."""
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from rich.progress import track
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -41,13 +41,13 @@ _SCALES = {
 
 
 def train_transformer(
-    latents: Tensor, rows: Tensor, tokenizer: Tokenizer, steps: Iterable[int], count: int, random: np.random.Generator
+    latents: Tensor, rows: Tensor, tokenizer: Tokenizer, count: int, random: np.random.Generator
 ) -> dict[str, Tensor]:
     images = torch.stack([patchify(latent[:, None]) for latent in latents])
     tensors = {name: _initial(name, shape) for name, shape in transformer_shapes(MODEL).items()}
     matrices = {name for name in tensors if name.startswith(("layers.", "proj_in.")) and tensors[name].dim() == 2}
     learner, colours = Learner(tensors, matrices.__contains__, _RATE, count), list(COLOURS)
-    for step in steps:
+    for step in track(range(count), "training the towers"):
         sentences = [training_sentence(random, colours[index % len(colours)]) for index in range(_SENTENCES)]
         text = _read(learner, [tokenizer.encode(caption(sentence)) for sentence in [*sentences, ""]])
         chosen, sentence = torch.randint(len(images), (_BATCH,)), torch.arange(_BATCH) % _SENTENCES
