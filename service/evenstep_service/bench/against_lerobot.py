@@ -6,9 +6,10 @@ LeRobot needs other versions of our dependencies, so it runs in a process of its
 import json
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,7 +25,7 @@ from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT
 from evenstep_policy.cosmos3.policy import Cosmos3Job, Cosmos3Policy
 from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.errors import EvenstepError, SettingsError
-from evenstep_service.bench.timing import SEED, Result, ratio, summary
+from evenstep_service.bench.timing import SEED, Result, ratio, summary, take_turns
 from evenstep_service.bench.workload import Workload
 
 _TEXT_FIELDS = (
@@ -34,35 +35,13 @@ _TEXT_FIELDS = (
 _SAME_IN_FLOAT32 = 1e-3  # relative L2; rounding gives about 1e-5, and any other computation far more
 
 
-class _LeRobot:
-    def __init__(self, process: "subprocess.Popen[str]") -> None:
-        assert process.stdin and process.stdout
-        self._process, self._input, self._output = process, process.stdin, process.stdout
-
-    def tell(self, message: object) -> None:
-        with suppress(BrokenPipeError):  # `hear` says so
-            print(json.dumps(message), file=self._input, flush=True)
-
-    def hear(self) -> Result:
-        if line := self._output.readline():
-            return dict(json.loads(line))
-        raise EvenstepError(
-            f"LeRobot's process ended with status {self._process.wait()}, and its error is above; "
-            "--lerobot-python needs a Python that has lerobot[cosmos3] 0.7.1"
-        )
-
-    def request(self) -> Result:
-        self.tell("request")
-        return self.hear()
-
-
 def check_settings(settings: Cosmos3Settings) -> None:
     if settings.history_length != settings.use_state:
         raise SettingsError("--against lerobot: LeRobot takes no history; need --history-length 1, or 0 without state")
 
 
 def against_lerobot(loaded: LoadedPolicy, workload: Workload, repeats: int, python: Path) -> Result:
-    """`speedup` is their median over ours. `difference` is the relative L2 distance between the two answers."""
+    """Times whole requests. `speedup` is their median over ours, and `difference` the answers' relative L2 distance."""
     policy, seeds = loaded.policy, count(SEED + 2, 2)  # never one whose noise is already drawn
     observation = replace(workload.observations[0], committed_actions=None)  # LeRobot has no such thing
 
@@ -72,19 +51,15 @@ def against_lerobot(loaded: LoadedPolicy, workload: Workload, repeats: int, pyth
         return {"wall_s": time.perf_counter() - wall, "cpu_s": time.process_time() - cpu}
 
     job = policy.prepare(observation, SEED)
-    with _started(python, loaded, job) as (lerobot, versions):
+    with _started(python, loaded, job) as (their_request, versions):
         while not job.done:
             policy.step([job])
-        ours, first = policy.finish(job).actions, lerobot.request()  # which also warms both
+        ours, first = policy.finish(job).actions, their_request()  # which also warms both
         theirs = policy.robot.actions(np.array(first["rows"], np.float32)[:, : policy.robot.row_width], job.origin)
         difference = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
         if loaded.precision == "fp32" and not difference <= _SAME_IN_FLOAT32:
             raise EvenstepError(f"LeRobot's actions differ from ours by {difference:.2g}, so the times would mislead")
-        sides = {"ours": our_request, "lerobot": lerobot.request}
-        costs: dict[str, list[Result]] = {name: [] for name in sides}
-        for turn in range(repeats):
-            for name in list(sides)[:: -1 if turn % 2 else 1]:
-                costs[name].append(sides[name]())
+        costs = take_turns({"ours": our_request, "lerobot": their_request}, repeats)
     result = versions | {
         "difference": difference,
         "forward_passes": {"ours": job.forward_passes, "lerobot": first["passes"]},
@@ -96,7 +71,8 @@ def against_lerobot(loaded: LoadedPolicy, workload: Workload, repeats: int, pyth
 
 
 @contextmanager
-def _started(python: Path, loaded: LoadedPolicy, job: Cosmos3Job) -> Iterator[tuple[_LeRobot, Result]]:
+def _started(python: Path, loaded: LoadedPolicy, job: Cosmos3Job) -> Iterator[tuple[Callable[[], Result], Result]]:
+    """Starts LeRobot's process, and gives a function that times one request there, and its versions."""
     with TemporaryDirectory(prefix="evenstep-lerobot-") as name:
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(_description(loaded)))
@@ -105,14 +81,26 @@ def _started(python: Path, loaded: LoadedPolicy, job: Cosmos3Job) -> Iterator[tu
         command = [str(python), "-P", str(Path(__file__).with_name("lerobot_process.py")), name]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         try:
-            lerobot = _LeRobot(process)
-            hello = lerobot.hear()
-            lerobot.tell(_write_weights(as_cosmos3(loaded.checkpoint, "bench"), hello.pop("keys"), folder))
-            yield lerobot, hello
+            hello = _ask(process)
+            _ask(process, _write_weights(as_cosmos3(loaded.checkpoint, "bench"), hello.pop("keys"), folder))
+            yield partial(_ask, process, "request"), hello
         finally:
             process.kill()
             with suppress(BrokenPipeError):
                 process.communicate()
+
+
+def _ask(process: "subprocess.Popen[str]", message: object = None) -> Result:
+    assert process.stdout
+    if message is not None:
+        with suppress(BrokenPipeError):  # then no line comes back either
+            print(json.dumps(message), file=process.stdin, flush=True)
+    if line := process.stdout.readline():
+        return dict(json.loads(line))
+    raise EvenstepError(
+        f"LeRobot's process ended with status {process.wait()}, and its error is above; "
+        "--lerobot-python needs a Python that has lerobot[cosmos3] 0.7.1"
+    )
 
 
 def _description(loaded: LoadedPolicy) -> Result:

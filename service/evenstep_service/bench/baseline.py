@@ -159,7 +159,7 @@ def _load_baseline(
 
 
 def against_diffusers(loaded: LoadedPolicy, workload: Workload, repeats: int, whole: bool) -> Result:
-    """`speedup` is their median over ours. `difference` is the relative L2 distance between the two answers."""
+    """Times each stage. `speedup` is their median over ours, and `difference` the answers' relative L2 distance."""
     graphs, clock = loaded.graphs, Clock(loaded.graphs.device)
     observation = replace(workload.observations[0], committed_actions=None)  # diffusers has no such thing
     baseline = _load_baseline(workload.checkpoint, workload.settings.shift, graphs.dtype, graphs.device)

@@ -40,7 +40,7 @@ def capacity(
     on_cpu: bool = False,
     headroom: float = 0.0,
 ) -> Capacity:
-    """`shapes` are the calls of one request, and `headroom` is the share of time that is left unplanned."""
+    """Counts the robots that fit. `shapes` are one request's calls, and `headroom` is the share of time left free."""
     # The scheduler starts a request beside others only if its widest call, the guided one, fits in with theirs.
     group = min(_most_rows(shape, costs) // shape.rows for shape in shapes if shape.graph == "denoise")
     alone, shared = sum(costs[each] for each in shapes), sum(_cheapest_share(each, costs, group) for each in shapes)
@@ -55,7 +55,7 @@ def capacity(
 
 
 def server_costs(table: Mapping[str, Any], path: Path) -> tuple[ServerCosts, bool]:
-    """From a table that `read_costs` has accepted, and whether it was measured on a CPU."""
+    """Reads them from a table that `read_costs` has accepted, and says whether it was measured on a CPU."""
     names, stored = list(asdict(_GRAPHS_ONLY)), table.get("server", asdict(_GRAPHS_ONLY))
     values = [stored.get(name) if isinstance(stored, dict) else None for name in names]
     if not all(isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e9 for value in values):

@@ -38,7 +38,7 @@ def layer_products(config: ModelConfig, tokens: int) -> list[Product]:
 
 
 def end_products(config: ModelConfig, geometry: Geometry) -> list[Product]:
-    """Into the generation tower and out of it."""
+    """Lists the products into the generation tower and out of it."""
     sizes = [(count, config.token_width(name), config.hidden_size) for name, count in geometry.tokens]
     return sizes + [(count, hidden, width) for count, width, hidden in sizes]
 
@@ -49,14 +49,14 @@ def denoise_flops(config: ModelConfig, geometry: Geometry, text_tokens: int) -> 
 
 
 def prefill_flops(config: ModelConfig, tokens: int) -> int:
-    """Text attends only to earlier text. Of the last layer, only the keys and values are needed."""
+    """Counts the text tower's operations. Its attention is causal, and its last layer gives only keys and values."""
     layers = config.num_hidden_layers
     last = _flops([(tokens, config.hidden_size, 2 * config.num_key_value_heads * config.head_dim)])
     return _tower_flops(config, tokens, tokens * (tokens + 1) // 2) // layers * (layers - 1) + last
 
 
 def encode_flops(config: VaeConfig, geometry: Geometry) -> int:
-    """One frame meets one time slice of each kernel, and no convolution over time."""
+    """Counts the operations for one frame, which meets one time slice of each kernel and no convolution over time."""
     pixels = geometry.canvas_height * geometry.canvas_width
     total = 4 * (pixels // LATENT_SCALE**2) ** 2 * config.widths[-1]  # the one attention block
     for name, shape in schema.encoder_shapes(config).items():
@@ -113,8 +113,8 @@ def _fastest_attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.
     """Heads that share keys can go to the kernel as groups, or as more queries."""
     folded = queries.view(1, keys.shape[1], -1, queries.shape[3])
     grouped = partial(F.scaled_dot_product_attention, queries, keys, values, enable_gqa=True)
-    forms = grouped, partial(F.scaled_dot_product_attention, folded, keys, values)
-    return min(forms, key=lambda form: min(clock.time(form) for _ in range(_TRIALS)))
+    kernels = grouped, partial(F.scaled_dot_product_attention, folded, keys, values)
+    return min(kernels, key=lambda kernel: min(clock.time(kernel) for _ in range(_TRIALS)))
 
 
 def _as_one(kernels: list[Kernel], device: torch.device) -> Kernel:

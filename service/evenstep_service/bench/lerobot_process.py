@@ -1,7 +1,7 @@
 """LeRobot's side of `bench --against lerobot`. LeRobot's own Python runs this file, so it imports nothing of ours.
 
 It reads a job from the folder that it is given, and speaks in lines of JSON: first its version and the names of its
-weights, and then, for each line that it reads, the cost of one request.
+weights, then nothing once it has read those that it is told to, and then the cost of one request for each line.
 """
 
 import json
@@ -72,6 +72,7 @@ def main(folder: Path) -> None:
     policy.to(job["device"])
     inputs = load_file(folder / "inputs.safetensors", job["device"])
     noise = FlowState(inputs.pop("video_noise"), inputs.pop("action_noise"))
+    print("{}", file=replies)
     for _ in sys.stdin:
         print(json.dumps(request(policy, inputs, noise)), file=replies)
 

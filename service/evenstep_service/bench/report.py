@@ -28,7 +28,7 @@ def print_report(report: Result) -> None:
     policy, hardware = report["policy"], report["hardware"]
     print(f"{one_line(policy['checkpoint'])}: {policy['backend']}, {policy['precision']}, on {policy['device']}")
     print(f"{hardware['processor']}; cores: {hardware['cores']}, threads: {hardware['threads']}")
-    for name, show in _SECTIONS.items():
+    for name, (show, _) in _PARTS.items():
         if name in report:
             print()
             show(report[name])
@@ -145,32 +145,17 @@ def _costs(table: Result) -> None:
     print_table(("shape", "median ms"), [(str(Shape(**row["shape"])), _ms(row["median_s"])) for row in table["rows"]])
 
 
-_SECTIONS: dict[str, Callable[[Any], None]] = {
-    "startup": _startup,
-    "memory": _memory,
-    "latency": _latency,
-    "throughput": _throughput,
-    "prompts": _prompts,
-    "overhead": _overhead,
-    "scaling": _scaling,
-    "floor": _floor,
-    "diffusers": _diffusers,
-    "lerobot": _lerobot,
-    "costs": _costs,
-}
-
-
 def draw(report: Result) -> "Figure":
     from matplotlib.figure import Figure
 
-    names, policy = [name for name in _PANELS if name in report], report["policy"]
-    columns = min(len(names), 2)
-    rows = -(-len(names) // columns)
+    panels, policy = {name: panel for name, (_, panel) in _PARTS.items() if panel and name in report}, report["policy"]
+    columns = min(len(panels), 2)
+    rows = -(-len(panels) // columns)
     figure = Figure(figsize=(6.4 * columns, 3.1 * rows + 0.4), dpi=100, layout="constrained")
-    for index, name in enumerate(names, 1):
+    for index, (name, panel) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, index)
         axes.spines[["top", "right"]].set_visible(False)
-        _PANELS[name](axes, report[name])
+        panel(axes, report[name])
     subject = f"{Path(policy['checkpoint']).name}: {policy['backend']}, {policy['precision']}, {policy['device']}"
     figure.suptitle(subject, parse_math=False, wrap=True)
     return figure
@@ -224,9 +209,8 @@ def _draw_floor(axes: "Axes", part: Result) -> None:
 
 def _draw_diffusers(axes: "Axes", part: Result) -> None:
     stages = part["stages"]
-    bars = axes.barh(
-        [name.replace("_", " ") for name in stages], [row["speedup"] for row in stages.values()], alpha=0.6
-    )
+    labels = [name.replace("_", " ") for name in stages]
+    bars = axes.barh(labels, [row["speedup"] for row in stages.values()], alpha=0.6)
     axes.bar_label(bars, fmt=" %.2fx")
     axes.margins(x=0.15)
     axes.axvline(1, color="black", linewidth=0.8)
@@ -245,14 +229,17 @@ def _draw_costs(axes: "Axes", table: Result) -> None:
     axes.tick_params(axis="y", labelsize=6)
 
 
-_PANELS: dict[str, Callable[["Axes", Any], None]] = {
-    "latency": _draw_latency,
-    "throughput": _draw_throughput,
-    "prompts": _draw_prompts,
-    "overhead": _draw_overhead,
-    "scaling": _draw_scaling,
-    "floor": _draw_floor,
-    "diffusers": _draw_diffusers,
-    "lerobot": _draw_lerobot,
-    "costs": _draw_costs,
+# In the report's order: how each part is printed, and how it is drawn if it has a panel.
+_PARTS: dict[str, tuple[Callable[[Any], None], Callable[["Axes", Any], None] | None]] = {
+    "startup": (_startup, None),
+    "memory": (_memory, None),
+    "latency": (_latency, _draw_latency),
+    "throughput": (_throughput, _draw_throughput),
+    "prompts": (_prompts, _draw_prompts),
+    "overhead": (_overhead, _draw_overhead),
+    "scaling": (_scaling, _draw_scaling),
+    "floor": (_floor, _draw_floor),
+    "diffusers": (_diffusers, _draw_diffusers),
+    "lerobot": (_lerobot, _draw_lerobot),
+    "costs": (_costs, _draw_costs),
 }

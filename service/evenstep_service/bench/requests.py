@@ -20,6 +20,7 @@ from evenstep_service.observability.metrics import STAGES
 PROMPT_LENGTHS = 15
 FACTOR = 10  # by which `scaling` multiplies the prompt length and the clients
 _ECHO_WARM_UPS = 5
+_MEMORY = ("peak_resident_bytes", "gpu_bytes")  # each is None where it cannot be measured
 
 
 def latency(served: Served, workload: Workload, repeats: int) -> Result:
@@ -45,7 +46,7 @@ def throughput(served: Served, workload: Workload, repeats: int, client_counts: 
 
 
 def prompts(served: Served, workload: Workload) -> Result:
-    """Each length can be new only once in a server's life, so this has no repeats."""
+    """Times prompts of new lengths, each only once, since a length is new only once in a server's life."""
     tokens, first, repeat, prefill = [], [], [], []
     for task in workload.tasks_in_one_bucket(PROMPT_LENGTHS, served.policy["prompt_buckets"]):
         (new, calls), (again, _) = (served.watch(workload.request(task=task)) for _ in range(2))
@@ -66,7 +67,7 @@ def prompts(served: Served, workload: Workload) -> Result:
 
 
 def overhead(served: Served, workload: Workload, repeats: int) -> Result:
-    """The span comes from marks around the engine's calls: a reply's `queue` also holds the gaps between them."""
+    """Times what a request takes outside the engine's calls, beside a bare gRPC echo of the same bytes."""
     request = workload.request()
     message = proto.request_to_proto(request_from_dict(request)).SerializeToString()
     samples: dict[str, list[float]] = {}
@@ -79,7 +80,7 @@ def overhead(served: Served, workload: Workload, repeats: int) -> Result:
             send(message)
         for _ in range(repeats):
             run, calls = served.watch(request)
-            span = calls[-1][2]
+            span = calls[-1][2]  # not from the reply, whose `queue` also holds the gaps between calls
             seconds = {"round_trip": run.seconds, "span": span, "overhead": run.seconds - span}
             seconds["between_graphs"] = span - sum(end - start for _, start, end in calls)
             # The first meets caches that the model has just emptied, as a request does. The second does not.
@@ -95,7 +96,7 @@ def overhead(served: Served, workload: Workload, repeats: int) -> Result:
 
 
 def scaling(served: Served, workload: Workload, repeats: int) -> list[Result]:
-    """Each case is compared with one client on a prompt of the usual length that is just as new."""
+    """Compares long prompts and many clients with one client on a usual prompt that is just as new."""
     passes, usual = served.infer(workload.request()).reply["forward_passes"], workload.tokens(workload.task)
     short, long = ([workload.task_of(usual * by, f"{index}") for index in range(repeats)] for by in (1, FACTOR))
     cases = {
@@ -112,7 +113,7 @@ def scaling(served: Served, workload: Workload, repeats: int) -> list[Result]:
         row["flops"] = clients * _flops(workload, tokens, passes, is_new)
         base = bases.setdefault(is_new, row)
         growth = {"time": row["time"]["p50_s"] / base["time"]["p50_s"]}
-        growth |= {key: _quotient(row[key], base[key]) for key in ("flops", "peak_resident_bytes", "gpu_bytes")}
+        growth |= {key: row[key] / base[key] if row[key] and base[key] else None for key in ("flops", *_MEMORY)}
         rows.append(row | {"growth": growth})
     return rows
 
@@ -131,7 +132,7 @@ def _run_cases(
             memory[name].append(served.memory() | ({} if was_reset else {"peak_resident_bytes": None}))
     return {
         name: {"time": summary(seconds[name])}
-        | {key: _highest([each[key] for each in memory[name]]) for key in ("peak_resident_bytes", "gpu_bytes")}
+        | {key: max(filter(None, (each[key] for each in memory[name])), default=None) for key in _MEMORY}
         for name in cases
     }
 
@@ -142,11 +143,3 @@ def _flops(workload: Workload, tokens: int, passes: int, is_new: bool) -> int:
     guided = (passes - steps) * denoise_flops(config, geometry, workload.tokens(""))
     denoise = steps * denoise_flops(config, geometry, tokens) + guided
     return encode_flops(workload.checkpoint.vae_config, geometry) + is_new * prefill_flops(config, tokens) + denoise
-
-
-def _highest(values: Sequence[int | None]) -> int | None:
-    return max(filter(None, values), default=None)
-
-
-def _quotient(above: int | None, below: int | None) -> Any:
-    return above / below if above and below else None

@@ -47,7 +47,7 @@ class Served:
         return Timed(time.perf_counter() - started, reply)
 
     def watch(self, request: Request) -> tuple[Timed, list[tuple[str, float, float]]]:
-        """Also each call of a graph, as (graph, start, end) in seconds from the first one's start."""
+        """Times a request and each call in it, as (graph, start, end) in seconds from the first one's start."""
         self._ask(_watch_calls)
         return self.infer(request), self._ask(_take_calls)
 

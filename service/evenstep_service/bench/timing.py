@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from evenstep_policy.settings import Sampling
 SEED = 0
 
 Result = dict[str, Any]  # JSON values
+T = TypeVar("T")
 
 
 class Call(NamedTuple):
@@ -25,7 +26,7 @@ class Call(NamedTuple):
 
 
 def first_calls(loaded: LoadedPolicy, observation: Observation) -> dict[str, Call]:
-    """By graph, up to the first denoise pass. It is unguided, so that it has one row."""
+    """Keeps a request's calls by graph, up to the first denoise pass. That is unguided, so that it has one row."""
     graphs, calls = loaded.graphs, dict[str, Call]()
 
     class Keeper(Observer):
@@ -44,13 +45,19 @@ def first_calls(loaded: LoadedPolicy, observation: Observation) -> dict[str, Cal
     return calls
 
 
-def alternate(clock: Clock, contenders: Mapping[str, Callable[[], Any]], repeats: int) -> Result:
-    """Warm contenders take turns, in an order that reverses each round, so that drift touches all of them alike."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+def take_turns(contenders: Mapping[str, Callable[[], T]], repeats: int) -> dict[str, list[T]]:
+    """Calls each `repeats` times, in an order that reverses each round, so that drift touches all of them alike."""
+    results: dict[str, list[T]] = {name: [] for name in contenders}
     for turn in range(repeats):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            samples[name].append(clock.time(contenders[name]))
-    return {name: summary(seconds) for name, seconds in samples.items()}
+            results[name].append(contenders[name]())
+    return results
+
+
+def alternate(clock: Clock, contenders: Mapping[str, Callable[[], Any]], repeats: int) -> Result:
+    """Times warm contenders in turns, and returns a summary for each."""
+    timed = {name: partial(clock.time, work) for name, work in contenders.items()}
+    return {name: summary(seconds) for name, seconds in take_turns(timed, repeats).items()}
 
 
 def summary(seconds: Sequence[float]) -> Result:
@@ -59,5 +66,5 @@ def summary(seconds: Sequence[float]) -> Result:
 
 
 def ratio(above: Result, below: Result) -> float:
-    """Of two summaries' medians."""
+    """Divides one summary's median by another's."""
     return float(above["p50_s"] / below["p50_s"])
