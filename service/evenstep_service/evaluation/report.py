@@ -67,7 +67,8 @@ def _failure(comparison: Comparison) -> str:
     before, after = comparison.recorded_outcome, comparison.replayed_outcome
     if "NaN" in (before, after):
         return f"was {before}, would be {after}"
-    return f"differs by {comparison.difference:.2g}" + f"; was {before}, would be {after}" * (before != after)
+    size = f"differs by {comparison.difference:.2g}"
+    return size if before == after else f"{size}; was {before}, would be {after}"
 
 
 def draw(replay: Replay, tolerance: float) -> "Figure":

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, image_key, state_key
@@ -42,13 +42,6 @@ class Running:
     fingerprint: str
     predict: Predict
     predict_with_other_caption: Predict | None = None  # a server's caption format is fixed
-
-
-class Candidate(Protocol):
-    name: str
-    robot: Robot
-
-    def run(self, observer: Observer) -> AbstractContextManager[Running]: ...
 
 
 class LocalCandidate:
@@ -93,7 +86,7 @@ class ServerCandidate:
         with self._credentials.connected(self._address) as client:
             info = client.info(_SECONDS_TO_CONNECT)
         if not info.get("robot"):
-            raise EvenstepError(f"the server at {address} describes no robot; it has no policy, or needs an upgrade")
+            raise EvenstepError(f"the server at {address} describes no robot, since it has no policy")
         robot, settings, self._fingerprint = info["robot"], info["settings"], info["policy_fingerprint"]
         cameras, columns = tuple(each["name"] for each in robot["cameras"]), tuple(map(_column, robot["columns"]))
         timing = settings["rate_hz"], settings["action_chunk_size"]
@@ -115,7 +108,8 @@ class ServerCandidate:
                 if reply["policy_fingerprint"] != self._fingerprint:
                     raise EvenstepError(f"the policy at {self._address} changed during the evaluation; run it again")
                 self._warn_once(reply["warnings"])
-                self._warn_once("it clamps some chunks, and they are scored as it sent them" * reply["clamped"])
+                if reply["clamped"]:
+                    self._warn_once("it clamps some chunks, and they are scored as it sent them")
                 chunks.append(reply["actions"])
         return chunks
 
@@ -123,6 +117,9 @@ class ServerCandidate:
         if warning and warning not in self._warned:
             self._warned.add(warning)
             logger.warning("%s: %s", self._address, one_line(warning))
+
+
+Candidate = LocalCandidate | ServerCandidate
 
 
 def _column(column: Mapping[str, Any]) -> Column:

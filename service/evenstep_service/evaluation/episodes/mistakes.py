@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations, permutations
 
@@ -39,8 +39,8 @@ class Mistake:
     kind: str  # stable, for programs
     description: str
     images: Callable[[Images], Images] = dict
-    state: Rescale = field(default_factory=Rescale)
-    actions: Rescale = field(default_factory=Rescale)
+    state: Rescale = Rescale()
+    actions: Rescale = Rescale()
     image_shift: int = 0
     action_shift: int = 0
     other_caption: bool = False
@@ -64,7 +64,7 @@ def usual_mistakes(robot: Robot, with_caption: bool) -> Iterator[Mistake]:
         advice = "the policy was trained on the other caption format; change --prompt-format"
         yield Mistake("caption_format", advice, other_caption=True)
     for shift in _SHIFTS:
-        frames = f"{abs(shift)} frame{'s' * (abs(shift) > 1)} {'late' if shift > 0 else 'early'}"
+        frames = f"{abs(shift)} {'frames' if abs(shift) > 1 else 'frame'} {'late' if shift > 0 else 'early'}"
         yield Mistake("frame_offset", f"the images are about {frames} for the state", image_shift=shift)
         yield Mistake("frame_offset", f"the actions are about {frames} for the observations", action_shift=shift)
 
@@ -107,9 +107,8 @@ def _in_values(robot: Robot) -> Iterator[Mistake]:
             changes.append(("gripper_sense", "the gripper's open and closed are swapped", Rescale(signs, offsets)))
     for unit, found, factor in (("radian", "degree", math.pi / 180), ("degree", "radian", 180 / math.pi)):
         if (angles := units == unit).any():
-            changes.append(
-                ("angle_unit", f"angles are in {found}s, not {unit}s,", Rescale(np.where(angles, factor, 1)))
-            )
+            change = Rescale(np.where(angles, factor, 1))
+            changes.append(("angle_unit", f"angles are in {found}s, not {unit}s,", change))
     for kind, what, change in changes:
         yield Mistake(kind, f"{what} in the state and the actions", state=change, actions=change)
         yield Mistake(kind, f"{what} in the actions", actions=change)

@@ -135,15 +135,14 @@ def _result(summary: Summary) -> list[str]:
     error, still = summary["mean_absolute_error"], summary["hold_still_error"]
     sentences = [
         f"Mean absolute error: {error:.3g}, over {summary['frames']} frames of {summary['episodes']} "
-        f"episode{'s' * (summary['episodes'] > 1)}. Holding still gives {still:.3g}"
+        f"{'episodes' if summary['episodes'] > 1 else 'episode'}. Holding still gives {still:.3g}"
         + (f", so the ratio is {error / still:.2g}." if still else ".")
     ]
     if error >= still:
         sentences.append("The policy does no better than holding still.")
     if summary["max_error"] is not None:
-        sentences.append(
-            f"The error is {'within' if summary['passed'] else 'above'} --max-error {summary['max_error']:g}."
-        )
+        verdict = "within" if summary["passed"] else "above"
+        sentences.append(f"The error is {verdict} --max-error {summary['max_error']:g}.")
     return sentences
 
 
@@ -168,7 +167,9 @@ def _diagnosis_in_words(diagnosis: Summary) -> list[str]:
         )
     none = f"No {'other' if sentences else 'usual'} mistake was found"
     sentences.append(f"{none}, of {diagnosis['tried']} that were tried on up to {diagnosis['frames']} frames.")
-    return sentences + ["The caption format cannot be tried through a server."] * bool(diagnosis["not_tried"])
+    if diagnosis["not_tried"]:
+        sentences.append("The caption format cannot be tried through a server.")
+    return sentences
 
 
 def print_summary(summary: Summary) -> None:

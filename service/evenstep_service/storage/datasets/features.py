@@ -49,7 +49,7 @@ class Robot:
 
     @property
     def layout(self) -> str:
-        return ", ".join(f"{each.name} ({each.width}{f', {each.unit}' * bool(each.unit)})" for each in self.columns)
+        return ", ".join(f"{each.name} ({each.width}{each.unit and f', {each.unit}'})" for each in self.columns)
 
 
 class Source(NamedTuple):
@@ -124,7 +124,7 @@ class _Matcher:
         episodes, lacks = self._dataset.episodes, self._dataset.files.lacks
         files = dict.fromkeys(each.videos[key][0] for each in episodes for key in keys if key in each.videos)
         if missing := list(filter(lacks, files)):
-            more = f" and {len(missing) - 4} more" * (len(missing) > 4)
+            more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
             self.problems.append(f"videos are missing: {', '.join(missing[:4])}{more}")
 
     def row(self, kind: str, required: bool) -> list[Source]:
@@ -132,16 +132,15 @@ class _Matcher:
         robot, widths, stem = self._robot, self._dataset.widths, _STEMS[kind]
         by_column = [(f"{kind}.{each.name}", each.width, self._column(kind, each)) for each in robot.columns]
         any_given = any(name in self._given for name, _, _ in by_column)
+        named = [bool(found) for _, _, found in by_column]
         if kind in self._given and any_given:
             raise DatasetError(f"{FLAG}: got {kind} and a column of it too; name either the whole or its columns")
         if kind in self._given:
             parts = [(kind, robot.width, [Source(key) for key in self._given[kind].split("+")])]
-        elif any_given or all(found for _, _, found in by_column):
+        elif any_given or all(named) or (any(named) and stem not in widths):
             parts = by_column
-        elif stem in widths or not any(found for _, _, found in by_column):
-            parts = [(kind, robot.width, [Source(stem)] * (stem in widths))]
         else:
-            parts = by_column
+            parts = [(kind, robot.width, [Source(stem)] if stem in widths else [])]
         problems = list(filter(None, (self._problem(*part) for part in parts)))
         if required or any_given or kind in self._given:
             self.problems += problems
