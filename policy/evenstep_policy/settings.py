@@ -40,6 +40,11 @@ class PolicySettings:
     def chunk_seconds(self) -> float:
         return self.action_chunk_size / self.conditioning_fps
 
+    @property
+    def state_rows(self) -> int:
+        """States that an observation must hold. A history ends at the present, even if the model is not shown that."""
+        return self.history_length and self.history_length + (not self.use_state)
+
     def description(self, robot: RobotSpec) -> dict[str, Any]:
         """Describes `robot`, which is their own with the limits in effect, as `--robot` reads it."""
         return describe_robot(robot)

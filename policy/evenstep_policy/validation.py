@@ -15,14 +15,7 @@ from evenstep_policy.values import check_number
 T = TypeVar("T")
 
 # By pydantic's type of error.
-_NEEDS = {
-    "model_type": "a JSON object",
-    "dict_type": "a JSON object",
-    "list_type": "a list",
-    "too_short": "a longer list",
-    "bool_type": "true or false",
-    "string_type": "text",
-}
+_NEEDS = {"model_type": "a JSON object", "too_short": "a longer list", "bool_type": "true or false"}
 
 
 class Fault(ValueError):

@@ -39,7 +39,7 @@ _MAX_DECODED_PIXELS = 3 * MAX_IMAGE_PIXELS  # of one request's named images; a s
 def policy_info(
     loaded: "LoadedPolicy | None", world: "LoadedWorld | None", on_limit: str, robot: RobotSpec | None = None
 ) -> pb.GetPolicyInfoResponse:
-    """`robot` is the description with the limits in effect. Without it, the policy's own is reported."""
+    """Describes what is served. `robot` has the limits in effect. Without it, the policy's own is reported."""
     info = pb.GetPolicyInfoResponse(
         limits=pb.Limits(
             max_prompt_tokens=MAX_PROMPT_TOKENS,
@@ -101,7 +101,7 @@ def _settings_to_proto(settings: PolicySettings) -> pb.PolicySettings:
 
 def robot_to_proto(spec: RobotSpec, settings: PolicySettings) -> pb.Robot:
     view_height, view_width = spec.cameras.view_size or (0, 0)
-    robot = pb.Robot(
+    return pb.Robot(
         name=spec.name,
         cameras=_cameras_to_proto(spec.cameras),
         view_height_px=view_height,
@@ -109,15 +109,12 @@ def robot_to_proto(spec: RobotSpec, settings: PolicySettings) -> pb.Robot:
         resize=spec.cameras.resize,
         columns=[_column_to_proto(*each) for each in column_parts(spec.columns)],
         width=spec.width,
-        # A history ends at the present state, even where the model is not shown that.
-        state_rows=settings.history_length and settings.history_length + (not settings.use_state),
+        absolute=spec.absolute,
+        state_rows=settings.state_rows,
         state_normalization=spec.state_normalization.method,
         action_normalization=spec.action_normalization.method,
         view_description=spec.caption.view,
     )
-    if spec.absolute is not None:
-        robot.absolute = spec.absolute
-    return robot
 
 
 def reply_columns(spec: RobotSpec) -> tuple[dict[str, Any], ...]:

@@ -25,7 +25,7 @@ constexpr double kReadyPollS = 0.1;
 constexpr char kMismatch[] = "POLICY_MISMATCH";
 constexpr char kServing[] = "\x08\x01";  // HealthCheckResponse{status: SERVING}
 
-// Empty if there is none. An empty pin is what an older server gives for `policy_id`, and would pin nothing.
+// Empty if there is none. An empty pin would pin nothing, so it is refused.
 std::string OptionProblem(std::optional<double> timeout_s, const std::optional<std::string>& pin = {}) {
   if (timeout_s && !(0 < *timeout_s && *timeout_s <= kMaxTimeoutS)) {
     return Text("timeout_s: got ", *timeout_s, ", need seconds above 0 and up to ", kMaxTimeoutS, ", or none");

@@ -13,6 +13,7 @@ from evenstep_policy.robots.tiling import resized, tile
 from evenstep_policy.settings import PolicySettings
 
 TILED, COMMITTED = "observation/image", "committed_actions"
+OUT_OF_REACH = "got NaN or a value beyond any robot's reach, need actions as a reply gave them"
 
 # These bounds catch a wrong unit, not a bad pose: a robot may be somewhat outside its limits, and must still be served.
 _PLAUSIBLE = {"radian": 4 * math.pi, "degree": 720, "metre": 100, "fraction": 1.5, "percent": 150}
@@ -22,16 +23,17 @@ _ASPECT_TOLERANCE = 0.1
 
 
 class RobotAdapter:
-    """Any thread may use it."""
+    """Applies one robot's conventions. Any thread may use it."""
 
     def __init__(self, settings: PolicySettings) -> None:
         self.spec, self.settings = settings.robot, settings
         self.row_width = self.spec.width  # of the model's rows
         self.warnings: tuple[str, ...] = ()  # true of every answer
+        self._own_keys = {name: key for key, name in self.spec.openpi_keys.items()}
         self._flipped = np.concatenate([[column.flip] * column.width for column in self.spec.columns])
 
     def image(self, observation: Observation) -> Array:
-        """uint8 [image_height, image_width, 3]"""
+        """Tiles and resizes the views, to uint8 [image_height, image_width, 3]."""
         cameras, size = self.spec.cameras, (self.settings.image_height, self.settings.image_width)
         if observation.image is not None:
             image = checked_image(TILED, observation.image)
@@ -44,24 +46,22 @@ class RobotAdapter:
         return resized(image, size, cameras.resize)
 
     def clean_rows(self, observation: Observation) -> Array:
-        """[history_length, row_width]: the history, and then the present if `use_state`."""
+        """Gives the model's [history_length, row_width]: the history, and then the present if `use_state`."""
         if not (count := self.settings.history_length):
             return np.zeros((0, self.row_width))
-        state = self.state(observation, count - self.settings.use_state + 1)
+        state = self.state(observation, self.settings.state_rows)
         normalization = self.spec.state_normalization
         rows = normalization.to_model(self._flip(state))
         if normalization.statistics and (distance := abs(rows[-1]) * normalization.varies).max() > _BEYOND_TRAINING:
             index = int(distance.argmax())
-            low, high = np.sort(
-                self._flip(normalization.to_robot(np.outer([-1, 1], np.ones(self.row_width))))[:, index]
-            )
+            low, high = np.sort(self._flip(normalization.to_robot(np.array([[-1], [1]])))[:, index])
             label = self.spec.labels[index]
             problem = f"got {state[-1, index]:g} for {label}, where training saw about {low:.3g} to {high:.3g}"
             raise InvalidInput(_state_key(WHOLE_STATE), f"{problem}; need the training data's units")
         return rows[:count]
 
     def state(self, observation: Observation, steps: int = 1) -> Array:
-        """float64 [steps, width] in the robot's units, the present last."""
+        """Checks the state, and gives float64 [steps, width] in the robot's units, the present last."""
         spec, given = self.spec, observation.state
         if WHOLE_STATE in given or not given.keys() & spec.slices:
             whole = self._recent(given, WHOLE_STATE, spec.width, steps)
@@ -74,14 +74,14 @@ class RobotAdapter:
         return np.concatenate([values for _, values in parts], 1)
 
     def resting_state(self) -> dict[str, Array]:
-        """A plausible `Observation.state` with enough history, for requests that are made up."""
+        """Gives a plausible `Observation.state` with enough history, for requests that are made up."""
         row = self._resting_row()
         return {
             name: np.tile(row[part], (self.settings.history_length + 1, 1)) for name, part in self.spec.slices.items()
         }
 
     def origin(self, observation: Observation) -> Array | None:
-        """What `committed_rows` and `actions` need of the observation. Only poses need anything."""
+        """Gives what `committed_rows` and `actions` need of the observation. Only poses need anything."""
         return None
 
     def committed_rows(self, observation: Observation, origin: Array | None) -> Array:
@@ -95,7 +95,7 @@ class RobotAdapter:
         return self._committed(observation, actions, origin)
 
     def actions(self, rows: Array, origin: Array | None) -> Array:
-        """The model's rows -> float32 [chunk, width] in the robot's units."""
+        """Turns the model's rows into float32 [chunk, width] in the robot's units."""
         return self._flip(self.spec.action_normalization.to_robot(rows)).astype(np.float32)
 
     def model_rows(self, actions: Array) -> Array:
@@ -106,9 +106,7 @@ class RobotAdapter:
     def _committed(self, observation: Observation, actions: Array, origin: Array | None) -> Array:
         normalization, rows = self.spec.action_normalization, self.model_rows(actions)
         if not (abs(rows) < (_BEYOND_TRAINING if normalization.statistics else np.finfo(np.float16).max)).all():
-            raise InvalidInput(
-                COMMITTED, "got NaN or a value beyond any robot's reach, need actions as a reply gave them"
-            )
+            raise InvalidInput(COMMITTED, OUT_OF_REACH)
         return rows
 
     def _resting_row(self) -> Array:
@@ -121,7 +119,7 @@ class RobotAdapter:
         return np.where(self._flipped, 1 - values, values)
 
     def _key(self, camera: str) -> str:
-        return f"observation.images.{camera}"
+        return self._own_keys.get(camera, f"observation.images.{camera}")
 
     def _missing_camera(self, missing: list[str], views: Mapping[str, Array]) -> InvalidInput:
         need = f"{self.spec.name} has the cameras {', '.join(self.spec.cameras.names)}, each in RGB"
@@ -138,7 +136,8 @@ class RobotAdapter:
             raise InvalidInput(TILED, f"got {width}x{height} pixels, need the cameras {need}")
 
     def _recent(self, given: Mapping[str, Array], name: str, width: int, steps: int) -> Array:
-        key, need = _state_key(name), self.spec.layout if name == WHOLE_STATE else f"{width} values"
+        key = self._own_keys.get(name, _state_key(name))
+        need = self.spec.layout if name == WHOLE_STATE else f"{width} values"
         if name not in given:
             raise InvalidInput(key, f"missing; got {_listed(given)}, need {self.spec.layout}, whole or by those names")
         values = given[name]

@@ -42,7 +42,7 @@ def parse_column(path: str, content: Any) -> Column:
 
 
 def describe_robot(spec: RobotSpec) -> dict[str, Any]:
-    """The inverse of `parse_robot`, with the statistics inline."""
+    """Writes what `parse_robot` reads, with the statistics inline."""
 
     def units(normalization: Normalization) -> dict[str, Any]:
         statistics = dict(zip(METHODS[normalization.method], normalization.statistics, strict=True))

@@ -1,15 +1,15 @@
 """What DROID needs beyond its description: the keys and hints of its own clients, and its action space of poses."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.observation import Observation
-from evenstep_policy.robots.adapter import COMMITTED, TILED, RobotAdapter
-from evenstep_policy.robots.base import WHOLE_STATE, Array
+from evenstep_policy.robots.adapter import COMMITTED, OUT_OF_REACH, TILED, RobotAdapter
+from evenstep_policy.robots.base import WHOLE_STATE, Array, Column
 from evenstep_policy.robots.built_in import BUILT_IN, DROID_DOMAINS
 from evenstep_policy.robots.poses import pose_matrices, pose_rows, row_poses
 from evenstep_policy.settings import PolicySettings
@@ -48,23 +48,25 @@ class DroidAdapter(RobotAdapter):
             for name, part in self.spec.slices.items():
                 _check_state(name, whole[:, part], "observation.state")
             return whole
-        return np.concatenate([_recent(given, column.name, steps) for column in self.spec.columns], 1)
+        return self._parts(given, self.spec.columns, steps)
+
+    def _parts(self, given: Mapping[str, Array], columns: Sequence[Column], steps: int) -> Array:
+        for name in (column.name for column in columns):
+            if name not in given:
+                raise InvalidInput(self._own_keys[name], f"missing; need {_STATE[name][-1]}")
+            _check_state(name, given[name])
+        return np.concatenate([self._recent(given, column.name, column.width, steps) for column in columns], 1)
 
     def _committed(self, observation: Observation, actions: Array, origin: Array | None) -> Array:
         space, own = observation.committed_action_space, self.settings.action_space
         if space not in (None, own):
             raise InvalidInput(COMMITTED, f"got {space} actions, and this policy's action space is {own}")
         if not (abs(actions) <= _LARGEST_ACTION).all():
-            raise InvalidInput(
-                COMMITTED, "got NaN or a value beyond any robot's reach, need actions as a reply gave them"
-            )
+            raise InvalidInput(COMMITTED, OUT_OF_REACH)
         return self._flip(actions)
 
     def _resting_row(self) -> Array:
         return np.array([0.0, -0.63, 0.0, -2.51, 0.0, 1.88, 0.0, 0.0])  # a Panda over a table
-
-    def _key(self, camera: str) -> str:
-        return f"observation/{camera}"
 
     def _missing_camera(self, missing: list[str], views: Mapping[str, Array]) -> InvalidInput:
         names = self.spec.cameras.names
@@ -95,7 +97,7 @@ class DroidPoseAdapter(DroidAdapter):
     def clean_rows(self, observation: Observation) -> Array:
         if not (count := self.settings.history_length):
             return np.zeros((0, self.row_width))
-        state = self._flip(self.state(observation, count - self.settings.use_state + 1))
+        state = self._flip(self.state(observation, self.settings.state_rows))
         poses = _poses(state)
         history = np.concatenate([pose_rows(np.linalg.inv(poses[:-1]) @ poses[1:]), state[1:, -1:]], 1)
         return np.concatenate([history, np.concatenate([pose_rows(poses[-1:]), state[-1:, -1:]], 1)])[:count]
@@ -105,7 +107,7 @@ class DroidPoseAdapter(DroidAdapter):
         given = observation.state
         if WHOLE_STATE in given:
             return _poses(self.state(observation))[0]
-        return _poses(np.concatenate([_recent(given, name, 1) for name in ("eef_pos", "eef_quat")], 1))[0]
+        return _poses(self._parts(given, self.spec.columns[:2], 1))[0]
 
     def actions(self, rows: Array, origin: Array | None) -> Array:
         poses = [origin]
@@ -139,16 +141,6 @@ def _check_state(name: str, values: Array, key: str | None = None) -> None:
         raise InvalidInput(key, f"got {outside[0]:g}, need {need}{hint}")
     if name == "eef_quat" and (abs((lengths := np.linalg.norm(values, axis=1)) - 1) > 0.1).any():
         raise InvalidInput(key, f"got length {lengths[abs(lengths - 1).argmax()]:.3g}, need {need}")
-
-
-def _recent(given: Mapping[str, Array], name: str, steps: int) -> Array:
-    key = f"observation/{name}"
-    if name not in given:
-        raise InvalidInput(key, f"missing; need {_STATE[name][-1]}")
-    _check_state(name, values := given[name])
-    if len(values) < steps:
-        raise InvalidInput(key, f"got {len(values)} time steps, need {steps} for the policy's history")
-    return np.array(values[-steps:], np.float64)
 
 
 def _poses(rows: Array) -> Array:

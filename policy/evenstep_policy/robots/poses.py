@@ -1,11 +1,8 @@
 """Poses as 4x4 matrices, and as the model's rows."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from evenstep_policy.robots.base import Array
 
 
 def pose_matrices(rotations: Array, positions: Array) -> Array:

@@ -20,6 +20,12 @@ def _spelled_out(unit: Any) -> str | None:
     return _UNIT_SPELLINGS.get(singular, singular) or None
 
 
+def _printable(view: str) -> str:
+    if not view.isprintable():
+        raise Fault(f"got {view!r:.60}, need a sentence on one line")
+    return view
+
+
 def _check_distinct(names: list[str], most: int, key: str = "") -> None:
     if len(set(names)) != len(names) or len(names) > most:
         raise Fault(f"got {', '.join(names):.200}; need at most {most} names, each once", key)
@@ -41,12 +47,8 @@ def _check_columns(columns: list["ColumnSchema"]) -> list["ColumnSchema"]:
 
 _NAME = re.compile(r"^\w[\w.-]{0,63}\Z")
 Name = Annotated[str, Field(pattern=_NAME), need("up to 64 letters, digits, underscores, dots or dashes")]
-Size = Annotated[
-    list[Annotated[int, number(16, 4096, whole=True)]],
-    Field(min_length=2, max_length=2),
-    need("[height, width], each a whole number from 16 to 4096"),
-    AfterValidator(tuple),
-]
+Side = Annotated[int, number(16, 4096, whole=True)]
+Size = Annotated[tuple[Side, Side], Field(strict=False), need("[height, width], each a whole number from 16 to 4096")]
 Unit = Annotated[Literal["radian", "degree", "metre", "fraction", "percent"] | None, BeforeValidator(_spelled_out)]
 
 
@@ -77,7 +79,8 @@ class ColumnSchema(Schema):
         return _for_each_value(rate, info, 1e-6)
 
     def column(self) -> Column:
-        return Column(**vars(self) | {"unit": self.unit or ""})
+        rates = (getattr(self, rate) for rate in RATES)
+        return Column(self.name, self.width, self.unit or "", self.flip, self.limits, *rates)
 
 
 Columns = Annotated[list[ColumnSchema], Field(min_length=1), AfterValidator(_check_columns)]
@@ -101,21 +104,15 @@ class _Cameras(Schema):
 
     def cameras(self) -> Cameras:
         turn = {name: turn for name, turn in self.turn.items() if turn}
-        return Cameras(**vars(self) | {"rows": tuple(map(tuple, self.rows)), "turn": turn})
+        rows = tuple(map(tuple, self.rows))
+        return Cameras(rows, self.view_size, self.resize, self.picture_size, self.resolution, turn)
 
 
 class _Caption(Schema):
     format: Literal["json", "plain"] | None = None
-    view: str = ""
+    view: Annotated[str, AfterValidator(_printable)] = ""
     idle_frame: bool = False
     style: Literal["training", "http"] = "training"
-
-    @field_validator("view")
-    @classmethod
-    def _one_line(cls, view: str) -> str:
-        if not view.isprintable():
-            raise Fault(f"got {view!r:.60}, need a sentence on one line")
-        return view
 
 
 class _Units(Schema):

@@ -33,8 +33,7 @@ def observation_warnings(
     pairs = combinations([name for name in samples if name not in blank], 2)
     if same := next((pair for pair in pairs if np.array_equal(samples[pair[0]], samples[pair[1]])), None):
         warnings["identical_cameras"] = f"{' and '.join(same)} show the same image, so check that they are two cameras"
-    state_rows = settings.history_length and settings.history_length + (not settings.use_state)
-    if stacked > 1 and state_rows <= 1:
+    if stacked > 1 and settings.state_rows <= 1:
         warnings["stacked_observations"] = (
             f"got {stacked} images and states stacked alike, and answered only the last, as this policy has "
             "no history (for several environments, use infer_batch)"

@@ -6,17 +6,15 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from evenstep_client.protocol.messages import Request, Violation, state_key
 from evenstep_client.protocol.proto import LIMIT_KINDS, ON_LIMIT
 from evenstep_policy.errors import NonFiniteOutput
 from evenstep_policy.observation import ActionChunk
-from evenstep_policy.robots.base import WHOLE_STATE, Column, RobotSpec
+from evenstep_policy.robots.base import WHOLE_STATE, Array, Column, RobotSpec
 from evenstep_service.errors import ServingError
 from evenstep_service.messages import state_of, violation_of
 
-Array = NDArray[Any]
 CheckedActions = tuple[Array, tuple[Violation, ...], bool]
 
 # Clamping aims inside a limit by the larger of these, so that rounding to float32 cannot cross it.
