@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 from evenstep_policy.errors import SettingsError
 from evenstep_service.config.access import Access
@@ -24,7 +24,7 @@ from evenstep_service.observability.logs import never_waiting_for_the_log
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.observability.terminal import one_line
 from evenstep_service.runtime.allocator import keep_freed_memory
-from evenstep_service.runtime.background import has_background_work
+from evenstep_service.runtime.background import first_of, has_background_work
 from evenstep_service.runtime.loader import Loader
 from evenstep_service.runtime.models import ServedModel
 from evenstep_service.runtime.service import InferenceService
@@ -32,10 +32,6 @@ from evenstep_service.runtime.service import InferenceService
 logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 10
-
-
-class _Frontend(Protocol):
-    async def stop(self, grace_seconds: float, /) -> None: ...
 
 
 class Addresses(NamedTuple):
@@ -55,7 +51,7 @@ async def run_server(
     on_ready: Callable[[Addresses, ServedModel], None] = lambda addresses, model: None,
     changed_keys: Callable[[], list[str]] = list,
 ) -> None:
-    """Returns after SIGTERM or SIGINT. The ports open first, so that probes can tell starting from dead."""
+    """Serves until SIGTERM or SIGINT. The ports open first, so that probes can tell starting from dead."""
     keep_freed_memory()
     raise_open_file_limit()
     stop, reload = _signal_events()
@@ -71,14 +67,15 @@ async def run_server(
         intake = Intake(options, metrics)
         frontend, openpi = GrpcFrontend(service, access, jobs), OpenPiFrontend(service, access, intake)
         grpc_port = await frontend.start(host, listening.grpc_port)
-        frontends: list[_Frontend] = [frontend, openpi]
-        stack.push_async_callback(_drain, service, frontends)
+        stops = [frontend.stop, openpi.stop]
+        stack.push_async_callback(lambda: asyncio.gather(*(each(DRAIN_SECONDS) for each in stops)))
+        stack.callback(service.stop_admitting)  # which comes first, as the stack unwinds
         openpi_port = await openpi.start(host, listening.openpi_port)
         http_port = None
         if http.http_port is not None:  # other servers need not wait for its libraries
             from evenstep_service.frontends.http.server import HttpFrontend
 
-            frontends.append(web := HttpFrontend(service, access, http, intake))
+            stops.append((web := HttpFrontend(service, access, http, intake)).stop)
             http_port = await web.start(host, http.http_port)
         addresses = Addresses(
             join_address(host, grpc_port),
@@ -92,10 +89,20 @@ async def run_server(
         logger.info("a token is required" if access.token else "no token is required")
         if warning := access.exposure(resolve(host, 0)[1][0]):
             logger.warning(warning)
-        serving = _serve(
-            loader, jobs, frontend, reload, lambda: on_ready(addresses, service.models.get()), changed_keys
-        )
-        await _first_of(serving, stop.wait(), asyncio.wrap_future(service.scheduler.device_lost))
+
+        async def serve() -> None:
+            if jobs is not None:
+                await jobs.load_guardrail()
+            await loader.load_first()
+            await frontend.set_serving()
+            logger.info("ready")
+            on_ready(addresses, service.models.get())
+            while await reload.wait():
+                reload.clear()  # signals during a swap ask for one more
+                _report_config(changed_keys)
+                await loader.swap()
+
+        await first_of(serve(), stop.wait(), asyncio.wrap_future(service.scheduler.device_lost))
         logger.info("stopping")
     if service.scheduler.device_lost.done():
         os._exit(1)  # freeing anything on a lost device can hang or abort
@@ -123,44 +130,10 @@ def _signal_events() -> tuple[asyncio.Event, asyncio.Event]:
     return stop, reload
 
 
-async def _serve(
-    loader: Loader,
-    jobs: WorldRpcs | None,
-    frontend: GrpcFrontend,
-    reload: asyncio.Event,
-    on_ready: Callable[[], None],
-    changed_keys: Callable[[], list[str]],
-) -> None:
-    if jobs is not None:
-        await jobs.load_guardrail()
-    await loader.load_first()
-    await frontend.set_serving()
-    logger.info("ready")
-    on_ready()
-    while await reload.wait():
-        reload.clear()  # signals during a swap ask for one more
-        _report_config(changed_keys)
-        await loader.swap()
-
-
 def _report_config(changed_keys: Callable[[], list[str]]) -> None:
-    """Names keys and never values, since one may be the token."""
+    """Logs the keys that a swap leaves unapplied, and never their values, since one may be the token."""
     try:
         if keys := changed_keys():
             logger.warning("swap: these settings have changed in --config, and need a restart: %s", ", ".join(keys))
     except SettingsError as error:
         logger.warning("swap: the settings stay as they are, and a restart would fail: %s", one_line(str(error)))
-
-
-async def _drain(service: InferenceService, frontends: list[_Frontend]) -> None:
-    service.stop_admitting()
-    await asyncio.gather(*(frontend.stop(DRAIN_SECONDS) for frontend in frontends))
-
-
-async def _first_of(*waits: Any) -> None:
-    """Waits until one ends, cancels the others, and raises what it raised."""
-    done, pending = await asyncio.wait(map(asyncio.ensure_future, waits), return_when=asyncio.FIRST_COMPLETED)
-    for task in pending:
-        task.cancel()
-    for task in done:
-        task.result()

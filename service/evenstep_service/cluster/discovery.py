@@ -18,7 +18,7 @@ def announce(replica_id: str, port: int) -> None:
 
 
 def targets(asked_host: str | None) -> list[dict[str, Any]]:
-    """A cluster on one machine knows itself as loopback, so its replicas are named as the caller named the machine."""
+    """Lists the live replicas. Those that know themselves as loopback are named as the caller named the machine."""
     actors = store._internal_kv_list(b"", namespace=_NAMESPACE)
     # Asked second, so that no newcomer is taken for dead.
     alive = {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}

@@ -41,7 +41,7 @@ def run_cluster(
     logs: LogOptions,
     scaling: Scaling,
 ) -> None:
-    """Exits after SIGTERM or SIGINT."""
+    """Starts Ray and the replicas, and exits after SIGTERM or SIGINT."""
     check_supported(access, serving)
     host = resolve(listening.host, 0)[1][0]
     if not ipaddress.ip_address(host).is_unspecified:

@@ -43,7 +43,7 @@ _RAY_FAILURES = {
 
 
 def add_services(_servicer: object, server: Any) -> None:
-    """For Serve's `grpc_servicer_functions`. Messages stay bytes, for a replica to parse once it has seen the token."""
+    """Registers the RPCs, for Serve's `grpc_servicer_functions`. Messages stay bytes until a replica has the token."""
     ray_handler, replicas = server.service_handler_factory, _ReplicaHealth()
 
     def handler(service_method: str, streaming_type: Any) -> Any:

@@ -54,14 +54,14 @@ def configure_logging(options: LogOptions = _DEFAULT_OPTIONS) -> None:
 
 @contextmanager
 def never_waiting_for_the_log(on_dropped: Callable[[], None]) -> Iterator[None]:
-    """Within the block, a reader that stalls costs lines. Its end writes those that wait, if anyone reads them."""
+    """Writes the log from a thread, so a stalled reader only costs lines. The end writes those that still wait."""
     logging.captureWarnings(True)  # or they would go straight to stderr
     with _WRITER.in_background(on_dropped):
         yield
 
 
 def warn_before_logging(message: str, log_format: str | None) -> None:
-    """For what is found while the flags are read. A collector of JSON lines still gets one."""
+    """Prints a warning while the flags are still being read, as JSON if the log will be JSON."""
     record = logging.LogRecord(logger.name, logging.WARNING, "", 0, message, None, None)
     as_json = (log_format or "").strip().lower() == "json"
     print(_JsonFormatter().format(record) if as_json else f"warning: {message}", file=sys.stderr, flush=True)

@@ -23,7 +23,6 @@ def one_line(text: str) -> str:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """To stdout."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=0)
     for heading in headings:
         table.add_column(heading, justify="right")

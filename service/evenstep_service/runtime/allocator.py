@@ -21,6 +21,6 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """After a load or a swap, which leave behind far more than requests will use again."""
+    """Gives free memory back to the kernel. A load or a swap leaves far more than requests will use again."""
     if _IS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)

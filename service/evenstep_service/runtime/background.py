@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -27,7 +27,7 @@ def has_background_work() -> bool:
 
 
 def start_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """A daemon thread: an executor's would hold up shutdown until the work is done."""
+    """Runs `work` on a daemon thread. An executor's would hold up shutdown until the work is done."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()
 
@@ -44,7 +44,7 @@ def start_thread(work: Callable[[], T]) -> "asyncio.Future[T]":
 
 
 async def in_thread(work: Callable[[], T], stop: Callable[[], None] = lambda: None) -> T:
-    """If cancelled, calls `stop` and waits for the thread, so that nothing is freed or started under it."""
+    """Awaits `work` on a thread. If cancelled, it calls `stop` and waits, so that nothing is freed under the thread."""
     result = start_thread(work)
     try:
         return await asyncio.shield(result)
@@ -53,6 +53,17 @@ async def in_thread(work: Callable[[], T], stop: Callable[[], None] = lambda: No
         with suppress(Exception, asyncio.CancelledError):
             await result
         raise
+
+
+async def first_of(*waits: Awaitable[T]) -> T:
+    """Returns or raises what the first to end does, and cancels the others. In a tie the earlier argument wins."""
+    tasks = [asyncio.ensure_future(each) for each in waits]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 class DeviceTurns:
@@ -85,7 +96,7 @@ class DeviceTurns:
             self._waiting = None
 
     def stop(self) -> None:
-        """Any thread may call it. The next `take`, or the one that is waiting, raises."""
+        """Makes the next `take`, or the one that is waiting, raise. Any thread may call it."""
         self._stopped = True
         if (turn := self._waiting) is not None:
             turn.cancel()
@@ -116,7 +127,7 @@ class JobTurns(DeviceTurns):
         self._recent_passes: deque[float] = deque(maxlen=_RECENT_TURNS)
 
     def trust_timings(self) -> None:
-        """After each denoise pass. Its time is kept apart, or the VAE's turns would hide it from the next chunk."""
+        """Notes the denoise pass that has just run, apart from the VAE's turns, which would hide it later."""
         if self._pass_seconds is not None:
             self._recent_passes.append(self._recent_seconds[-1])
             self._pass_seconds = max(self._recent_passes)

@@ -62,7 +62,7 @@ def load_guardrail(name: str) -> Guardrail | None:
 
 
 def checked(guardrail: Guardrail, segments: Iterable[Generation]) -> Iterator[Generation]:
-    """The same result, of which nothing goes on before the frames that came with it have passed."""
+    """Yields the same result, holding back each part until the frames that came with it have passed."""
     for _, output in groupby(segments, attrgetter("index")):
         held: list[Generation] = []
         for segment in output:

@@ -83,7 +83,7 @@ class Scheduler:
         self.call_when_idle(lambda: self._check_device(engine))
 
     def close(self, timeout: float | None = None) -> bool:
-        """Fails whatever is unfinished. False if a step or a device task is still running after `timeout` seconds."""
+        """Fails whatever is unfinished. Returns False if the device is still busy after `timeout` seconds."""
         self._fail_everything(shutting_down())
         self._thread.join(timeout)
         return not self._thread.is_alive()

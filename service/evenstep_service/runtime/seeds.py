@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Seeds:
-    """Any thread may use it. The next seed is known ahead, so that its noise can be drawn ahead."""
+    """A sequence for any thread. The next seed is known ahead, so that its noise can be drawn ahead."""
 
     def __init__(self, seed: int | None, deterministic: bool) -> None:
         self._sequence = None if deterministic else np.random.default_rng(seed)

@@ -9,21 +9,14 @@ from evenstep_policy.robots.normalization import Normalization
 from evenstep_policy.settings import PolicySettings
 
 # Robots read these once, and would misread the new policy's actions if they changed.
-_FIXED_WHILE_SERVING = (
-    "action_space",
-    "conditioning_fps",
-    "action_chunk_size",
-    "domain_name",
-    "history_length",
-    "use_state",
-)
+_FIXED_WHILE_SERVING = ("action_space", "conditioning_fps", "action_chunk_size", "history_length", "use_state")
 # By how much a retrain may scale one value's statistics, and those of most values. Radians become degrees by 57,
 # fractions become percent by 100, and degrees become a servo's ticks by about 11.
 _ONE_VALUE_RATIO, _TYPICAL_RATIO = 20, 5
 
 
 def check_same_robot(old: PolicySettings, new: PolicySettings) -> None:
-    """Captions, the resizing filter and statistics in the same units may change: they come with the weights."""
+    """Refuses a change that robots would notice. Captions, resizing and statistics in the same units may change."""
     before, after = _seen_by_robots(old), _seen_by_robots(new)
     for name in before:
         if before[name] != after[name]:
@@ -59,6 +52,7 @@ def _check_same_units(kind: str, labels: list[str], old: Normalization, new: Nor
 
 def _seen_by_robots(settings: PolicySettings) -> dict[str, Any]:
     seen = {name: getattr(settings, name) for name in _FIXED_WHILE_SERVING}
+    seen["domain_name"] = settings.as_json().get("domain_name")  # which not every family has
     robot = settings.robot
     seen |= {f"cameras.{name}": getattr(robot.cameras, name) for name in ("rows", "view_size", "picture_size", "turn")}
     seen["columns"] = [column.name for column in robot.columns]

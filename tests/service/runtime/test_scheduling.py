@@ -3,6 +3,7 @@
 import asyncio
 import io
 import threading
+from functools import partial
 from unittest.mock import patch
 
 import grpc
@@ -13,6 +14,7 @@ from PIL import Image
 from evenstep_client.protocol.messages import REASON_METADATA_KEY
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_policy.graphs import Shape
+from evenstep_policy.policy import Policy
 from evenstep_service.runtime.background import DeviceTurns, start_thread
 from evenstep_service.runtime.priority.robots import CROWDED_WARNING
 from tests.support.held_service import in_loop, plain, request, running
@@ -109,6 +111,17 @@ async def test_waiting_requests_share_calls_and_none_waits_for_company():
         rig.release()
         await asyncio.gather(*calls)
         assert rig.order == "a a+b+c b+c+d d"
+
+
+@in_loop
+async def test_the_policy_says_which_stages_share_calls_and_whether_it_has_video():
+    async with running(max_rows=3) as rig:
+        rig.policy.batched, rig.policy.video_bytes = ("prefill",), partial(Policy.video_bytes, rig.policy)
+        calls = [await rig.send(name) for name in "abc"]
+        rig.release()
+        await asyncio.gather(*calls)
+        assert rig.order == "a b c"
+        assert "predicts no video" in await rig.stub.Infer(request("d", return_video=True)).details()
 
 
 @in_loop

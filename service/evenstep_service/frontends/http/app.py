@@ -27,6 +27,7 @@ from evenstep_service.frontends.intake import Sender, let_go
 from evenstep_service.frontends.sockets import join_address
 from evenstep_service.messages import policy_info
 from evenstep_service.observability.logs import peer
+from evenstep_service.runtime.background import first_of
 from evenstep_service.runtime.http_policies import HttpPolicies
 from evenstep_service.runtime.models import ServedModel
 from evenstep_service.runtime.service import InferenceService
@@ -35,12 +36,8 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 _BODY_SECONDS = 60
-_FIELDS = {
-    IMAGE: "image",
-    "images": "image",
-    "observation.state": "state",
-    "resolution": "image_size",
-}  # as this protocol names them
+# As this protocol names them.
+_FIELDS = {IMAGE: "image", "images": "image", "observation.state": "state", "resolution": "image_size"}
 _WORKERS = ThreadPoolExecutor(2, thread_name_prefix="http")  # its own, so that JSON holds up no other port's requests
 _VIDEO_WORKERS = ThreadPoolExecutor(2, thread_name_prefix="http-video")  # a robot's body does not wait for a video
 
@@ -51,7 +48,7 @@ class _Routes:
         self._numbers = count(1)  # NVIDIA's server numbers its requests, and names the number when one fails
 
     async def health(self, http: HttpRequest) -> Response:
-        """Needs no token, like the other ports' health checks."""
+        """Says whether the server is ready. It needs no token, like the other ports' health checks."""
         if self._service.ready:
             return _json({"status": "ok"})
         return _json({"status": "not ready"}, HTTPStatus.SERVICE_UNAVAILABLE)
@@ -75,7 +72,7 @@ class _Routes:
         number = next(self._numbers)
         try:
             async with self._message(http) as (message, size):
-                return _json(await _unless_gone(http, infer(message, size)))
+                return _json(await first_of(infer(message, size), _disconnect(http)))
         except ClientDisconnect:
             return Response(status_code=HTTPStatus.BAD_REQUEST)  # which nobody reads
         except ServingError as failure:
@@ -166,7 +163,7 @@ class _Routes:
 
 
 def make_app(service: InferenceService, access: Access, options: HttpOptions) -> Starlette:
-    """Run it on the service's event loop, with each connection's `Sender` as `sender` in its state."""
+    """Makes the app. Run it on the service's event loop, with each connection's `Sender` as `sender` in its state."""
     routes = _Routes(service, access, options)
 
     async def error(http: HttpRequest, exception: Any) -> Response:
@@ -185,7 +182,7 @@ def make_app(service: InferenceService, access: Access, options: HttpOptions) ->
 
 
 def _info(model: ServedModel, seed: int) -> Json:
-    """NVIDIA's keys. Where a file lies on the server is not for clients to know."""
+    """Describes the policy in NVIDIA's keys. Where a file lies on the server is not for clients to know."""
     assert isinstance(model.derived, HttpPolicies)
     loaded, http = model.as_policy().loaded, model.derived.settings
     name, settings = policy_info(loaded, None, "report").checkpoint, http.common
@@ -206,18 +203,10 @@ def _info(model: ServedModel, seed: int) -> Json:
     }
 
 
-async def _unless_gone(http: HttpRequest, work: Awaitable[T]) -> T:
-    """A client that has given up should not keep the device busy. After the body, only a disconnect can arrive."""
-    task, gone = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
-    try:
-        either: list[asyncio.Future[Any]] = [task, gone]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if not task.done():
-            raise ClientDisconnect
-        return task.result()
-    finally:
-        task.cancel()
-        gone.cancel()
+async def _disconnect(http: HttpRequest) -> Json:
+    """Raises once the client has gone, so that its work is dropped. After the body, nothing else can arrive."""
+    await http.receive()
+    raise ClientDisconnect
 
 
 def _off_the_loop(work: Callable[[Any], T], argument: Any, workers: ThreadPoolExecutor = _WORKERS) -> Awaitable[T]:
@@ -234,5 +223,5 @@ def _warnings(replies: list[Reply]) -> str:
 
 
 def _json(content: Json, status: int = HTTPStatus.OK, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, because an error may quote text that is not valid Unicode."""
+    """Answers in ASCII, because an error may quote text that is not valid Unicode."""
     return Response(json.dumps(content), status, {"Cache-Control": "no-store", **(headers or {})}, "application/json")
