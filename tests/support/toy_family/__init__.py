@@ -1,0 +1,6 @@
+"""A second model family, shaped like pi0.5 and written against the seam alone. `COMMAND` is `evenstep` with it."""
+
+import sys
+
+TABLE_LINE = {"toy": (__name__, __name__)}
+COMMAND = [sys.executable, "-m", __name__]
