@@ -95,7 +95,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from evenstep_engines.backends import get_backend
-from evenstep_policy.model.fp8 import layer_paths
+from evenstep_policy.cosmos3.model.quantised import layer_paths
 from tests.null_gpu.small_policy import EXAMPLE, load
 loaded = load(Path({str(tmp_path)!r}))
 loaded.policy.infer(EXAMPLE.typed_observation, 0)

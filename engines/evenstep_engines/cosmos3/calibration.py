@@ -60,7 +60,7 @@ def find_scales(
     backend: Backend,
     given: Calibration,
 ) -> Scales:
-    """An export's own scales, the stored ones, or new ones. The observations' order and file names do not count."""
+    """Returns an export's own scales, stored ones, or new ones. The observations' order and names do not count."""
     exported = exported_scales(checkpoint)
     if not given.observations and not exported:
         raise SettingsError("precision: fp8 needs --calibration, a folder of observations from your robot")
