@@ -24,15 +24,17 @@ class CalibrationSample(Observation):
 
 @dataclass(frozen=True)
 class EngineOptions:
-    backend: str = setting("auto", f"What runs the model: auto, {', '.join(BACKENDS)}.")
+    backend: str = setting("auto", f"{', '.join(BACKENDS)}, or auto for the first that works on this machine.")
     precision: str | None = setting(
         None, "fp32, bf16, fp16 or fp8. Default: bf16 on a GPU (fp8 for an FP8 export), fp32 on the CPU."
     )
-    cache_dir: Path | None = setting(None, "Where built engines are kept. Default: ~/.cache/evenstep.")
+    cache_dir: Path | None = setting(None, "Where engines are kept. Default: evenstep in $XDG_CACHE_HOME or ~/.cache.")
     max_rows: int | None = setting(
         None, "Most rows in one denoise call; a guided request has two. Default: 4, or 8 for short rows on a GPU."
     )
-    prompt_buckets: tuple[int, ...] | None = setting(None, "Token counts to which prompts are padded.")
+    prompt_buckets: tuple[int, ...] | None = setting(
+        None, "Token counts to which prompts are padded. Any list is completed to cover every length."
+    )
     prompt_cache_bytes: int = setting(2**30, "Device memory for the keys and values of recent prompts.")
     calibration: Path | None = setting(None, "For fp8: observations, recordings or a LeRobot dataset to calibrate on.")
     dataset_features: str | None = setting(

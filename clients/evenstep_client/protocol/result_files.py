@@ -146,7 +146,7 @@ class _MediaWriter(Writer):
             # x264's AVX-512 rate control encodes the same frames differently each time, so a seed would not repeat.
             options = {"crf": "17", "x264-params": "cpu-independent=1"}
             self._video = stream = self._container.add_stream("libx264", rate, options=options)
-            stream.height, stream.width, stream.pix_fmt = *parts["video"].shape[1:3], "yuv420p"
+            (stream.height, stream.width), stream.pix_fmt = parts["video"].shape[1:3], "yuv420p"
             stream.codec_context.colorspace = 6  # BT.601, as converted; players would guess BT.709 for HD
         if self._waiting:  # sound never starts after the first frames
             codec = "aac" if self.part == "video" else "pcm_s16le"

@@ -24,20 +24,20 @@ _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Cosmos3Settings(PolicySettings):
-    num_steps: int = setting(4, "Denoising steps.")
-    shift: float = setting(5.0, "Shift of the noise schedule.")
-    guidance: float = setting(3.0, "Classifier-free guidance scale; 1 turns guidance off.")
+    num_steps: int = setting(4, "Denoising steps, 1 to 100. Usually 4.")
+    shift: float = setting(5.0, "Shift of the noise schedule, 0.01 to 100. Usually 5.")
+    guidance: float = setting(3.0, "Classifier-free guidance scale, up to 100; 1 turns it off. Usually 3.")
     guidance_interval: tuple[float, float] | None = setting(
-        None, "Guide only at timesteps strictly between LOW and HIGH; 'none' guides at every step."
+        None, "Guide only at timesteps strictly between LOW and HIGH; 'none' guides at every step. Edge's is 960 1001."
     )
-    prompt_format: str = setting("plain", "The caption format that the model was trained on: json or plain.")
-    action_chunk_size: int = setting(32, "Actions in one reply; a multiple of 4.")
-    conditioning_fps: float = setting(15.0, "Actions a second; for DROID, a whole number.")
-    image_height: int = setting(540, "Height in pixels to which the image is resized.")
-    image_width: int = setting(640, "Width in pixels to which the image is resized.")
-    resolution: str = setting("480", "Canvas tier (256, 480, 704 or 720), or a canvas as WIDTHxHEIGHT.")
+    prompt_format: str = setting("plain", "How training wrote captions: json (Edge's) or plain (Nano's).")
+    action_chunk_size: int = setting(32, "Actions in one reply; a multiple of 4, up to 1024. DROID's is 32.")
+    conditioning_fps: float = setting(15.0, "Actions a second; for DROID, a whole number, usually 15.")
+    image_height: int = setting(540, "Height in pixels to which the image is resized. DROID's is 540.")
+    image_width: int = setting(640, "Width in pixels to which the image is resized. DROID's is 640.")
+    resolution: str = setting("480", "Canvas tier (256, 480, 704 or 720), or WIDTHxHEIGHT in multiples of 16.")
     domain_name: str = setting("droid_lerobot", "The domain whose action weights are used: a name or a number.")
-    action_space: str = setting("joint_pos", "joint_pos (joint angles) or midtrain (end-effector poses).")
+    action_space: str = setting("joint_pos", "For DROID: joint_pos (joint angles) or midtrain (end-effector poses).")
     use_state: bool = setting(True, "Show the model the robot's current state.")
     history_length: int = setting(1, "Rows of state that the model sees, the current one included.")
     robot: RobotSpec = DROID

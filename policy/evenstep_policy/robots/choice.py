@@ -33,7 +33,7 @@ class RobotFlags:
     )
     action_stats_path: Path | None = setting(None, "The JSON file of the training data's action statistics.")
     action_normalization: str | None = setting(None, f"How training normalised actions: {', '.join(METHODS)}.")
-    raw_action_dim: int | None = setting(None, "Values in one action.")
+    raw_action_dim: int | None = setting(None, "Values in one action. Default: as many as the statistics have.")
     absolute_actions: bool | None = setting(None, "Whether actions are targets, if the checkpoint does not say.")
 
 

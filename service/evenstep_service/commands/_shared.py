@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +16,6 @@ from evenstep_service.config.options import LIMITS_HELP
 Server = Annotated[str | None, flag("Ask the server at HOST:PORT instead of a checkpoint.")]
 Limits = Annotated[str | None, option("limits", LIMITS_HELP)]
 USUAL = "--checkpoint --config --robot --preset --backend --precision"  # in `--help`, where a policy is run
-USUAL_WITH_SERVER = "--token --tls-ca"
 PER_REQUEST = tuple(field.name for field in fields(Sampling))
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 
@@ -44,8 +45,12 @@ def check_writable(name: str, path: Path | None, *suffixes: str) -> None:
         raise SettingsError(f"{name}: got {path}, need a name that ends in {', '.join(suffixes)}")
 
 
-def save_plot(path: Path, figure: Any) -> None:
+@contextmanager
+def writing(name: str, *paths: Path) -> Iterator[None]:
+    """Turns a failure of the disk into an error that names the flag."""
     try:
-        figure.savefig(path)
+        yield
     except OSError as error:
-        raise SettingsError(f"--plot: cannot write {path}: {error.strerror}") from None
+        if error.errno is None:  # a library's own complaint
+            raise
+        raise SettingsError(f"{name}: cannot write {' or '.join(map(str, paths))}: {error.strerror}") from None

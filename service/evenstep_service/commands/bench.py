@@ -9,12 +9,7 @@ from typing import Annotated
 import typer
 
 from evenstep_policy.errors import SettingsError
-from evenstep_service.commands._shared import (
-    PLOT_FORMATS,
-    USUAL,
-    check_writable,
-    save_plot,
-)
+from evenstep_service.commands._shared import PLOT_FORMATS, USUAL, check_writable, writing
 from evenstep_service.config.flags import NUMBER_LIST, PolicyFlags, flag, parse_numbers, with_flags
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.config.source import PolicySource
@@ -40,7 +35,7 @@ def bench(
     shape: Annotated[str | None, flag("Random weights in place of a checkpoint: edge or nano.")] = None,
     layers: Annotated[int | None, flag("Layers of --shape. Default: as published.", min=1, max=256)] = None,
     observations: Annotated[
-        Path | None, flag("What to send, read as --calibration is. Default: one image of noise.")
+        Path | None, flag("What to send, as for --calibration. Default: an image of noise.")
     ] = None,
     save: Annotated[Path | None, flag("Time every planned shape, and write the table for --costs.")] = None,
     plot: Annotated[Path | None, flag("Also draw the results: a .png, .svg or .pdf file.")] = None,
@@ -68,7 +63,8 @@ def bench(
     else:
         print_report(report)
     if plot:
-        save_plot(plot, draw(report))
+        with writing("--plot", plot):
+            draw(report).savefig(plot)
 
 
 def _parts(text: str) -> tuple[str, ...]:

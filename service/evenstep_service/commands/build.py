@@ -4,14 +4,13 @@ from dataclasses import replace
 
 import typer
 
-from evenstep_service.commands._shared import (
-    USUAL,
-)
+from evenstep_service.commands._shared import USUAL
 from evenstep_service.config.flags import PolicyFlags, with_flags
 from evenstep_service.config.http import HttpOptions, HttpSettings
 from evenstep_service.config.options import WorldSizes
 from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import StartupProgress
+from evenstep_service.runtime.loader import calibration_of
 
 
 @with_flags(f"{USUAL} --cache-dir")
@@ -19,7 +18,6 @@ def build(policy: PolicyFlags, world: WorldSizes, http: HttpOptions) -> None:
     """Build a checkpoint's engines ahead of time. `serve` then builds nothing, if it is given these flags too."""
     source = policy.source()
     configure_logging()
-    from evenstep_service.runtime.loader import calibration_of
 
     calibration = calibration_of(source)
     from evenstep_engines.cosmos3.policy_geometries import planned_geometry_builds

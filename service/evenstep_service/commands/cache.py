@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from evenstep_engines.options import EngineOptions
-from evenstep_service.commands._shared import (
-    check_finite,
-)
+from evenstep_service.commands._shared import check_finite
 from evenstep_service.config.command import Command
 from evenstep_service.config.flags import flag, option
 from evenstep_service.observability.terminal import one_line
@@ -21,7 +19,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="List and prune stored engines.", no_args_is_help=True, rich_markup_mode=None)
 
 CacheDir = Annotated[
-    Path | None, option("cache_dir", "Where engines are kept. Default: $XDG_CACHE_HOME/evenstep, or ~/.cache/evenstep.")
+    Path | None, option("cache_dir", "Where engines are kept. Default: evenstep in $XDG_CACHE_HOME or ~/.cache.")
 ]
 
 _LISTING_VERSION = 1

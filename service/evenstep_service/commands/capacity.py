@@ -11,11 +11,10 @@ from evenstep_policy.errors import SettingsError
 from evenstep_policy.values import check_number
 from evenstep_service.bench.capacity import capacity as compute_capacity
 from evenstep_service.bench.capacity import server_costs
-from evenstep_service.commands._shared import (
-    USUAL,
-)
+from evenstep_service.commands._shared import USUAL
 from evenstep_service.config.flags import PolicyFlags, flag, with_flags
 from evenstep_service.observability.logs import configure_logging
+from evenstep_service.runtime.loader import calibration_of
 
 
 @with_flags(f"{USUAL} --costs")
@@ -36,7 +35,6 @@ def capacity(
         check_number(name, 1 if value is None else value, 0.001, 10**7)
     check_number("--headroom", headroom, 0, 0.9)
     configure_logging()
-    from evenstep_service.runtime.loader import calibration_of
 
     calibration = calibration_of(source)
     from evenstep_engines.startup.policy import outline_policy

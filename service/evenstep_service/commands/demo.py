@@ -15,11 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from evenstep_policy.errors import EvenstepError, SettingsError
-from evenstep_service.commands._shared import (
-    USUAL_WITH_SERVER,
-    Limits,
-    refuse_policy_flags,
-)
+from evenstep_service.commands._shared import Limits, refuse_policy_flags, writing
 from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.flags import DEMO, PolicyFlags, flag, flag_name, option, with_flags
 from evenstep_service.config.options import ServingOptions
@@ -37,7 +33,7 @@ _DEFAULT_EPISODES = 20
 _MAX_DELAY_MS = 10_000  # a whole episode
 
 
-@with_flags(f"--checkpoint --preset --backend {USUAL_WITH_SERVER}")
+@with_flags("--checkpoint --preset --backend")
 def demo(
     policy: PolicyFlags,
     credentials: Credentials,
@@ -45,9 +41,7 @@ def demo(
     episodes: Annotated[int | None, flag(f"How many, over all robots. Default: {_DEFAULT_EPISODES}.", min=1)] = None,
     forever: Annotated[bool, flag("Run until stopped, through server restarts.", "--forever")] = False,
     seed: Annotated[int, flag("Of the first scene; the others count up from it.", min=0)] = 0,
-    server: Annotated[
-        str | None, flag("Use the server at HOST:PORT (gRPC), ws://HOST:PORT or wss://HOST:PORT.")
-    ] = None,
+    server: Annotated[str | None, flag("Use the server at HOST:PORT (gRPC) or ws[s]://HOST:PORT (OpenPI).")] = None,
     metrics_url: Annotated[str | None, flag("With --server, its /metrics, for the recompile count.")] = None,
     robots: Annotated[int, flag("How many run at once, each on its own connection.", min=1, max=MAX_CONNECTIONS)] = 1,
     controller: Annotated[str, flag("wait, runner (ChunkRunner) or committed.")] = "runner",
@@ -70,7 +64,9 @@ def demo(
     if forever and episodes is not None:
         raise SettingsError("got --forever and --episodes; pass one of them")
     if pictures:
-        _make_folder(output)
+        with writing("--output", output):  # now, so that a bad folder does not cost the run
+            output.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=output).close()
     total, access = None if forever else episodes or _DEFAULT_EPISODES, credentials.client_arguments()
     with ExitStack() as stack:
         if server is None:
@@ -140,14 +136,6 @@ def _serving_options(**flags: str | None) -> ServingOptions:
     return parser([f"{flag_name(name)}={value}" for name, value in flags.items() if value], standalone_mode=False)
 
 
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise SettingsError(f"--output: cannot write in {folder}: {error.strerror}; choose another folder") from None
-
-
 def _run(
     server: str, access: dict[str, Any], conditions: "Conditions", seed: int, total: int | None, robots: int
 ) -> "Report":
@@ -161,9 +149,8 @@ def _run(
         is_down.clear()
         report.add(episode)
         count = f"{report.episodes}/{total}" if total else report.episodes
-        _say(
-            f"episode {count}: {'reached' if episode.success else 'MISSED'}, {episode.seconds:.1f} s: {episode.prompt}"
-        )
+        outcome = "reached" if episode.success else "MISSED"
+        _say(f"episode {count}: {outcome}, {episode.seconds:.1f} s: {episode.prompt}")
 
     def on_outage(error: Exception) -> None:
         if not is_down.is_set():
@@ -197,11 +184,9 @@ def _write_pictures(folder: Path, report: "Report", recompiles: int | None) -> d
 
     _say("drawing the animation and the plot")
     animation, plot = folder / "demo.gif", folder / "latency.png"
-    try:
+    with writing("--output", folder):
         write_animation(animation, report.first_episodes)
         write_plot(plot, report.calls, recompiles)
-    except OSError as error:
-        raise EvenstepError(f"--output: cannot write in {folder}: {error}") from None
     return {"animation": str(animation), "plot": str(plot)}
 
 

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from evenstep_service.commands._shared import (
-    USUAL,
-)
+from evenstep_service.commands._shared import USUAL
 from evenstep_service.config.flags import PolicyFlags, flag, with_flags
 from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import one_line
+from evenstep_service.runtime.loader import calibration_of
 
 if TYPE_CHECKING:
     from evenstep_engines.startup.doctor import Diagnosis
@@ -30,7 +29,6 @@ def doctor(
     source = policy.source() if policy.checkpoint else None
     configure_logging()
     from evenstep_engines.startup.doctor import diagnose
-    from evenstep_service.runtime.loader import calibration_of
 
     checkpoint, calibration = (str(source.checkpoint), partial(calibration_of, source)) if source else (None, tuple)
     found = diagnose(checkpoint, policy.revision, dict(policy.settings), policy.options, policy.base, calibration)

@@ -13,14 +13,7 @@ import typer
 
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.settings import MAX_SEED
-from evenstep_service.commands._shared import (
-    USUAL,
-    USUAL_WITH_SERVER,
-    Server,
-    check_finite,
-    check_writable,
-    request_settings,
-)
+from evenstep_service.commands._shared import USUAL, Server, check_finite, check_writable, request_settings, writing
 from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.flags import PRESETS, PolicyFlags, flag, with_flags
 from evenstep_service.observability.logs import configure_logging
@@ -31,7 +24,7 @@ if TYPE_CHECKING:
     from evenstep_service.storage.datasets.lerobot import Episode
 
 
-@with_flags(f"{USUAL} {USUAL_WITH_SERVER} --dataset-features")
+@with_flags(f"{USUAL} --dataset-features")
 def evaluate(
     policy: PolicyFlags,
     credentials: Credentials,
@@ -42,7 +35,7 @@ def evaluate(
     sample: Annotated[int | None, flag("At most this many frames, evenly spread.", min=1)] = None,
     seed: Annotated[int, flag("Decides every frame's noise.", min=0, max=MAX_SEED)] = 0,
     compare: Annotated[
-        str | None, flag("Also run a second checkpoint, preset or HOST:PORT on the same frames and seeds.")
+        str | None, flag("A second checkpoint, preset or HOST:PORT for the same frames and seeds.")
     ] = None,
     diagnose: Annotated[bool, flag("Look for the usual mistakes, such as BGR.", "--diagnose")] = False,
     max_error: Annotated[float | None, flag("Exit 1 if the mean absolute error is above this.")] = None,
@@ -58,15 +51,18 @@ def evaluate(
     with closing(Dataset(dataset)) as opened:  # before torch is imported, so that a wrong path is told at once
         chosen = _episodes(opened.episodes, episodes)
         from evenstep_service.evaluation.episodes import run, summary
+        from evenstep_service.evaluation.episodes.candidates import LocalCandidate, ServerCandidate
         from evenstep_service.storage.datasets.moments import FrameIndices, Moments
 
-        first = _first(policy, credentials, server)
+        if server is None:
+            first: Candidate = LocalCandidate(str(policy.checkpoint), policy.source())
+        else:
+            first = ServerCandidate(server, server, credentials, request_settings(policy, "dataset_features"))
         second = None if compare is None else _second(policy, credentials, server, compare, dataset)
         moments = Moments(opened, first.robot, policy.options.dataset_features)
+        frames = FrameIndices(chosen, stride, sample)
         with StartupProgress() as progress:
-            result = run.evaluate(
-                first, second, moments, FrameIndices(chosen, stride, sample), seed, diagnose, progress
-            )
+            result = run.evaluate(first, second, moments, frames, seed, diagnose, progress)
     facts = summary.as_json(result, max_error)
     if as_json:
         typer.echo(json.dumps(facts))
@@ -75,23 +71,13 @@ def evaluate(
     if report:
         from evenstep_service.evaluation.episodes.page import render
 
-        try:
+        with writing("--report", report):
             report.write_text(render(result, facts), encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise SettingsError(f"--report: cannot write {report}: {error.strerror}") from None
     raise typer.Exit(not facts["passed"])
 
 
-def _first(policy: PolicyFlags, credentials: Credentials, server: str | None) -> "Candidate":
-    from evenstep_service.evaluation.episodes.candidates import LocalCandidate, ServerCandidate
-
-    if server is None:
-        return LocalCandidate(str(policy.checkpoint), policy.source())
-    return ServerCandidate(server, server, credentials, request_settings(policy, "dataset_features"))
-
-
 def _second(policy: PolicyFlags, credentials: Credentials, server: str | None, name: str, dataset: str) -> "Candidate":
-    """It takes the first's flags, except that a server keeps its own settings."""
+    """Returns the candidate of --compare. It takes the first's flags, except that a server keeps its own settings."""
     from evenstep_service.evaluation.episodes.candidates import LocalCandidate, ServerCandidate
 
     if name not in PRESETS:

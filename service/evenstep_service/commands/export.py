@@ -8,12 +8,11 @@ from typing import Annotated
 import typer
 
 from evenstep_policy.errors import SettingsError
-from evenstep_service.commands._shared import (
-    check_writable,
-)
+from evenstep_service.commands._shared import check_writable, writing
 from evenstep_service.commands.replay import recordings_at
 from evenstep_service.config.flags import flag
 from evenstep_service.observability.terminal import one_line
+from evenstep_service.storage.recording.reading import SUFFIX, format_version
 
 
 def export(
@@ -27,29 +26,25 @@ def export(
 
     _check_output(output := output.expanduser(), recordings)
     files = recordings_at(recordings)
-    try:
-        # A draft, so that a failure leaves no half-written file. It is private to its user, as recordings are.
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".export-") as folder:
-            with (draft := Path(folder, "draft")).open("wb") as file:
-                result = Export(file)
-                for policy, record, arrived_ns in (entry for each in files for entry in each.timed_entries()):
-                    if robot_id in (None, record.request.robot_id) and episode_id in (None, record.request.episode_id):
-                        result.add(policy, record, arrived_ns)
-                result.finish()
-            for problem in filter(None, (each.problem for each in files)):
-                typer.echo(f"warning: {one_line(problem)}", err=True)
-            if not result.requests:
-                wanted = "readable request" if robot_id is episode_id is None else "request with those ids"
-                raise SettingsError(f"the recordings hold no {wanted}")
-            draft.chmod(0o600)
-            draft.replace(output)
-    except OSError as error:
-        raise SettingsError(f"--output: cannot write {output}: {error.strerror}") from None
+    # A draft, so that a failure leaves no half-written file. It is private to its user, as recordings are.
+    with writing("--output", output), tempfile.TemporaryDirectory(dir=output.parent, prefix=".export-") as folder:
+        with (draft := Path(folder, "draft")).open("wb") as file:
+            result = Export(file)
+            for policy, record, arrived_ns in (entry for each in files for entry in each.timed_entries()):
+                if robot_id in (None, record.request.robot_id) and episode_id in (None, record.request.episode_id):
+                    result.add(policy, record, arrived_ns)
+            result.finish()
+        for problem in filter(None, (each.problem for each in files)):
+            typer.echo(f"warning: {one_line(problem)}", err=True)
+        if not result.requests:
+            wanted = "readable request" if robot_id is episode_id is None else "request with those ids"
+            raise SettingsError(f"the recordings hold no {wanted}")
+        draft.chmod(0o600)
+        draft.replace(output)
     typer.echo(one_line(f"Wrote {result.requests} request{'s' if result.requests > 1 else ''} to {output}"))
 
 
 def _check_output(output: Path, recordings: list[Path]) -> None:
-    from evenstep_service.storage.recording.reading import SUFFIX, format_version
 
     check_writable("--output", output, SUFFIX)
     if any(output.resolve().is_relative_to(path.expanduser().resolve()) for path in recordings):

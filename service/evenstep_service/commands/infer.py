@@ -9,34 +9,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from evenstep_client import PolicyError
-from evenstep_client.protocol.droid import (
-    EEF_POS,
-    EEF_QUAT,
-    EXTERIOR_1,
-    EXTERIOR_2,
-    GRIPPER,
-    JOINTS,
-    VIEW_FIELDS,
-    WRIST,
-)
+from evenstep_client.protocol import droid
 from evenstep_client.protocol.messages import IMAGE, STATE, InputError, image_key
 from evenstep_client.protocol.openpi import reply_to_dict, request_from_dict
 from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_policy.robots.base import Column
 from evenstep_policy.settings import MAX_SEED
-from evenstep_service.commands._shared import (
-    PER_REQUEST,
-    USUAL,
-    USUAL_WITH_SERVER,
-    Server,
-    check_writable,
-    request_settings,
-)
+from evenstep_service.commands._shared import PER_REQUEST, USUAL, Server, check_writable, request_settings
 from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.flags import NUMBER_LIST, PolicyFlags, flag, parse_numbers, with_flags
 from evenstep_service.config.source import PolicySource
+from evenstep_service.messages import observation_of
 from evenstep_service.observability.logs import configure_logging
+from evenstep_service.observability.metrics import Metrics
 from evenstep_service.observability.terminal import StartupProgress, one_line, print_table
+from evenstep_service.runtime.loader import load_source
+from evenstep_service.runtime.service import InferenceService
+from evenstep_service.storage.observations import read_image, read_observation
 
 if TYPE_CHECKING:
     from evenstep_service.evaluation.model_input import ModelInput
@@ -53,7 +42,7 @@ _OWN_HEADINGS = {
 Answer = tuple[dict[str, Any], "ModelInput | None"]
 
 
-@with_flags(f"{USUAL} {USUAL_WITH_SERVER}")
+@with_flags(USUAL)
 def infer(
     policy: PolicyFlags,
     credentials: Credentials,
@@ -75,13 +64,11 @@ def infer(
     as_json: Annotated[bool, flag("Print JSON instead of a table.", "--json")] = False,
 ) -> None:
     """Compute the actions for one observation. Needs --checkpoint or --server."""
-    from evenstep_service.storage.observations import read_image, read_observation
-
     check_writable("--save-input", save_input, ".png")
     if save_input and server is not None:
         raise SettingsError("--save-input: a server does not send its canvas; pass its --checkpoint and flags instead")
     values = {} if observation is None else read_observation(observation)
-    views = {WRIST: wrist_image, EXTERIOR_1: exterior_image_1, EXTERIOR_2: exterior_image_2}
+    views = {droid.WRIST: wrist_image, droid.EXTERIOR_1: exterior_image_1, droid.EXTERIOR_2: exterior_image_2}
     if any(views.values()):
         if image is not None:
             raise SettingsError("got --image and a single view too; pass either the tiled image or the three views")
@@ -89,7 +76,7 @@ def infer(
     values |= {key: read_image(key, path) for key, path in (views | {IMAGE: image}).items() if path is not None}
     parts = {"joint_position": joint_position, "eef_pos": eef_pos, "eef_quat": eef_quat}
     values |= {f"observation/{name}": parse_numbers(name, text) for name, text in parts.items() if text is not None}
-    plain = {"prompt": prompt, GRIPPER: gripper_position, "seed": seed}
+    plain = {"prompt": prompt, droid.GRIPPER: gripper_position, "seed": seed}
     values |= {key: value for key, value in plain.items() if value is not None}
     if camera:
         values = _with_cameras(values, camera, image)
@@ -112,10 +99,9 @@ def infer(
 
 
 def _with_cameras(values: dict[str, Any], cameras: list[str], tiled: Path | None) -> dict[str, Any]:
-    from evenstep_service.storage.observations import read_image
 
     values = {key: value for key, value in values.items() if key != IMAGE}  # the file's would win over the cameras
-    if tiled is not None or any(values.get(key) is not None for key in (IMAGE, *VIEW_FIELDS)):
+    if tiled is not None or any(values.get(key) is not None for key in (IMAGE, *droid.VIEW_FIELDS)):
         raise SettingsError("got --camera and --image or one of DROID's views too; name every image with --camera")
     images: dict[str, Any] = {}
     for text in cameras:
@@ -128,21 +114,17 @@ def _with_cameras(values: dict[str, Any], cameras: list[str], tiled: Path | None
 
 def _with_state(values: dict[str, Any], state: str | None, has_parts: bool) -> dict[str, Any]:
     """The whole state beats its parts, so a flag for a part would be lost beside it."""
-
     if has_parts and (state is not None or values.get(STATE) is not None):
         raise SettingsError("got the whole state and a flag for a part of it too; pass all of it with --state")
     if state is None:
         return values
-    return values | dict.fromkeys((JOINTS, GRIPPER, EEF_POS, EEF_QUAT)) | {STATE: parse_numbers("state", state)}
+    parts = droid.JOINTS, droid.GRIPPER, droid.EEF_POS, droid.EEF_QUAT
+    return values | dict.fromkeys(parts) | {STATE: parse_numbers("state", state)}
 
 
 def _infer_here(source: PolicySource, observation: dict[str, Any], save_input: Path | None) -> Answer:
     """Takes the same path as a server's request."""
     from evenstep_service.evaluation.model_input import ModelInput
-    from evenstep_service.messages import observation_of
-    from evenstep_service.observability.metrics import Metrics
-    from evenstep_service.runtime.loader import load_source
-    from evenstep_service.runtime.service import InferenceService
 
     request = request_from_dict(observation)  # before loading, which may take minutes
     overridden: dict[str, Any] = {name: None for name in PER_REQUEST if name in source.settings}

@@ -7,12 +7,7 @@ from typing import Any
 import typer
 
 from evenstep_policy.errors import EvenstepError
-from evenstep_service.commands._shared import (
-    USUAL_WITH_SERVER,
-    Limits,
-    Server,
-    refuse_policy_flags,
-)
+from evenstep_service.commands._shared import Limits, Server, refuse_policy_flags
 from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.flags import PolicyFlags, with_flags
 from evenstep_service.config.options import ServingOptions
@@ -23,7 +18,7 @@ _TIMEOUT_SECONDS = 10
 _DEEP_BREAK = re.compile(r"(,?)\n(?: {6,}| {4}(?=[\]}]))")  # within a value two levels down, at an indent of 2
 
 
-@with_flags(f"--checkpoint --config --robot {USUAL_WITH_SERVER}")
+@with_flags("--checkpoint --config --robot")
 def info(policy: PolicyFlags, credentials: Credentials, server: Server = None, limits: Limits = None) -> None:
     """Print the robot's description in effect. It is JSON that --robot takes. Downloads no weights."""
     refuse_policy_flags(policy, server)

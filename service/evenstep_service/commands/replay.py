@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,23 +10,21 @@ from evenstep_policy.errors import SettingsError
 from evenstep_service.commands._shared import (
     PLOT_FORMATS,
     USUAL,
-    USUAL_WITH_SERVER,
     Server,
     check_finite,
     check_writable,
     request_settings,
-    save_plot,
+    writing,
 )
 from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.flags import PolicyFlags, flag, with_flags
 from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import StartupProgress, one_line
+from evenstep_service.storage.recording.reading import SUFFIX, Recording, open_recordings
+from evenstep_service.storage.user_files import visible_files
 
-if TYPE_CHECKING:
-    from evenstep_service.storage.recording.reading import Recording
 
-
-@with_flags(f"{USUAL} {USUAL_WITH_SERVER}")
+@with_flags(USUAL)
 def replay(
     policy: PolicyFlags,
     credentials: Credentials,
@@ -62,19 +60,17 @@ def replay(
     else:
         report.print_report(result, tolerance)
     if plot:
-        save_plot(plot, report.draw(result, tolerance))
+        with writing("--plot", plot):
+            report.draw(result, tolerance).savefig(plot)
     raise typer.Exit(not all(each.passes(tolerance) for each in result.comparisons))
 
 
-def recordings_at(paths: list[Path]) -> "list[Recording]":
-    from evenstep_service.storage.recording.reading import open_recordings
+def recordings_at(paths: list[Path]) -> list[Recording]:
 
     return open_recordings([file for path in paths for file in _files(path.expanduser())])
 
 
 def _files(path: Path) -> list[Path]:
-    from evenstep_service.storage.recording.reading import SUFFIX
-    from evenstep_service.storage.user_files import visible_files
 
     if not path.is_dir():
         return [path]

@@ -4,16 +4,14 @@ import asyncio
 
 from evenstep_policy.errors import SettingsError
 from evenstep_service.cluster.options import Scaling
-from evenstep_service.commands._shared import (
-    USUAL,
-)
+from evenstep_service.commands._shared import USUAL
 from evenstep_service.config.access import Access
 from evenstep_service.config.flags import PolicyFlags, with_flags
 from evenstep_service.config.http import HttpOptions
 from evenstep_service.config.options import Listening, ServingOptions, WorldOptions
 from evenstep_service.observability.logs import LogOptions, configure_logging
 
-_NETWORK = "--host --grpc-port --openpi-port --metrics-port --token --tls-cert --tls-key"
+_NETWORK = "--host --grpc-port --openpi-port --metrics-port"
 
 
 @with_flags(f"{USUAL} --base-checkpoint --cache-dir {_NETWORK} --limits --on-limit --record --log-format --replicas")

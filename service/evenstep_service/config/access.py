@@ -18,9 +18,9 @@ _SCHEMES = ("bearer", "api-key")
 
 @dataclass(frozen=True, repr=False)  # a repr would hold the token
 class Access:
-    token: str | None = setting(None, "Clients must send this. Prefer the variable: others can see a flag.")
+    token: str | None = setting(None, "Clients must send this. Prefer EVENSTEP_TOKEN: others can see a flag.")
     tls_cert: Path | None = setting(None, "The server's certificate chain, in PEM; turns on TLS on every frontend.")
-    tls_key: Path | None = setting(None, "Its private key, in PEM.")
+    tls_key: Path | None = setting(None, "The private key of --tls-cert, in PEM and unencrypted.")
     tls_client_ca: Path | None = setting(None, "Clients must show a certificate signed by this authority, in PEM.")
 
     def __post_init__(self) -> None:

@@ -140,7 +140,7 @@ def with_flags(usual: str = "") -> Callable[[Callable[..., Any]], Callable[..., 
     """Replaces each dataclass among a command's parameters with a flag for each of its `setting` fields.
 
     `policy: PolicyFlags` stands for `--config` and all that choose a policy. `--help` shows the command's other
-    parameters and the flags that `usual` names. The rest are for `--help-all`.
+    parameters, the token, TLS, and the flags that `usual` names. The rest are for `--help-all`.
     """
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -161,7 +161,8 @@ def with_flags(usual: str = "") -> Callable[[Callable[..., Any]], Callable[..., 
             return command(**arguments, **{name: owner(**_chosen(values, owner)) for name, owner in groups.items()})
 
         owners = (Model, Configuration, *groups.values(), *_POLICY_GROUPS) if has_policy else tuple(groups.values())
-        derived = [_parameter(name, each, flag_name(name) in usual.split()) for name, each in _flags(*owners).items()]
+        shown = ("--token", "--tls-ca", "--tls-cert", "--tls-key", *usual.split())
+        derived = [_parameter(name, each, flag_name(name) in shown) for name, each in _flags(*owners).items()]
         context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
         parameters = [context, *own.values(), *derived]
         run.__name__, run.__doc__ = command.__name__, command.__doc__
@@ -199,7 +200,7 @@ def _parameter(name: str, field: _Flag, is_usual: bool) -> inspect.Parameter:
         more["envvar"] = variable_name(name)
     if get_origin(kind) is tuple:
         kind, more["metavar"] = str, NUMBER_LIST
-    annotation = Annotated[kind | None, flag(field.description, **more)]
+    annotation: Any = Annotated[kind | None, flag(field.description, **more)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

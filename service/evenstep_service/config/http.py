@@ -42,6 +42,10 @@ class RequestGeometry(NamedTuple):
     domain: str | None = None  # None where only the geometry matters
     has_state: bool = False
 
+    @property
+    def size_text(self) -> str:
+        return f"{self.width}x{self.height}"
+
 
 @dataclass(frozen=True)
 class HttpOptions:
@@ -124,9 +128,7 @@ class HttpSettings:
         if self.has_robot and size == (common.image_height, common.image_width):
             resolution = common.resolution
         elif size in _TIER_768:
-            raise InvalidInput(
-                "image_size", f"a {geometry.width}x{geometry.height} image is on the tier 768; need another"
-            )
+            raise InvalidInput("image_size", f"a {geometry.size_text} image is on the tier 768; need another")
         else:
             resolution = common.robot.cameras.resolution or resolution_for(*size)
         robot = replace(common.robot, caption=_CAPTION, cameras=replace(common.robot.cameras, picture_size=size))
@@ -162,9 +164,8 @@ class HttpSettings:
             absolute=stated.get("absolute_actions"),
         )
         sampling = {name: stated.get(name, default) for name, default in _NVIDIA_DEFAULTS.items()}
-        return resolve_settings(
-            self._model_name, {}, sampling | {"robot": robot, "prompt_format": stated["prompt_format"]}
-        )
+        sampling["prompt_format"] = stated["prompt_format"]
+        return resolve_settings(self._model_name, {}, sampling | {"robot": robot})
 
     def _normalization(self, stated: Mapping[str, Any]) -> Normalization:
         method, path = stated.get("action_normalization"), self.statistics_file
@@ -190,6 +191,4 @@ def _check_shape(geometry: RequestGeometry, robot: RobotSpec) -> None:
     height, width = robot.cameras.size
     if not 1 / _SAME_SHAPE < geometry.height / geometry.width * width / height < _SAME_SHAPE:
         need = f"{robot.name} tiles {', '.join(robot.cameras.names)} into {width}x{height}"
-        raise InvalidInput(
-            "image", f"got an image of {geometry.width}x{geometry.height}; need its shape to be as {need}"
-        )
+        raise InvalidInput("image", f"got an image of {geometry.size_text}; need its shape to be as {need}")

@@ -9,7 +9,7 @@ from evenstep_client import PolicyError
 from evenstep_client.protocol.messages import InputError
 from evenstep_client.protocol.result_files import numbered
 from evenstep_policy.errors import EvenstepError, SettingsError
-from evenstep_service.commands._shared import USUAL_WITH_SERVER, Server
+from evenstep_service.commands._shared import Server
 from evenstep_service.commands.generate.groups import Actions, Inputs, Prompts, Results, Transfer
 from evenstep_service.commands.generate.job import chosen_rpc, read_job, sampling
 from evenstep_service.config.credentials import Credentials
@@ -22,7 +22,7 @@ _GUARDRAIL_HELP = f"Without --server, what checks prompts and frames: {GUARDRAIL
 _USUAL = "--checkpoint --prompt --image --video --size --frames --seed --control --actions --domain-name --num-steps"
 
 
-@with_flags(f"{_USUAL} --inverse-dynamics --predict-actions {USUAL_WITH_SERVER}")
+@with_flags(f"{_USUAL} --inverse-dynamics --predict-actions")
 def generate(
     policy: PolicyFlags,
     prompts: Prompts,

@@ -1,8 +1,7 @@
 """Runs the job of `evenstep generate`, here or on a server. Either way, its files are written as the result comes."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from evenstep_client import Generation
 from evenstep_client.protocol.generation import Delivery
 from evenstep_client.protocol.world import task_to_proto, with_start
 from evenstep_engines.observer import run_here
-from evenstep_policy.errors import EvenstepError
+from evenstep_service.commands._shared import writing
 from evenstep_service.commands.generate.job import Job
 from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.flags import PolicyFlags
@@ -21,7 +20,7 @@ from evenstep_service.runtime.guardrails import load_guardrail
 
 def ask(job: Job, server: str, credentials: Credentials, display: StartupProgress) -> Generation:
     options: Any = job.options | {"progress": display.progress}
-    with credentials.client(server) as client, _writing(job):
+    with credentials.client(server) as client, writing("--output", *job.options["output"]):
         return client._generate(job.rpc, job.inputs, options)
 
 
@@ -41,17 +40,7 @@ def run_alone(
     with closing(load_world(source.open(), engines, sizes.planned(), None, display, warm=False)) as world:
         accepted = WorldJob(job.rpc, task, world, options, checker)
         segments = accepted.segments(secrets.token_hex(8), run_here, display.progress)
-        with closing(segments), _writing(job), Delivery(job.options) as delivery:
+        with closing(segments), writing("--output", *job.options["output"]), Delivery(job.options) as delivery:
             for segment in segments:
                 delivery.take(segment)
             return delivery.finish()
-
-
-@contextmanager
-def _writing(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:  # a library's own complaint, and not the disk's
-            raise
-        raise EvenstepError(f"cannot write {' or '.join(map(str, job.options['output']))}: {error.strerror}") from None
