@@ -137,3 +137,12 @@ def column_parts(columns: Sequence[Column]) -> list[tuple[Column, slice]]:
     """Each column with its place in a row."""
     ends = np.cumsum([column.width for column in columns]).tolist()
     return [(column, slice(end - column.width, end)) for column, end in zip(columns, ends, strict=True)]
+
+
+def with_nearest_signs(columns: Sequence[Column], rows: Array, reference: Array) -> Array:
+    """Copies `rows` as float64, with each quaternion turned to its reference's side: q and -q are one rotation."""
+    rows = np.broadcast_to(rows, reference.shape).astype(np.float64)
+    for column, part in column_parts(columns):
+        if column.is_quaternion:
+            rows[(rows[:, part] * reference[:, part]).sum(1) < 0, part] *= -1
+    return rows

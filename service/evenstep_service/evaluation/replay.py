@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from evenstep_client.protocol.messages import InputError, Request
@@ -17,7 +16,7 @@ from evenstep_engines.cache.identity import weights_identity
 from evenstep_engines.observer import Observer
 from evenstep_policy.errors import EvenstepError, NonFiniteOutput
 from evenstep_policy.observation import ActionChunk
-from evenstep_policy.robots.base import Column, RobotSpec
+from evenstep_policy.robots.base import Column, RobotSpec, with_nearest_signs
 from evenstep_policy.robots.choice import ROBOT_FLAGS
 from evenstep_policy.robots.description import parse_robot
 from evenstep_policy.settings import Sampling
@@ -93,11 +92,33 @@ class Replay:
     comparisons: list[Comparison] = field(default_factory=list)
     worst: Worst | None = None
 
+    def add(self, record: RecordedRequest, outcome: str | None, **found: Any) -> None:
+        """Notes what became of one request. `found` holds further fields of its `Comparison`."""
+        sent = record.result
+        before = "refused" if sent.HasField("error") else "clamped" if sent.response.clamped else "sent"
+        before = "NaN" if messages.ended_in_nan(record) else before
+        names = record.request_id, record.policy_fingerprint
+        self.comparisons.append(Comparison(*names, record.shared_call, before, outcome, **found))
+
+    def measure(
+        self, record: RecordedRequest, outcome: str, actions: NDArray[Any], recorded: NDArray[Any], robot: RobotSpec
+    ) -> None:
+        """Notes a request that was answered again, with how far its `actions` are from the `recorded` ones."""
+        if messages.ended_in_nan(record):
+            return self.add(record, outcome)
+        replayed = with_nearest_signs(robot.columns, actions, recorded)
+        sizes = {name: float(abs(replayed - recorded)[:, part].max()) for name, part in robot.slices.items()}
+        arm = max((size for name, size in sizes.items() if "gripper" not in name), default=None)
+        gripper = max((size for name, size in sizes.items() if "gripper" in name), default=None)
+        self.add(record, outcome, arm_difference=arm, gripper_difference=gripper, column_differences=sizes)
+        if self.worst is None or self.comparisons[-1].difference > self.worst.comparison.difference:
+            self.worst = Worst(self.comparisons[-1], recorded, replayed, robot)
+
 
 def replay(
     recordings: Sequence[Recording], source: PolicySource, observer: Observer, fingerprint: str | None = None
 ) -> Replay:
-    """One pass over the files for each distinct set of settings, so that only one policy is loaded at a time."""
+    """Replays in this process. Each set of settings has its own pass, so that one policy is loaded at a time."""
     result, finished, checkpoint = Replay(), list[PolicySource](), source.open()
     own_weights = _weights_with_a_robot(checkpoint, source)
     while True:
@@ -151,7 +172,6 @@ def _replay_one(result: Replay, loaded: "LoadedPolicy", policy: RecordedPolicy, 
     fingerprint = record.policy_fingerprint
     if fingerprint not in result.pairings:
         result.pairings[fingerprint] = Pairing(fingerprint, loaded.fingerprint, _changes(policy, loaded))
-    comparison = unanswered(record)
     recorded, own = messages.model_actions(record, policy), loaded.policy.robot.spec
     robot = messages.recorded_robot(policy)
     try:
@@ -160,26 +180,18 @@ def _replay_one(result: Replay, loaded: "LoadedPolicy", policy: RecordedPolicy, 
         chunk = loaded.policy.infer(observation_of(request, own), record.seed, sampling)
         check_comparable(chunk, own.columns, recorded, policy, robot)
     except NonFiniteOutput:
-        result.comparisons.append(replace(comparison, replayed_outcome="NaN"))
-        return
+        result.add(record, "NaN")
     except (EvenstepError, InputError) as error:
-        result.comparisons.append(replace(comparison, error=str(error)))
-        return
-    comparison = replace(comparison, replayed_outcome=_outcome(chunk, request, robot, messages.on_limit(policy)))
-    add_measured(result, comparison, chunk, recorded, robot)
-
-
-def unanswered(record: RecordedRequest) -> Comparison:
-    sent = record.result
-    outcome = "refused" if sent.HasField("error") else "clamped" if sent.response.clamped else "sent"
-    outcome = "NaN" if messages.ended_in_nan(record) else outcome
-    return Comparison(record.request_id, record.policy_fingerprint, record.shared_call, outcome)
+        result.add(record, None, error=str(error))
+    else:
+        outcome = _outcome(chunk, request, robot, messages.on_limit(policy))
+        result.measure(record, outcome, chunk.actions, recorded, robot)
 
 
 def check_comparable(
     chunk: ActionChunk, columns: Sequence[Column], recorded: NDArray[Any], policy: RecordedPolicy, robot: RobotSpec
 ) -> None:
-    """`columns` are those of `chunk`, and the rest is the recording's."""
+    """Raises unless `chunk`, whose rows have these `columns`, has the recorded actions' length, space and layout."""
     before = len(recorded), ACTION_SPACE_NAMES[policy.info.settings.action_space]
     if (after := (len(chunk.actions), chunk.action_space)) != before:
         raise EvenstepError(f"cannot compare {after[0]} {after[1]} actions with {before[0]} {before[1]} actions")
@@ -187,36 +199,8 @@ def check_comparable(
         raise EvenstepError(f"cannot compare rows of {_layout(columns)} with rows of {_layout(robot.columns)}")
 
 
-def add_measured(
-    result: Replay, comparison: Comparison, chunk: ActionChunk, recorded: NDArray[Any], robot: RobotSpec
-) -> None:
-    if comparison.recorded_outcome == "NaN":
-        result.comparisons.append(comparison)
-        return
-    replayed = _aligned(chunk, recorded, robot)
-    distance = abs(replayed.astype(np.float64) - recorded)
-    by_column = {name: float(distance[:, part].max()) for name, part in robot.slices.items()}
-    comparison = replace(
-        comparison,
-        arm_difference=max((size for name, size in by_column.items() if "gripper" not in name), default=None),
-        gripper_difference=max((size for name, size in by_column.items() if "gripper" in name), default=None),
-        column_differences=by_column,
-    )
-    result.comparisons.append(comparison)
-    if result.worst is None or comparison.difference > result.worst.comparison.difference:
-        result.worst = Worst(comparison, recorded, replayed, robot)
-
-
 def _layout(columns: Sequence[Column]) -> str:
     return ", ".join(f"{column.name} ({column.width}, {column.unit or 'no unit'})" for column in columns)
-
-
-def _aligned(chunk: ActionChunk, recorded: NDArray[Any], robot: RobotSpec) -> NDArray[Any]:
-    """A quaternion and its negative are the same rotation."""
-    actions = chunk.actions.copy()
-    for part in (robot.slices[column.name] for column in robot.columns if column.is_quaternion):
-        actions[(actions[:, part] * recorded[:, part]).sum(1) < 0, part] *= -1
-    return actions
 
 
 def _outcome(chunk: ActionChunk, request: Request, robot: RobotSpec, on_limit: str) -> str:
@@ -244,4 +228,4 @@ def _changes(policy: RecordedPolicy, loaded: "LoadedPolicy") -> list[str]:
             if (old := before.get(part, {}).get(name)) != value:
                 parts.setdefault(f"{name}: {old} -> {value}", []).append(part)
     changes = [f"{change} ({', '.join(where)})" for change, where in parts.items()]
-    return changes or ["tokenizer"] * (loaded.fingerprint != policy.info.policy_fingerprint)
+    return changes if changes or loaded.fingerprint == policy.info.policy_fingerprint else ["tokenizer"]

@@ -1,7 +1,6 @@
 """Sends recorded requests to a running server, and compares what it sends back with what was sent then."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -16,7 +15,7 @@ from evenstep_policy.errors import EvenstepError
 from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.base import Column
 from evenstep_service.config.credentials import Credentials
-from evenstep_service.evaluation.replay import Pairing, Replay, add_measured, check_comparable, entries, unanswered
+from evenstep_service.evaluation.replay import Pairing, Replay, check_comparable, entries
 from evenstep_service.storage.recording import messages
 from evenstep_service.storage.recording.reading import Recording
 
@@ -32,7 +31,7 @@ def replay_on_server(
     sampling: Mapping[str, Any],
     fingerprint: str | None = None,
 ) -> Replay:
-    """The messages go as they were recorded. Through the client's dicts they could lose a field."""
+    """Sends the messages as they were recorded, since through the client's dicts they could lose a field."""
     result = Replay()
     with credentials.client(address) as client:
         stub, metadata = PolicyServiceStub(client._channel), client._metadata
@@ -69,7 +68,6 @@ def _compare(
     if response.policy_fingerprint != info.policy_fingerprint:
         raise EvenstepError("the server's policy changed during the replay; run it again")
     reply, robot = reply_from_proto(response), messages.recorded_robot(policy)
-    comparison = replace(unanswered(record), replayed_outcome="clamped" if reply.clamped else "sent")
     chunk = ActionChunk(reply.actions, reply.action_space, reply.rate_hz, reply.seed)
     both_clamped = reply.clamped and record.result.response.clamped
     recorded = (
@@ -79,18 +77,18 @@ def _compare(
     try:
         check_comparable(chunk, columns, recorded, policy, robot)
     except EvenstepError as error:
-        result.comparisons.append(replace(unanswered(record), error=str(error)))
+        result.add(record, None, error=str(error))
     else:
-        add_measured(result, comparison, chunk, recorded, robot)
+        result.measure(record, "clamped" if reply.clamped else "sent", chunk.actions, recorded, robot)
 
 
 def _note_refusal(result: Replay, record: RecordedRequest, error: Any) -> None:
     """A failure that is not this request's own ends the replay."""
     reason = dict(error.trailing_metadata() or ()).get(REASON_METADATA_KEY)
     if reason in _OUTCOMES:
-        result.comparisons.append(replace(unanswered(record), replayed_outcome=_OUTCOMES[reason]))
+        result.add(record, _OUTCOMES[reason])
     elif reason == "INVALID_INPUT":
-        result.comparisons.append(replace(unanswered(record), error=error.details()))
+        result.add(record, None, error=error.details())
     else:
         raise error
 
@@ -98,7 +96,8 @@ def _note_refusal(result: Replay, record: RecordedRequest, error: Any) -> None:
 def _changes(before: pb.GetPolicyInfoResponse, after: pb.GetPolicyInfoResponse) -> list[str]:
     old, new = (_identity(each) for each in (before, after))
     changes = [f"{name}: {old.get(name)} -> {new.get(name)}" for name in old | new if old.get(name) != new.get(name)]
-    return changes or ["weights, tokenizer or plan"] * (before.policy_fingerprint != after.policy_fingerprint)
+    is_same = before.policy_fingerprint == after.policy_fingerprint
+    return changes if changes or is_same else ["weights, tokenizer or plan"]
 
 
 def _identity(info: pb.GetPolicyInfoResponse) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from evenstep_policy.robots.base import Array
+from evenstep_policy.robots.base import Array, with_nearest_signs
 from evenstep_service.evaluation.episodes.candidates import Predict, Refused
 from evenstep_service.storage.datasets.features import Robot
 from evenstep_service.storage.datasets.moments import FrameIndex, Moment
@@ -38,12 +38,8 @@ def predictions(
 
 
 def distance(robot: Robot, first: Array, second: Array) -> Array:
-    """[rows, width] of absolute differences. A quaternion and its negative are the same rotation."""
-    first = np.broadcast_to(first, second.shape).astype(np.float64)
-    for column, part in robot.parts:
-        if column.is_quaternion:
-            first[(first[:, part] * second[:, part]).sum(1) < 0, part] *= -1
-    return abs(first - second)
+    """[rows, width] of absolute differences."""
+    return abs(with_nearest_signs(robot.columns, first, second) - second)
 
 
 class Errors:
