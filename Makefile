@@ -63,7 +63,7 @@ test-null-gpu: .venv-null-gpu/.installed
 
 test-floors: .venv-floors/.installed
 	OMP_NUM_THREADS=1 $(FLOORS_BIN)/pytest tests/floors/installed.py tests/client/protocol/test_colours.py \
-		tests/policy/test_hub.py $(ARGS)
+		tests/policy/checkpoint/test_hub.py $(ARGS)
 
 # The model is so small that more threads only get in the clients' way.
 soak: setup

@@ -15,7 +15,6 @@ LONGEST_FILES = (
     "service/cluster/test_on_ray.py",
     "engines/backends/test_tensorrt_build.py",
     "test_install.py",
-    "engines/backends/test_torch_compiled.py",
 )
 
 
