@@ -18,7 +18,7 @@ _SPECTATOR = Camera.looking(np.array([1.3, -0.85, 0.85]), np.array([0.36, 0.0, 0
 
 
 def views(scene: Scene, joints: Array, gripper: float) -> list[Array]:
-    """In the order of VIEW_KEYS."""
+    """Renders the three cameras, in the order of VIEW_KEYS."""
     poses = panda.frames(joints)
     (forward, sideways, outward, tip), solids = poses[-1, :3].T, _solids(scene, poses, gripper)
     cos, sin = math.cos(_WRIST_TILT), math.sin(_WRIST_TILT)

@@ -39,7 +39,7 @@ SERVER_ERRORS = (PolicyError, Refused, ConnectionError, TimeoutError)
 
 
 def is_one_off(error: Exception) -> bool:
-    """The server is there, and may well answer the next request."""
+    """Says whether the server is there, and may well answer the next request."""
     return isinstance(error, PolicyError) and error.reason in _BUSY_REASONS
 
 

@@ -55,7 +55,7 @@ class Stopped(Exception):
 
 
 def run_episode(policy: Policy, seed: int, conditions: Conditions, stop: Event | None = None) -> Episode:
-    """`seed` decides the scene, the sentence and the policy's noise. Raises if the server is lost or `stop` is set."""
+    """Runs the scene, sentence and noise that `seed` decides. Raises if the server is lost or `stop` is set."""
     env, stop = ReachEnv(), stop or Event()
     env.reset(seed=seed, options={"prompt": conditions.prompt})
     episode = Episode(seed, env.prompt, env.scene)

@@ -39,7 +39,7 @@ class Cube(NamedTuple):
     colour: Colour
 
     def corners(self) -> Array:
-        """Of a box that holds it."""
+        """Returns the corners of a box that holds it."""
         return self.centre + _CORNERS * self.size * 0.71
 
     def hit(self, eye: Array, rays: Array) -> tuple[Array, Array]:
@@ -76,7 +76,7 @@ class Capsule(NamedTuple):
 
 
 def render(camera: Camera, solids: Iterable[Cube | Capsule], height: int, width: int) -> Array:
-    """uint8 RGB [height, width, 3]"""
+    """Draws the solids on the table, as uint8 RGB [height, width, 3]."""
     focal = width / 2 / math.tan(math.radians(camera.field_degrees) / 2)
     rays = _pixel_rays(height, width, focal) @ camera.axes.astype(np.float32)
     depth, image = _table(camera.eye.astype(np.float32), rays)

@@ -32,7 +32,7 @@ class Report:
         self._seam_jump_rad = max(self._seam_jump_rad, episode.seam_jump_rad)
 
     def summary(self) -> dict[str, Any]:
-        """Ready for JSON. A figure with nothing to be measured on is None."""
+        """Sums the run up for JSON. A figure with nothing to be measured on is None."""
         latencies = [call.latency_ms for call in self.calls]
         return {
             "version": _FORMAT_VERSION,

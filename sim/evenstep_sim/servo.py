@@ -122,7 +122,7 @@ class _Cell:
         return tick
 
     def serve(self) -> None:
-        """One tick's set-points."""
+        """Takes one tick's set-points."""
         before, self._ticks = self._ticks, self._ticks + 1
         for _ in range(self._ticks * SERVO_HZ // RATE_HZ - before * SERVO_HZ // RATE_HZ):
             position = self._sampler.sample(1 / SERVO_HZ).position

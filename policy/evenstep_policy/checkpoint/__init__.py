@@ -14,14 +14,14 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def open_checkpoint(source: str | Path, revision: str | None = None, base: str | Path | None = None) -> Checkpoint:
-    """`source` is a folder or a Hub id. So is `base`, which supplies what an export or a LoRA adapter lacks."""
+    """Opens `source`, a folder or a Hub id. So is `base`, which supplies what an export or a LoRA adapter lacks."""
     return _Finder(base, downloads_weights=True).open(source, revision)
 
 
 def outline_checkpoint(
     source: str | Path, revision: str | None = None, base: str | Path | None = None
 ) -> tuple[Checkpoint, int | None]:
-    """One that knows its sizes but may lack its weights, and the bytes still to download; None if the Hub is silent."""
+    """Opens one without downloading weights, and counts the bytes still to download; None if the Hub is silent."""
     finder = _Finder(base, downloads_weights=False)
     return finder.open(source, revision), finder.missing_bytes
 

@@ -54,14 +54,14 @@ class _Snapshot:
         return [name for name in self.files if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
     def large_files(self, parts: Parts) -> list[str]:
-        """The weights come last, so that a snapshot that has them all is whole."""
+        """Lists the tokenizer's files and then the weights, so that a snapshot that has the last one is whole."""
         shards = files.shards(self.folder, parts)
         if absent := [name for name in shards if name not in self.files]:
             raise CheckpointError(f"commit {self.commit[:7]} has no {absent[0]}")
         return [*self.matching(*files.tokenizer_patterns(self.folder, parts)), *shards]
 
     def missing_bytes(self, names: Sequence[str]) -> int:
-        """A file that another commit shares is already among the cache's blobs."""
+        """Counts the bytes to download. A file that another commit shares is already among the cache's blobs."""
         blobs, listed = _cache_of(self.repository) / "blobs", [self.files[name] for name in self._missing(names)]
         return sum(
             file.size for file in listed if not (blobs / (file.lfs.sha256 if file.lfs else file.blob_id)).exists()
@@ -81,7 +81,7 @@ class _Snapshot:
 
 
 def download(repository: str, revision: str | None, parts: Parts = None) -> Path:
-    """The folder in the Hub's cache. The Hub's own progress bars show on a terminal."""
+    """Downloads what is missing, and returns the folder in the Hub's cache. Progress bars show on a terminal."""
     cached = _cached(repository, revision, parts)
     try:
         snapshot = _within(_WAIT_S if cached else _WAIT_WITHOUT_CACHE_S, lambda: _fetch_configs(repository, revision))

@@ -55,7 +55,7 @@ def rank_and_scale(path: Path, rank: Any, alpha: Any, rank_stabilised: bool = Fa
 
 
 def peft_rank_and_scale(path: Path, config: Mapping[str, Any]) -> tuple[int, float]:
-    """`config` is the content of `adapter_config.json`."""
+    """Reads the rank and the scale from `config`, the content of `adapter_config.json`."""
     require_values(path, config, {"peft_type": "LORA", "bias": "none"})
     unsupported = [key for key, value in config.items() if value and key not in _PEFT_UNDERSTOOD]
     if config.get("init_lora_weights", True) not in _INITIALISATIONS_THAT_KEEP_THE_BASE:

@@ -42,7 +42,7 @@ def read_steps(path: Path, understood: Sequence[str]) -> dict[str, dict[str, Any
 
 
 def read_cameras(path: Path, config: dict[str, Any], renames: dict[str, Any]) -> list[str]:
-    """Under the names that the robot sends, which `rename_map` turns into the policy's."""
+    """Reads the cameras under the names that the robot sends, which `rename_map` turns into the policy's."""
     features = object_at(path, config, "input_features")
     keys = [key for key, feature in features.items() if isinstance(feature, dict) and feature.get("type") == "VISUAL"]
     if not 1 <= len(keys) <= 3:

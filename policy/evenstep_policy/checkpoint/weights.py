@@ -66,7 +66,7 @@ def stamp(path: Path) -> Stamp:
 
 
 def shard_names(folder: Path, single_file: str = SINGLE_FILE) -> list[str]:
-    """From the index alone, because published folders also hold stray files."""
+    """Lists the files of weights from the index alone, because published folders also hold stray files."""
     if not (index := folder / f"{single_file}.index.json").exists():
         return [single_file]
     shards = read_json(index).get("weight_map")

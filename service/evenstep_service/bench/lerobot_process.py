@@ -21,7 +21,7 @@ from transformers.initialization import no_init_weights
 
 
 def make_policy(job: dict[str, Any]) -> Any:
-    """With a token vision tower, which reads images in a prompt and so never runs."""
+    """Makes LeRobot's policy, with a tiny vision tower, which reads images in a prompt and so never runs."""
     text, vision = job["text"], {"hidden_size": 8, "intermediate_size": 8}
     if job["family"] == "edge":
         kind = configuration.Cosmos3EdgeConfig

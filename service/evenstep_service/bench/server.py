@@ -52,7 +52,7 @@ class Served:
         return self.infer(request), self._ask(_take_calls)
 
     def together(self, clients: int, rounds: int, requests: Sequence[Request]) -> tuple[float, list[float]]:
-        """Each client asks again as soon as it has its answer. Returns the whole time, and each request's."""
+        """Has each client ask again as soon as it has its answer. Returns the whole time, and each request's."""
 
         def robot(client: int) -> list[float]:
             own = range(client, rounds * clients, clients)

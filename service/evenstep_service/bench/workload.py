@@ -37,7 +37,7 @@ class Workload:
         return self.observations[0].prompt
 
     def request(self, index: int = 0, task: str | None = None) -> dict[str, Any]:
-        """As a robot hands it to the client. The observations repeat."""
+        """Returns an observation as a robot hands it to the client. The observations repeat."""
         observation = self.observations[index % len(self.observations)]
         request: dict[str, Any] = {"prompt": observation.prompt, IMAGE: observation.image}
         request[COMMITTED] = observation.committed_actions
@@ -47,7 +47,7 @@ class Workload:
         return request if task is None else request | {"prompt": task}
 
     def tokens(self, task: str) -> int:
-        """With its caption. One more than the limit for any that is too long."""
+        """Counts a task's tokens, with its caption. Any that is too long counts as one more than the limit."""
         caption = robot_caption(
             task, robot_for(self.settings).spec.caption, self.settings, policy_canvas(self.settings)
         )
@@ -57,13 +57,13 @@ class Workload:
             return MAX_PROMPT_TOKENS + 1
 
     def task_of(self, tokens: int, opening: str) -> str:
-        """The longest that begins with `opening` and has at most `tokens`; failing that, `opening` itself."""
+        """Makes the longest task that begins with `opening` and has at most `tokens`, or else `opening` itself."""
         limit = min(tokens, MAX_PROMPT_TOKENS)
         too_many = bisect_left(range(limit + 1), True, key=lambda count: self.tokens(opening + _FILLER * count) > limit)
         return opening + _FILLER * max(too_many - 1, 0)
 
     def tasks_in_one_bucket(self, count: int, buckets: Sequence[int]) -> list[str]:
-        """Each of another length, and none as long as an observation's own, in the first bucket with room."""
+        """Makes tasks of lengths that differ from each other and the observations', in the first bucket with room."""
         seen = {self.tokens(observation.prompt) for observation in self.observations}
         by_bucket: dict[int, list[str]] = {}
         task = "Lift"

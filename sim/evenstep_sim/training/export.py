@@ -23,7 +23,7 @@ _COMPONENTS = {
 def write_checkpoint(
     folder: Path, towers: dict[str, Tensor], encoder: dict[str, Tensor], vae_config: VaeConfig
 ) -> None:
-    """What a policy never reads, such as the VAE's decoder, keeps its random initial values."""
+    """Writes the checkpoint. What a policy never reads, such as the VAE's decoder, keeps its random values."""
     known = inspect.signature(diffusers.Cosmos3OmniTransformer.__init__).parameters
     transformer = diffusers.Cosmos3OmniTransformer(
         **{name: value for name, value in asdict(MODEL).items() if name in known},

@@ -25,7 +25,7 @@ def caption(sentence: str) -> str:
 
 
 def write_tokenizer(folder: Path, random: np.random.Generator) -> None:
-    """The caption's fixed text becomes two tokens, because long prompts would slow training severalfold."""
+    """Trains and writes one in which the caption's fixed text is two tokens, since long prompts slow training."""
     fixed = caption("@.").split("@.")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.normalizer = tokenizers.normalizers.Lowercase()
@@ -45,7 +45,7 @@ def write_tokenizer(folder: Path, random: np.random.Generator) -> None:
 
 
 def training_sentence(random: np.random.Generator, colour: str) -> str:
-    """With some words garbled or dropped, so that only the colour can be relied on."""
+    """Draws a sentence with some words garbled or dropped, so that only the colour can be relied on."""
     words = random_sentence(random, colour).split()
     for index, word in enumerate(words):
         if word != colour and random.random() < 0.1:

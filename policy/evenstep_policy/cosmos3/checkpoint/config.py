@@ -102,7 +102,7 @@ def read_model_config(path: Path) -> ModelConfig:
 
 
 def model_config(values: dict[str, Any], path: Path) -> ModelConfig:
-    """`values` are named as in `transformer/config.json`, and came from `path`."""
+    """Checks and reads `values`, which are named as in `transformer/config.json` and came from `path`."""
     require_values(path, values, {"_class_name": "Cosmos3OmniTransformer", **_TRANSFORMER_FIXED})
     for key, block in values.items():
         if isinstance(block, dict) and (_SIM.fullmatch(key) or block.get("video_temporal_causal")):
@@ -145,7 +145,7 @@ def require_same_channels(place: Path | str, config: ModelConfig, vae: VaeConfig
 
 
 def read_distilled_sigmas(path: Path) -> tuple[float, ...] | None:
-    """From the scheduler's file. None for an ordinary checkpoint, whose schedule is ours to choose."""
+    """Reads the noise levels from the scheduler's file. None for an ordinary checkpoint, whose schedule is ours."""
     # An ordinary checkpoint's file is never used, so it may be missing or broken. UTF-16 has zeros between letters.
     if not path.is_file() or b"FlowMatchEulerDiscreteScheduler" not in path.read_bytes().replace(b"\0", b""):
         return None

@@ -34,7 +34,7 @@ def from_lerobot_vae(key: str) -> str | None:
 
 
 def from_lerobot_adapter(key: str) -> str | None:
-    """A tensor of the VAE keeps its key, and so is refused as unexplained."""
+    """Renames an adapter's tensor. One of the VAE keeps its key, and so is refused as unexplained."""
     key = key.removeprefix("base_model.model.")
     return key if key.startswith(_LEROBOT_VAE) else from_lerobot(key)
 

@@ -19,7 +19,7 @@ class Captions(NamedTuple):
 
 
 def media_captions(task: Task, settings: Settings, kind: str) -> Captions:
-    """`kind` is what the captions call the result: image or video."""
+    """Writes a task's captions. `kind` is what they call the result: image or video."""
     prompt = with_fields(task.prompt, settings) or _with_sentences(task.prompt, settings, kind)
     negative = on_one_line(task.negative_prompt).strip()
     if settings.negative_format != "none":
@@ -59,7 +59,7 @@ def with_fields(prompt: str, settings: Settings) -> str | None:
 
 
 def ratio_name(text: str) -> str | None:
-    """Such as "16,9" for "32:18"."""
+    """Names an aspect ratio as captions do, such as "16,9" for "32:18". None if `text` is no ratio."""
     if not (found := re.fullmatch(r"\s*([1-9]\d{0,4})\s*[:,]\s*([1-9]\d{0,4})\s*", text)):
         return None
     across, down = map(int, found.groups())

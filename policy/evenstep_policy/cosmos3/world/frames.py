@@ -19,7 +19,7 @@ _BACKWARDS_FRAMES = 32  # held at once while a video is played backwards
 
 
 def whole_latents(frames: int) -> int:
-    """Rounded up to 4k + 1: the first frame has a latent frame to itself."""
+    """Rounds a count of frames up to 4k + 1: the first frame has a latent frame to itself."""
     return frames + -(frames - 1) % FRAMES_PER_LATENT
 
 
@@ -28,7 +28,7 @@ def latent_count(frames: int) -> int:
 
 
 def crop_to_fill(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
-    """Scaled until it covers `height` x `width`, and cut to its centre."""
+    """Scales an image until it covers `height` x `width`, and cuts it to its centre."""
     rows, columns = image.shape[:2]
     if (rows, columns) == (height, width):
         return image
@@ -47,17 +47,17 @@ def read_frames(clip: Iterable[NDArray[Any]], height: int, width: int, count: in
 
 
 def held(frames: Frames, count: int) -> Frames:
-    """Lengthened to `count` with the last frame."""
+    """Lengthens a video to `count` frames with its last one."""
     return frames if len(frames) == count else frames[np.minimum(np.arange(count), len(frames) - 1)]
 
 
 def bounced(frames: Frames, count: int) -> Frames:
-    """Lengthened to `count` by playing it backwards, up to its first frame, as often as that takes."""
+    """Lengthens a video to `count` by playing it backwards, up to its first frame, as often as that takes."""
     return frames if len(frames) == count else frames[_bouncing_order(len(frames), count)]
 
 
 def start_in(clip: Clip, settings: Settings) -> int:
-    """An image has no time, so any segment of it is the image."""
+    """Returns the first frame to read, which for an image is always its only one."""
     return settings.start_frame if clip.frame_count > 1 else 0
 
 
@@ -86,7 +86,7 @@ def chunk_count(total: int, length: int, overlap: int) -> int:
 
 
 def in_chunks(frames: Iterator[NDArray[Any]], length: int, overlap: int) -> Iterator[Frames]:
-    """Each begins with the last `overlap` frames of the one before, in the same memory. The last may be short."""
+    """Groups frames into chunks that overlap. They all use the same memory, and the last may be short."""
     chunk, filled = None, 0
     for frame in frames:
         if chunk is None:

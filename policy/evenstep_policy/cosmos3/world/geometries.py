@@ -36,7 +36,7 @@ class JobGeometry:
         return f"{self.kind}:{self.width}x{self.height}{frames}{extra}"
 
     def token_counts(self, sound: SoundFormat | None) -> list[TokenCounts]:
-        """One for each denoise engine."""
+        """Counts the tokens by modality, for each denoise engine that the job needs."""
         rows, columns = (-(-(side // LATENT_SCALE) // PATCH) for side in (self.height, self.width))
         count = latent_count(self.frames) * rows * columns
         video = ("video", count)
@@ -49,7 +49,7 @@ class JobGeometry:
         return [(video,)]
 
     def graph_geometries(self, sound: SoundFormat | None) -> list[Geometry]:
-        """One for each denoise engine. A single control needs no attention of its own."""
+        """Lists the geometry of each denoise engine. A single control needs no attention of its own."""
         controls = int(self.extra) if self.kind == "transfer" and self.extra > 1 else 0
         full, *others = self.token_counts(sound)
         return [Geometry(0, 0, full, controls), *(Geometry(0, 0, tokens) for tokens in others)]

@@ -25,7 +25,7 @@ class Codecs(Protocol):
     """Tensors are float32 on the host. Pixels are [frames, height, width, 3] in -1..1, and latents [C, T, h, w]."""
 
     def encode_video(self, frames: Frames | Tensor, turn: Turn) -> Tensor:
-        """From uint8 frames or from pixels."""
+        """Encodes uint8 frames, or pixels, into latents."""
 
     def decode_pieces(self, latents: Tensor, turn: Turn) -> Iterator[Tensor]:
         """The pixels of each latent frame in turn: one frame, and then four at a time."""
@@ -50,7 +50,7 @@ class SoundFormat(NamedTuple):
 
 
 def read_sound_format(checkpoint: Cosmos3Checkpoint) -> SoundFormat | None:
-    """None unless the checkpoint has both the towers' sound weights and the codec."""
+    """Reads the sound codec's rates. None unless the checkpoint has both that and the towers' sound weights."""
     path = checkpoint.folder and checkpoint.folder / SOUND_FOLDER / "config.json"
     if not checkpoint.config.sound_gen or path is None or not path.exists():
         return None

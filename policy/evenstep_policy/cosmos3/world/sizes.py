@@ -29,7 +29,7 @@ def on_tier(size: tuple[int, int], settings: Settings) -> Settings:
 
 
 def sized(task: Task, settings: Settings) -> Settings:
-    """`settings` has the task's options already, and the mode's default size for a side that they leave out."""
+    """Settles the size. `settings` has the task's options, and the mode's default for a side that they leave out."""
     is_stated, asked = bool(task.options.keys() & {"width", "height"}), task.options.get("aspect_ratio")
     if is_stated and "resolution" in task.options:
         raise InvalidInput("resolution", "cannot be combined with a width or a height; need one or the other")

@@ -52,7 +52,7 @@ class Mistake:
             yield replace(moment, observation=replace(seen, images=self.images(seen.images), state=state))
 
     def in_dataset_terms(self, predicted: Array) -> Array:
-        """Errors stay in the dataset's units. Otherwise reading radians as degrees would shrink any error."""
+        """Undoes the fix on predictions. In the policy's units, reading radians as degrees would shrink errors."""
         return (predicted - self.actions.offset) / self.actions.scale
 
 

@@ -18,7 +18,7 @@ _BATCH = 8
 
 
 def seed_for(place: FrameIndex, seed: int, draw: int) -> int:
-    """A frame has the same noise whichever others are evaluated with it."""
+    """Derives a frame's seed, so that it has the same noise whichever others are evaluated with it."""
     return int(np.random.SeedSequence([seed, draw, place.episode.number, place.frame]).generate_state(1)[0])
 
 

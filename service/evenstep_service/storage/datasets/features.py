@@ -80,7 +80,7 @@ class FeatureMap:
 
 
 def map_features(dataset: "Dataset", robot: Robot, flag: str | None, with_actions: bool) -> FeatureMap:
-    """`flag` holds NAME=FEATURE pairs. Raises one `DatasetError` with every problem and both sides' names."""
+    """Pairs the robot's names with features, as `flag`'s NAME=FEATURE says. One error names every problem."""
     matcher = _Matcher(dataset, robot, flag or "")
     cameras = {name: key for name in robot.cameras if (key := matcher.camera(name))}
     matcher.check_videos(list(dict.fromkeys(cameras.values())))

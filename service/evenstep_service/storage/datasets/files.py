@@ -22,7 +22,7 @@ class DatasetFiles:
     repository: str | None = None
 
     def path(self, name: str) -> Path:
-        """Raises `DatasetError` unless the file is there, or can be downloaded."""
+        """Returns a file's path, after downloading it if need be. Raises `DatasetError` if it cannot be had."""
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise DatasetError(f"{self.name}: {INFO} names {name!r:.200}, which is outside the dataset")
         if os.path.isfile(path := self.folder / name):
@@ -37,7 +37,7 @@ class DatasetFiles:
             raise DatasetError(f"{self.name}: cannot download {name}: {_cause(error)}") from None
 
     def lacks(self, name: str) -> bool:
-        """A repository's gaps show only when a file is downloaded."""
+        """Says whether a folder lacks the file. A repository's gaps show only when a file is downloaded."""
         return self.repository is None and not os.path.isfile(self.folder / name)
 
 

@@ -63,7 +63,7 @@ class Dataset:
             raise DatasetError(f"{name} has no episode under meta/; was its recording finalized?")
 
     def values(self, episode: Episode, keys: Sequence[str]) -> dict[str, Array]:
-        """float64 [length, width] for each numeric feature."""
+        """Reads an episode's numeric features, each as float64 [length, width]."""
         with self._reading(episode.data_file):
             rows, values = self._rows(episode, keys), {}
             for key in keys:
@@ -81,7 +81,7 @@ class Dataset:
         return self._tasks[number]
 
     def image(self, episode: Episode, key: str, frame: int, timestamp: float) -> Array:
-        """uint8 RGB [H, W, 3]"""
+        """Reads one frame of a camera, as uint8 RGB [H, W, 3]."""
         if key not in episode.videos:
             with self._reading(episode.data_file):
                 return decode_image(key, self._rows(episode, [key])[key][frame]["bytes"].as_py())

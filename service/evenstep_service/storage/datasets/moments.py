@@ -62,7 +62,7 @@ class Moments:
             logger.warning("%s", problem)
 
     def read(self, places: Iterable[FrameIndex], image_shift: int = 0, action_shift: int = 0) -> Iterator[Moment]:
-        """The shifts take the images or the actions from that many frames later. An episode's ends repeat."""
+        """Yields each frame's moment. A shift takes images or actions from that many frames later, and ends repeat."""
         for place in places:
             (episode, frame), rows, last = place, self._episode(place.episode), place.episode.length - 1
             shown, cameras = min(max(frame + image_shift, 0), last), self.features.cameras

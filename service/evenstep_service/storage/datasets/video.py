@@ -29,7 +29,7 @@ class Video:
         self._time = float("inf")  # of the last frame that was decoded
 
     def frame_at(self, seconds: float) -> Array:
-        """uint8 RGB [H, W, 3]"""
+        """Decodes the frame that shows at this time, as uint8 RGB [H, W, 3]."""
         half_frame = 0.5 / self._fps
         try:
             if not half_frame < seconds - self._time < _DECODE_THROUGH_FRAMES / self._fps:

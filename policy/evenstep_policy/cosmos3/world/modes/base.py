@@ -31,7 +31,7 @@ class Mode:
     geometry: Callable[[Task, Settings], JobGeometry]
 
     def generate(self, task: Task, run: Run) -> Iterator[Output]:
-        """Works only as far as it is read. A later output draws its noise where the one before it stopped."""
+        """Yields each output's segments as they are read. A later output draws its noise where the last one stopped."""
         run.chunks = run.settings.num_outputs * run.settings.chunks
         for index in range(run.settings.num_outputs):
             for piece in self.generate_one(task, run):

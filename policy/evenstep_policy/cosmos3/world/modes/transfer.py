@@ -66,7 +66,7 @@ _OPTIONS = frozenset(
 
 
 def settle(task: Task, model: WorldModel) -> Settings:
-    """`frames` in the result is a chunk's length. The task's own `frames` cuts the whole video short."""
+    """Settles the task's settings. Their `frames` is a chunk's length, while the task's cuts the whole video short."""
     sources = _sources(task)
     clips = [clip for clip in (task.video, *sources.values()) if clip]
     shaped = on_tier(clips[0].size, replace(_DEFAULTS, resolution=task.options.get("resolution", "720")))
