@@ -10,8 +10,7 @@ from torch import Tensor
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend
 from evenstep_engines.build_spec import base_precision
-from evenstep_engines.cosmos3.calibration import find_scales
-from evenstep_engines.cosmos3.fp8_export import report_precision, why_not_fp8
+from evenstep_engines.cosmos3.calibration import find_scales, report_precision, why_not_fp8
 from evenstep_engines.cosmos3.graphs import DenoiseSpec, EncodeSpec, PrefillSpec
 from evenstep_engines.cosmos3.plan import policy_plan
 from evenstep_engines.cosmos3.requests import answer_requests

@@ -20,7 +20,7 @@ def build(policy: PolicyFlags, world: WorldSizes, http: HttpOptions) -> None:
     configure_logging()
 
     calibration = calibration_of(source)
-    from evenstep_engines.cosmos3.policy_geometries import planned_geometry_builds
+    from evenstep_engines.cosmos3.geometries import planned_geometry_builds
     from evenstep_engines.cosmos3.world.loading import world_builds
     from evenstep_engines.startup.launch import fetch_engines
     from evenstep_engines.startup.policy import build_engines

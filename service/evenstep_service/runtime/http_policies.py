@@ -16,7 +16,7 @@ from evenstep_service.runtime.models import ServedPolicy
 from evenstep_service.runtime.swap_checks import check_same_robot
 
 if TYPE_CHECKING:
-    from evenstep_engines.cosmos3.policy_geometries import PolicyGeometries
+    from evenstep_engines.cosmos3.geometries import PolicyGeometries
 
 logger = logging.getLogger(__name__)
 

@@ -129,7 +129,7 @@ class Loader:
                 planned = ", ".join(map(str, geometries)) or "none"
                 logger.info("world model: %s; planned: %s", ", ".join(world.modes), planned)
             if http_settings is not None:
-                from evenstep_engines.cosmos3.policy_geometries import PolicyGeometries
+                from evenstep_engines.cosmos3.geometries import PolicyGeometries
 
                 assert policy is not None
                 sized = PolicyGeometries(policy, source.options, sizes, observer, self._on_device)

@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.backends.onnx_export import export_onnx
 from evenstep_engines.backends.tensorrt.builder import LOG_FILE
+from evenstep_engines.cosmos3.calibration import report_precision
 from evenstep_engines.cosmos3.family import Cosmos3Family
-from evenstep_engines.cosmos3.fp8_export import report_precision
 from evenstep_engines.cosmos3.graphs import graph_spec
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.memory import graph_weight_bytes

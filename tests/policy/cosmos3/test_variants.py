@@ -11,7 +11,7 @@ import torch
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.torch.runners import EagerEngine
-from evenstep_engines.cosmos3.policy_geometries import PolicyGeometries
+from evenstep_engines.cosmos3.geometries import PolicyGeometries
 from evenstep_engines.costs import measure_costs, read_costs
 from evenstep_engines.family import open_family
 from evenstep_engines.memory import graph_weight_bytes, memory_needs

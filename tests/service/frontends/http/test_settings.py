@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from evenstep_engines.cosmos3.policy_geometries import PolicyGeometries
+from evenstep_engines.cosmos3.geometries import PolicyGeometries
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.policy import load_policy
