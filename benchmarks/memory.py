@@ -44,6 +44,11 @@ sleeping.main()
 COMMAND = [sys.executable, "-c", _SERVER, 1, 0.01, 1]
 
 
+def allowed_growth(case, token):
+    """grpcio reads a batch before the queue can refuse it, and holds three copies of it meanwhile."""
+    return MAX_GROWTH + (3 * MAX_MESSAGE_BYTES if token and case == "InferBatch" else 0)
+
+
 def start_server(queued_bytes=QUEUED_BYTES):
     flags = "--max-queued-bytes", queued_bytes, "--token", TOKEN, "--limits", "none", "--http-port", 0
     return Server(*flags, command=COMMAND)
@@ -181,7 +186,7 @@ def flood(server, case, token, connections, rounds=1):
 
 
 def main():
-    worst = 0
+    is_over = False
     for case in sys.argv[1:] or CASES:
         for token in (None,) if case in ONE_ON_EACH_CONNECTION else (None, TOKEN):
             with start_server() as server:
@@ -190,8 +195,8 @@ def main():
                 f"{case:10} {'with' if token else 'without':7} the token: {grown / 1e6:4.0f} MB  {dict(outcomes)}",
                 flush=True,
             )
-            worst = max(worst, grown)
-    sys.exit(worst > MAX_GROWTH)
+            is_over |= grown > allowed_growth(case, token)
+    sys.exit(is_over)
 
 
 if __name__ == "__main__":

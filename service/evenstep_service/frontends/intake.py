@@ -24,11 +24,22 @@ def let_go(failure: ServingError) -> None:
         error = error.__context__
 
 
+def trim_heap_for(size: int) -> None:
+    """Frees the holes that a huge message's pieces have left in the heap, since its copies will not fit them."""
+    if size > _HUGE_BYTES:
+        return_freed_memory()
+
+
+def count_turns(options: ServingOptions) -> int:
+    """How many of the largest messages fit in `--max-queued-bytes`, or else one."""
+    return max(1, options.max_queued_bytes // options.max_message_bytes)
+
+
 class Intake:
-    """As many turns as the largest messages that fit in `--max-queued-bytes`. Use it from one event loop."""
+    """The turns that both ports share. Use it from one event loop."""
 
     def __init__(self, options: ServingOptions, metrics: Metrics) -> None:
-        self.turns = asyncio.Semaphore(max(1, options.max_queued_bytes // options.max_message_bytes))
+        self.turns = asyncio.Semaphore(count_turns(options))
         self.waiting, self.metrics = 0, metrics
 
 
@@ -37,13 +48,18 @@ class Sender:
 
     def __init__(self, intake: Intake, drop: Callable[[], None]) -> None:
         self._intake, self._drop = intake, drop
-        self._bytes, self._is_answering = 0, False
+        self._bytes, self._announced, self._is_answering = 0, 0, False
         self._watch: asyncio.TimerHandle | None = None  # set while it has a turn
 
     @property
     def needs_turn(self) -> bool:
         """Whether reading must stop until `take_turn` has returned."""
-        return self._bytes > _ROBOT_BYTES and self._watch is None
+        return max(self._bytes, self._announced) > _ROBOT_BYTES and self._watch is None
+
+    def announce(self, size: int) -> None:
+        """Notes the size that a message states at its start, so that a large one waits before it is read."""
+        if not self._bytes:
+            self._announced = size
 
     def count(self, size: int) -> None:
         self._bytes += size
@@ -60,8 +76,7 @@ class Sender:
     @contextmanager
     def answering(self) -> Iterator[None]:
         """Surrounds the work on a whole message, and then releases it. That time is not held against the sender."""
-        if self._bytes > _HUGE_BYTES:  # its copies will not fit the holes that its pieces have left in the heap
-            return_freed_memory()
+        trim_heap_for(self._bytes)
         self._is_answering = True
         try:
             yield
@@ -71,6 +86,7 @@ class Sender:
 
     def release(self) -> None:
         self.count(-self._bytes)
+        self._announced = 0
         if self._watch is not None:
             self._watch.cancel()
             self._watch = None

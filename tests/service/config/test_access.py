@@ -1,16 +1,22 @@
 """Tokens, TLS and client certificates, on both frontends of a real server whose policy computes nothing."""
 
+import re
 import ssl
+from codecs import BOM_UTF8
+from contextlib import closing
 from http.client import HTTPSConnection
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import pytest
+import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from openpi_client.msgpack_numpy import packb, unpackb
 from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import connect
 
+from benchmarks import memory
 from evenstep_client.protocol import proto
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.v1 import policy_pb2 as pb
@@ -203,6 +209,33 @@ def test_mutual_tls_admits_only_the_authoritys_clients(mutual, files, strangers,
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_an_intermediate_authority_admits_its_own_clients_and_not_its_siblings(files, tmp_path):
+    def identity(name, authority):
+        (path := tmp_path / name).write_bytes(authority.issue_cert(name).private_key_and_cert_chain_pem.bytes())
+        return SimpleNamespace(cert=path, key=path)
+
+    def over_http(server, ca, client):
+        (context := ssl.create_default_context(cafile=ca)).load_cert_chain(client.cert)
+        with closing(HTTPSConnection(server.wait_for_log(r"HTTP on https://(\S+)")[1], context=context)) as https:
+            https.request("GET", "/")
+            return https.getresponse().status
+
+    root = trustme.CA()
+    fleet = root.create_child_ca()
+    own, sibling = identity("own", fleet), identity("sibling", root.create_child_ca())
+    (tmp_path / "fleet").write_bytes(BOM_UTF8 + fleet.cert_pem.bytes().replace(b"\n", b"\r\n"))  # as Notepad saves it
+    flags = "--tls-cert", files.server.cert, "--tls-key", files.server.key, "--tls-client-ca", tmp_path / "fleet"
+    with Server(*flags, "--http-port", 0, command=memory.COMMAND) as server:
+        for ask in (over_grpc, over_openpi):
+            assert_answers(ask(server, files.ca, client=own))
+        assert over_http(server, files.ca, own) == 200
+        for ask in (over_grpc, over_openpi, over_http):
+            with pytest.raises((grpc.RpcError, OSError, WebSocketException)):
+                ask(server, files.ca, client=sibling)
+    assert not re.search(r"^[IWE]\d{4} ", server.log, re.MULTILINE)  # gRPC's own lines, which bypass our log
+
+
 def test_listening_publicly_warns_unless_clients_are_known_and_traffic_is_encrypted(files, with_token):
     tls = {"tls_cert": files.server.cert, "tls_key": files.server.key}
     for address in ("127.0.0.1", "127.0.0.2", "::1"):

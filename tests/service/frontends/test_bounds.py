@@ -85,14 +85,14 @@ async def stall(server, path):
 
 @pytest.mark.system
 def test_the_largest_messages_take_bounded_memory_on_every_port():
-    """Fewer senders than the benchmark has, but twice as many bytes as the bound."""
+    """Fewer senders than the benchmark has, but more bytes than the bound."""
     for cases in (["InferBatch", "Health", "Reflection"], ["openpi"], ["http", "metrics"]):
         with memory.start_server() as server:
             for case in cases:
                 assert memory.flood(server, case, None, 12)[0] < memory.MAX_GROWTH
                 if case not in memory.ONE_ON_EACH_CONNECTION:
                     grown, outcomes = memory.flood(server, case, memory.TOKEN, 12)
-                    assert grown < memory.MAX_GROWTH
+                    assert grown < memory.allowed_growth(case, memory.TOKEN), case
                     assert case == "metrics" or outcomes.keys() & {"read", "answered", "200"}
 
 
@@ -117,7 +117,7 @@ def test_one_connections_many_calls_take_turns_to_be_read():
 def test_batches_wait_for_stalled_batches_and_robots_do_not():
     async def run():
         async with serving() as server, grpc.aio.insecure_channel(server.grpc) as channel:
-            stalled = [await stall(server, path) for path in (BATCH, BATCH, INFER, INFER)]
+            stalled = [await stall(server, path) for path in (BATCH, INFER, INFER)]
             batch = channel.unary_unary(BATCH)(b"")
             assert len(await over_grpc(server)) == 32 and not batch.done()
             stalled[0].transport.abort()
@@ -131,7 +131,7 @@ def test_a_grpc_message_that_never_ends_loses_its_turn(monkeypatch):
 
     async def run():
         async with serving() as server, grpc.aio.insecure_channel(server.grpc) as channel:
-            _kept = [await stall(server, BATCH) for _ in range(2)]
+            _kept = await stall(server, BATCH)
             assert "need from 1 to 64" in await channel.unary_unary(BATCH)(b"", timeout=60).details()
 
     asyncio.run(run())

@@ -32,12 +32,17 @@ class PolicyRpcs:
         return reply_to_proto(await self._service.infer(read, len(message), timeout, connection=connection))
 
     async def infer_batch(self, message: bytes, timeout: float | None, _: Hashable = None) -> pb.InferBatchResponse:
-        requests = (await self._parse(pb.InferBatchRequest, message)).requests
+        return await self.answer_batch(await self.parse(pb.InferBatchRequest, message), len(message), timeout)
+
+    async def answer_batch(
+        self, batch: pb.InferBatchRequest, size: int, timeout: float | None
+    ) -> pb.InferBatchResponse:
+        requests = batch.requests
         if not 1 <= len(requests) <= MAX_BATCH_SIZE:
             problem = f"got {len(requests)}, need from 1 to {MAX_BATCH_SIZE}"
             raise self._service.refusal(InputError("requests", problem))
         reads = [partial(request_from_proto, request) for request in requests]
-        outcomes = await self._service.infer_batch(reads, len(message), timeout)
+        outcomes = await self._service.infer_batch(reads, size, timeout)
         return pb.InferBatchResponse(results=[pb.InferResult(**_outcome(outcome)) for outcome in outcomes])
 
     async def stream(
@@ -87,7 +92,7 @@ class PolicyRpcs:
             async for data in messages:
                 await room.acquire()
                 try:
-                    message = await self._parse(pb.StreamRequest, data)
+                    message = await self.parse(pb.StreamRequest, data)
                 except ServingError as failure:
                     return failure  # it has no step to answer to
                 stream.settled = asyncio.Event()
@@ -104,7 +109,7 @@ class PolicyRpcs:
                 task.cancel()
         return shutting_down() if reading.cancelled() else reading.result()
 
-    async def _parse(self, kind: type[M], message: bytes) -> M:
+    async def parse(self, kind: type[M], message: bytes) -> M:
         try:
             return await asyncio.to_thread(parse, kind, message, self._max_bytes)
         except InputError as error:

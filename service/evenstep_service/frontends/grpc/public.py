@@ -6,7 +6,7 @@ grpcio has one limit on the size of messages for all calls, so those without the
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -14,8 +14,9 @@ from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from evenstep_service.config.access import Access
+from evenstep_service.frontends.intake import trim_heap_for
 
-Context = grpc.aio.ServicerContext
+Context: TypeAlias = grpc.aio.ServicerContext
 
 _MAX_REQUEST_BYTES = 4096  # each holds only a name
 _READ_SECONDS = 10
@@ -81,6 +82,7 @@ async def _read(kind: Any, context: Context, seconds: float | None = None) -> An
             return None
         if len(message) <= _MAX_REQUEST_BYTES:
             return kind.FromString(message)
+        trim_heap_for(len(message))
         del message  # the abort's traceback keeps this frame until the next garbage collection
     need = f"need a {kind.DESCRIPTOR.name} of at most {_MAX_REQUEST_BYTES} bytes, within {_READ_SECONDS} seconds"
     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, need)

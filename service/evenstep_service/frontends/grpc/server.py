@@ -1,9 +1,9 @@
 """The gRPC port. grpcio reads a message whole, so this decides when: after the token, and a few at a time."""
 
 import asyncio
+import os
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -22,12 +22,12 @@ from evenstep_service.frontends import sockets
 from evenstep_service.frontends.grpc.policy import PolicyRpcs, status_details
 from evenstep_service.frontends.grpc.public import Context, PublicRpcs
 from evenstep_service.frontends.grpc.world import RPCS, WorldRpcs
-from evenstep_service.frontends.intake import let_go
+from evenstep_service.frontends.intake import count_turns, let_go, trim_heap_for
 from evenstep_service.observability.logs import peer
 from evenstep_service.runtime.service import InferenceService
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
-_READS_AT_ONCE = 2  # of each connection's single requests, and of all batches and jobs together
+_READS_AT_ONCE = 2  # of each connection's single requests, and at most of all batches and jobs together
 _STALL_SECONDS = 120  # a client that stops sending or reading must not keep its turn, or its place among the jobs
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server could share the port, and get some of its robots
@@ -48,17 +48,19 @@ _OPTIONS = {
 class GrpcFrontend:
     def __init__(self, service: InferenceService, access: Access, world: WorldRpcs | None = None) -> None:
         self._service, self._access = service, access
-        self._turns: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()  # None is bulk work's
+        self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()  # by connection
+        self._bulk_turns = asyncio.Semaphore(min(_READS_AT_ONCE, count_turns(service.options)))
         limits = {
             "grpc.max_receive_message_length": service.options.max_message_bytes,
             "grpc.max_allowed_incoming_connections": sockets.MAX_CONNECTIONS,
             "grpc.server_handshake_timeout_ms": round(1000 * sockets.HANDSHAKE_SECONDS),
         }
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or any failed handshake writes a line past our log
         self._server = grpc.aio.server(options=list((_OPTIONS | limits).items()))
-        rpcs = PolicyRpcs(service)
+        self._rpcs = rpcs = PolicyRpcs(service)
         methods = {
             "Infer": self._unary(rpcs.infer),
-            "InferBatch": self._unary(rpcs.infer_batch, is_bulk=True),
+            "InferBatch": grpc.stream_unary_rpc_method_handler(partial(self._handle, self._answer_batch)),
             "Stream": self._stream(rpcs.stream),
             "GetPolicyInfo": self._unary(rpcs.get_policy_info),
         }
@@ -91,17 +93,25 @@ class GrpcFrontend:
         for service in (health.OVERALL_HEALTH, *self._services):
             await self._public.health.set(service, status)
 
-    def _unary(self, rpc: Callable[[bytes, float | None, str], Awaitable[Any]], is_bulk: bool = False) -> Any:
+    def _unary(self, rpc: Callable[[bytes, float | None, str], Awaitable[Any]]) -> Any:
         """A handler that gives `rpc` bytes, which it parses off the event loop.
 
         On the wire it is a stream of one message. As a unary handler it would get that before it could check the token.
         """
 
         async def answer(context: Context) -> Any:
-            message = await self._read_in_turn(context, is_bulk)
+            async with self._turns.setdefault(context.peer(), asyncio.Semaphore(_READS_AT_ONCE)):
+                message = await self._read_only_message(context)
             return (await rpc(message, context.time_remaining(), context.peer())).SerializeToString()
 
         return grpc.stream_unary_rpc_method_handler(partial(self._handle, answer))
+
+    async def _answer_batch(self, context: Context) -> Any:
+        async with self._bulk_turns:  # until it is parsed, after which the queue counts it or refuses it
+            size = len(message := await self._read_only_message(context))
+            batch = await self._rpcs.parse(pb.InferBatchRequest, message)
+            del message
+        return (await self._rpcs.answer_batch(batch, size, context.time_remaining())).SerializeToString()
 
     def _stream(self, rpc: Callable[[AsyncIterator[bytes], str], Any]) -> Any:
         async def messages(context: Context) -> AsyncIterator[bytes]:
@@ -116,7 +126,9 @@ class GrpcFrontend:
 
     def _job(self, rpc: Callable[[bytes], Any]) -> Any:
         async def answer(context: Context) -> None:
-            await _write_all(rpc(await self._read_in_turn(context, is_bulk=True)), context, _STALL_SECONDS)
+            async with self._bulk_turns:
+                message = await self._read_only_message(context)
+            await _write_all(rpc(message), context, _STALL_SECONDS)
 
         return grpc.stream_stream_rpc_method_handler(partial(self._handle, answer))
 
@@ -136,15 +148,17 @@ class GrpcFrontend:
         except ServingError as failure:
             raise self._service.refusal(failure) from None
 
-    async def _read_in_turn(self, context: Context, is_bulk: bool) -> bytes:
-        """Reads a call's only message. A robot's never waits for another connection's."""
-        turns = self._turns.setdefault(None if is_bulk else context.peer(), asyncio.Semaphore(_READS_AT_ONCE))
-        with suppress(TimeoutError):
-            async with turns, asyncio.timeout(_STALL_SECONDS):
+    async def _read_only_message(self, context: Context) -> bytes:
+        try:
+            async with asyncio.timeout(_STALL_SECONDS):
                 message: bytes = await context.read()
-            if message is not grpc.aio.EOF:
-                return message
-        raise self._service.refusal(InputError("request", f"got no whole message, need one within {_STALL_SECONDS} s"))
+        except TimeoutError:
+            late = InputError("request", f"need the whole message within {_STALL_SECONDS} seconds")
+            raise self._service.refusal(late) from None
+        if message is grpc.aio.EOF:
+            raise self._service.refusal(InputError("request", "got no message, need one"))
+        trim_heap_for(len(message))
+        return message
 
 
 def _credentials(access: Access) -> grpc.ServerCredentials:

@@ -136,7 +136,9 @@ class _Routes:
             sender.release()
 
     async def _read_body(self, http: HttpRequest, sender: Sender, body: bytearray) -> None:
-        self._check_size(0 if "transfer-encoding" in http.headers else int(http.headers.get("content-length", 0)))
+        declared = 0 if "transfer-encoding" in http.headers else int(http.headers.get("content-length", 0))
+        self._check_size(declared)
+        sender.announce(declared)
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 async for chunk in http.stream():

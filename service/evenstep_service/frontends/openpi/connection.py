@@ -10,6 +10,8 @@ from websockets.protocol import State
 
 from evenstep_service.frontends.intake import Intake, Sender
 
+_LONG_FRAME = b"\xff"  # a header's second byte, if the next eight give the length (RFC 6455, 5.2)
+
 
 class BoundedConnection(ServerConnection):
     def __init__(self, intake: Intake, *arguments: Any, **options: Any) -> None:
@@ -20,6 +22,8 @@ class BoundedConnection(ServerConnection):
 
     def data_received(self, data: bytes) -> None:
         if self.state is not State.CONNECTING:  # as one without the token stays; the library discards its bytes
+            if data[1:2] == _LONG_FRAME:
+                self.sender.announce(int.from_bytes(data[2:10]))
             self.sender.count(len(data))
         if self._waiting is None and not self.sender.needs_turn:
             return super().data_received(data)
