@@ -37,7 +37,7 @@ _NONE_MEANS_UNSET = (
 )
 _RESPELLED = {"--action-normalization=None": "--action-normalization=none"}
 
-_EXPORT = "only safetensors checkpoints are read; convert this one with cosmos_framework.scripts.export_model"
+_EXPORT = "only safetensors checkpoints are read; convert others with cosmos_framework.scripts.export_model"
 # flag: (the one value that is honoured, why no other is)
 _FIXED: dict[str, tuple[str, str]] = {
     "--guardrails": ("false", "a policy's requests are not checked; --guardrail is for --world-model"),
@@ -69,7 +69,7 @@ class ServeCommand(Command):
         if ctx.meta.get(HELP_ALL):
             rows = [(name, f"Stands for {ours}.") for name, ours in _RENAMED.items()]
             rows += _TRANSLATED.items()
-            rows += [(name, f"Only {value or 'empty'}, because {why}.") for name, (value, why) in _FIXED.items()]
+            rows += [(name, f"Must be {value or 'empty'}: {why}.") for name, (value, why) in _FIXED.items()]
             rows += [(name, f"Ignored, because {why}.") for name, why in _IGNORED.items()]
             with formatter.section("The flags of NVIDIA's servers, on the command line of `serve` only"):
                 formatter.write_dl(rows)
