@@ -11,13 +11,14 @@ MAY_ASK = {
     # Its own files, and the two in which Cosmos3 falls back on it where nothing describes a robot.
     *(f"policy/evenstep_policy/robots/{name}.py" for name in ("built_in", "choice", "droid")),
     *(f"policy/evenstep_policy/cosmos3/{name}.py" for name in ("settings", "checkpoint/training")),
-    # The edge: the wire, stored recordings, and NVIDIA's recipes and HTTP protocol.
+    # The edge: the wire, the flags of `infer`, stored recordings, and NVIDIA's recipes and HTTP protocol.
     *(f"clients/evenstep_client/protocol/{name}.py" for name in ("droid", "openpi", "proto", "states")),
     *(f"clients/cpp/src/{name}" for name in ("droid.h", "messages.cc", "names.cc")),
     "service/evenstep_service/messages.py",
     "service/evenstep_service/frontends/openpi/session.py",
     "service/evenstep_service/storage/recording/messages.py",
     "service/evenstep_service/config/http.py",
+    "service/evenstep_service/commands/infer.py",
     "policy/evenstep_policy/cosmos3/checkpoint/recipes.py",
 }
 DROID = re.compile(r"droid|midtrain|joint_pos\b|named_space|kEndEffectorPose|[=<>] ActionSpace::kJointPosition", re.I)

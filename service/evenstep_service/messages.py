@@ -109,7 +109,7 @@ def robot_to_proto(spec: RobotSpec, settings: PolicySettings) -> pb.Robot:
         resize=spec.cameras.resize,
         columns=[_column_to_proto(*each) for each in column_parts(spec.columns)],
         width=spec.width,
-        absolute=spec.absolute,
+        absolute=spec.absolute,  # type: ignore[arg-type]  # None leaves it unset
         state_rows=settings.state_rows,
         state_normalization=spec.state_normalization.method,
         action_normalization=spec.action_normalization.method,

@@ -67,7 +67,7 @@ def request_to_proto(request: Request) -> pb.InferRequest:
         if getattr(request, name) is not None:
             setattr(message.sampling, name, getattr(request, name))
     if (rows := request.committed_actions) is not None:
-        space = request.committed_action_space if rows.shape[1] == droid.WIDTH else None
+        space = (request.committed_action_space or "joint_pos") if rows.shape[1] == droid.WIDTH else None
         _write_actions(message.committed_actions, rows, space)
     if request.on_limit is not None:
         message.on_limit = ON_LIMIT[request.on_limit]
