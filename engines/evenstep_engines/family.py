@@ -23,14 +23,14 @@ from evenstep_policy.observation import Observation
 from evenstep_policy.policy import Policy
 from evenstep_policy.settings import PolicySettings
 
-# These mean nothing unless a family implements them.
+# Fields of `EngineOptions` that are refused unless the family lists them in `Family.options`.
 _OPTIONAL = ("offload_text", "keep_tokens", "unrounded_steps", "trim_last_layer")
 
 
 class HostGraphs:
-    """Graphs that take and return host tensors, wherever `run` computes. Eager torch's have a `reference`.
+    """Graphs that take and return host tensors, wherever `run` computes. The gate runs requests on them.
 
-    That runs the named graph on feeds of any size, and reads its weights once for all of them.
+    Eager torch also has a `reference`, which runs the named graph on feeds of any size and reads its weights once.
     """
 
     device = torch.device("cpu")
@@ -72,7 +72,7 @@ class Family(ABC):
 
     @abstractmethod
     def specs(self, options: EngineOptions, backend: Backend, scales: Scales | None = None) -> list[GraphSpec]:
-        """Lists the graphs, which share one plan. One is named `denoise`, and whole requests count with its verdict."""
+        """Lists the graphs, which share one plan. One must be `denoise`, whose verdict also covers whole requests."""
 
     @abstractmethod
     def make_policy(self, graphs: GraphRunner, options: EngineOptions) -> Policy:

@@ -2,15 +2,18 @@
 
 A family is two packages, whose modules are found by name:
 
-- in the first, `settings` has `SETTINGS`, a `PolicySettings` that imports no torch, and `checkpoint` has `LAYOUTS`,
-  `recognises(folder)` and `open_folder(opening)`, which gives a `Checkpoint`;
-- in the second, `family` has `FAMILY`, a `Family` of the engines.
+- in the policy's, `settings` imports no torch and has `SETTINGS`, a subclass of `PolicySettings`, and `checkpoint` has
+  `LAYOUTS`, `recognises(folder)` and `open_folder(opening)`, which gives a `Checkpoint`;
+- in the engines', `family` has `FAMILY`, a subclass of `Family`.
+
+docs/architecture.md#a-model-family has the steps to add one.
 """
 
 from importlib import import_module
 from types import ModuleType
 
-# The first also takes a folder that none recognises, and says what that lacks.
+# Name: (policy package, engines package).
+# The first family also takes a folder that none recognises, and says what that lacks.
 FAMILIES = {
     "cosmos3": ("evenstep_policy.cosmos3", "evenstep_engines.cosmos3"),
 }

@@ -16,9 +16,9 @@ SAMPLING_RANGES = {"num_steps": (1, MAX_STEPS, True), "shift": (0.01, 100, False
 
 
 class PolicySettings:
-    """Everything besides the weights and the tokenizer that decides an answer. These are the ones that all may read.
+    """Everything besides the weights and the tokenizer that decides an answer. Every family has the fields below.
 
-    A family's are a frozen dataclass that derives from this, and each of its `setting` fields becomes a flag.
+    A family derives a frozen dataclass from this, and each of its `setting` fields becomes a flag.
     """
 
     robot: RobotSpec

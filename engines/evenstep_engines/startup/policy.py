@@ -81,7 +81,7 @@ def load_policy(
     """Starts the first of the policy's `candidates` that works. `settings` override the checkpoint's.
 
     Without `warm`, the first call of each shape counts as a recompile. All computing on the device goes through
-    `on_device` in short pieces, so another policy can serve meanwhile; timing kernels would slow that one.
+    `on_device` in short pieces, so another policy can serve meanwhile. Turn `time_kernels` off if one does.
     """
     backends, launcher = candidate_backends(options), Launcher(observer, warm, on_device)
     runnable(backends[0])

@@ -21,7 +21,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def resolve_settings(self, overrides: Mapping[str, Any]) -> PolicySettings:
-        """Lays the user's flags over what it says itself. Refuses flags that it has no use for, and unsafe guesses."""
+        """Lays the user's flags over its own settings. Refuses flags that it has no use for, and unsafe guesses."""
 
     @abstractmethod
     def weights_of(self, graph: GraphName) -> tuple[Weights, object]:

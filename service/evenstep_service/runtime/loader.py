@@ -101,7 +101,7 @@ class Loader:
         return self._load(replace(source, checkpoint=checkpoint, options=options), StartupProgress())
 
     def _load(self, source: PolicySource, display: Observer) -> Loaded:
-        """Loads the policy, and on its weights what the flags add. Only Cosmos3 has those, and others are refused."""
+        """Loads the policy, and what `--world-model` and `--http-port` add to it. Those two need Cosmos3."""
         observer, on_limit = CountingObserver(self._metrics, display), self._service.options.on_limit
         policy = world = http = http_settings = no_policy = None
         if self._http.http_port is not None:

@@ -1,4 +1,4 @@
-"""A second model family, shaped like pi0.5 and written against the seam alone. `COMMAND` is `evenstep` with it."""
+"""A second model family, shaped like pi0.5, that uses nothing of Cosmos3. `COMMAND` is `evenstep` with it."""
 
 import sys
 
