@@ -1,4 +1,4 @@
-"""The ways in which a policy can run here, best first. Backend, precision, offloading and kernels are decided here.
+"""The ways in which a policy can run here, best first: on each backend, with its precision, offloading and kernels.
 
 `serve` takes the first that starts. `build`, `verify`, `capacity` and `doctor` take the first.
 """
