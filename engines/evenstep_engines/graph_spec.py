@@ -58,7 +58,10 @@ class GraphSpec(ABC):
 
     @abstractmethod
     def tensors(self) -> Shapes:
-        """Lists every tensor of `weights` that `load` reads, with the shape in which the module holds it."""
+        """Lists every tensor of `weights` that `load` reads, with the shape in which the module holds it.
+
+        Checkpoints that agree in these and in `dimensions` share an engine, so none may be left out.
+        """
 
     @abstractmethod
     def identity_fields(self) -> dict[str, Any]:
@@ -124,6 +127,11 @@ class GraphSpec(ABC):
     @property
     def weights(self) -> Weights:
         return self.checkpoint.weights_of(self.graph)[0]
+
+    @property
+    def dimensions(self) -> object:
+        """The part of the checkpoint's config on which its outputs depend."""
+        return self.checkpoint.weights_of(self.graph)[1]
 
     @property
     def profile_names(self) -> list[str]:

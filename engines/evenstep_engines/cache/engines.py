@@ -1,5 +1,6 @@
 """Built engines on disk, each in a folder named after its execution identity."""
 
+import json
 import logging
 import os
 import shutil
@@ -36,12 +37,15 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_TENSORS_FILE, _TENSORS_VERSION = "tensors.json", 1  # an entry's `tensors_digest`
+
 
 @dataclass(frozen=True)
 class Entry:
     graph: str  # with its variant, as in `GraphSpec.name`
     path: Path
     fresh: bool  # built just now
+    identity: Identity  # as it was built, perhaps for another checkpoint with the same tensors
 
     @property
     def size_bytes(self) -> int:
@@ -58,10 +62,14 @@ class EngineCache:
         self._root, self._folder, self._observer = folder, folder / store.ENGINES_FOLDER, observer
         self._may_build, self._retry_failed = may_build, retry_failed
 
-    def fetch(self, spec: "GraphSpec", identity: Identity, builder: Builder) -> Entry:
-        """An entry whose files match their checksums, built now if need be. A hit needs no right to write."""
-        path, source = self._folder / entry_name(identity), spec.checkpoint.name
+    def fetch(self, spec: "GraphSpec", identity: Identity, builder: Builder, tensors: str | None = None) -> Entry:
+        """An entry whose files match their checksums, built now if need be. A hit needs no right to write.
+
+        With the graph's `tensors_digest`, it takes an engine that another checkpoint built from the same tensors.
+        """
         with store.reporting("read engines in", self._folder):
+            identity = self._built_from(tensors, identity) if tensors else identity
+            path, source = self._folder / entry_name(identity), spec.checkpoint.name
             miss = self._look_up(path, identity, source)
         if miss is not None:
             self._refuse_known_failure(identity)  # even with --no-build, so that `auto` moves on as it did before
@@ -76,7 +84,21 @@ class EngineCache:
                     self._build(spec, identity, builder, path, miss)
         with suppress(OSError):
             os.utime(path / MANIFEST_FILE)  # the time of last use, for pruning
-        return Entry(spec.name, path, fresh=miss is not None)
+        if tensors and _tensors_of(path) != tensors:
+            note = json.dumps({"version": _TENSORS_VERSION, "tensors": tensors})
+            store.try_to_store(path / _TENSORS_FILE, note, "other checkpoints will not find it", logging.DEBUG)
+        return Entry(spec.name, path, fresh=miss is not None, identity=identity)
+
+    def _built_from(self, tensors: str, identity: Identity) -> Identity:
+        """Returns the identity of a stored engine that differs only in its checkpoint's files, or else `identity`."""
+        if not (self._folder / entry_name(identity)).exists():
+            for path in store.entries(self._folder):
+                with suppress(Damaged, NewerManifest, OSError):
+                    if _tensors_of(path) == tensors:
+                        stored = read_manifest(path).identity
+                        if {**stored, "weights": identity["weights"]} == identity:
+                            return stored
+        return identity
 
     def _refuse_known_failure(self, identity: Identity) -> None:
         note = None if self._retry_failed else failed_builds.read_note(failed_builds.note_path(self._root, identity))
@@ -155,3 +177,7 @@ class EngineCache:
         self._observer.built(spec.graph, seconds)
         if miss.reason:
             self._observer.rebuilt(spec.graph, miss.reason)
+
+
+def _tensors_of(entry: Path) -> str | None:
+    return store.read_versioned(entry / _TENSORS_FILE, _TENSORS_VERSION).get("tensors")

@@ -2,25 +2,25 @@
 
 import json
 import logging
-import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from evenstep_engines.kernel_names import TRADES
-from evenstep_engines.store import digest, file_digest, try_to_store
+from evenstep_engines.store import digest, read_versioned, try_to_store
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.settings import PolicySettings
 
 if TYPE_CHECKING:
     from evenstep_engines.backends.base import Backend
     from evenstep_engines.graph_spec import GraphSpec
-    from evenstep_policy.checkpoint.weights import Stamp, Weights
+    from evenstep_policy.checkpoint.weights import Digests, Stamp, Weights
 
 Identity = Mapping[str, Any]  # JSON values
-_NOTE_VERSION = 1  # part of a note's name, so that a release never reads another format
+_NOTE_VERSION = 2  # also part of a note's name, so that a release never reads another format
+_hashed: "WeakKeyDictionary[Weights, Digests]" = WeakKeyDictionary()  # a read-only cache takes no notes
 
 
 def execution_identity(spec: "GraphSpec", backend: "Backend", cache_folder: Path) -> Identity:
@@ -43,6 +43,16 @@ def execution_identity(spec: "GraphSpec", backend: "Backend", cache_folder: Path
     identity |= spec.identity_fields()  # those above keep their order, in which a rebuild is explained
     identity |= {"kernels": spec.kernels} if spec.kernels else {}
     return json.loads(json.dumps(identity))  # as it will read back from a file
+
+
+def tensors_digest(spec: "GraphSpec", cache_folder: Path) -> str:
+    """Names what one graph reads of a checkpoint. An identity's `weights` name the whole files, which policy ids need.
+
+    One engine serves all identities that differ only in `weights`, if they agree in this.
+    """
+    weights, digests = spec.weights, _file_digests(spec.weights, cache_folder)
+    tensors = {name: weights.describe(name, digests) for name in spec.tensors()}
+    return digest(spec.checkpoint.family, spec.dimensions, tensors)
 
 
 def differing_field(stored: Identity, wanted: Identity) -> str | None:
@@ -83,22 +93,31 @@ def weights_digest(weights: "Weights", cache_folder: Path) -> str:
         return digest(weights)
     from evenstep_policy.checkpoint.lora import LoraWeights  # imports torch, which `evenstep cache` does without
 
-    files = [_cached_digest(path, opened, cache_folder / "digests") for path, opened in weights.files.items()]
+    files = [each["file"] for each in _file_digests(weights, cache_folder).values()]
     return digest(*files, weights.scale) if isinstance(weights, LoraWeights) else digest(*files)
 
 
-def _cached_digest(path: Path, opened: "Stamp", folder: Path) -> str:
-    from evenstep_policy.checkpoint.weights import stamp  # imports torch, which `evenstep cache` does without
+def _file_digests(weights: "Weights", cache_folder: Path) -> "Digests":
+    if not weights.files:
+        return {}
+    if weights not in _hashed:
+        _hashed[weights] = {path: _noted(path, at, cache_folder / "digests") for path, at in weights.files.items()}
+    return _hashed[weights]
+
+
+def _noted(path: Path, opened: "Stamp", folder: Path) -> Mapping[str, str]:
+    from evenstep_policy.checkpoint.weights import hash_file, stamp  # imports torch, as above
 
     note = folder / digest(_NOTE_VERSION, str(path), opened)
-    with suppress(OSError, ValueError):
-        if re.fullmatch("[0-9a-f]{64}", known := note.read_text()):
-            return known
+    known = read_versioned(note, _NOTE_VERSION)
+    if known.get("checksum") == digest(known.get("digests")):
+        return dict(known["digests"])
     try:
-        result = file_digest(path)
+        result = hash_file(path)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
     if stamp(path) != opened:
         raise CheckpointError(f"{path} changed while it was being loaded; try again once it is complete")
-    try_to_store(note, result, "the next start will read the weights twice", logging.DEBUG)
+    content = json.dumps({"version": _NOTE_VERSION, "checksum": digest(result), "digests": result})
+    try_to_store(note, content, "the next start will read the weights twice", logging.DEBUG)
     return result

@@ -38,6 +38,7 @@ from evenstep_policy.model.tower import Tower
 from evenstep_policy.robots.domains import DOMAIN_IDS
 
 _GENERATION_WEIGHT = re.compile(r"moe_gen|add_[qkv]_proj|to_add_out|norm_added|^(?!layers\.|embed_tokens)")
+_GENERATION_FIELD = re.compile(r"action_|sound_|latent_channel|num_embodiment_domains|base_fps|timestep_|.*_margin")
 _TIMESTEPS = (999.0, 624.0, 937.0)
 _DOMAINS = (DOMAIN_IDS["droid_lerobot"], DOMAIN_IDS["bridge_orig_lerobot"])
 _LOUDEST = 8192  # well inside float16
@@ -120,6 +121,10 @@ class PrefillSpec(Cosmos3Spec):
         unread = re.compile(rf"layers\.{self.config.num_hidden_layers - 1}\.(mlp\.|self_attn\.to_(q|out)\.)")
         shapes = schema.transformer_shapes(self.config)
         return {name: shapes[name] for name in shapes if not _GENERATION_WEIGHT.search(name) and not unread.match(name)}
+
+    @property
+    def dimensions(self) -> object:
+        return {name: value for name, value in vars(self.config).items() if not _GENERATION_FIELD.match(name)}
 
     def identity_fields(self) -> dict[str, Any]:
         return super().identity_fields() | {"plan": [*self.profile_names, f"chunk {self.plan.prefill_chunk}"]}

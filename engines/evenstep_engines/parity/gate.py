@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from evenstep_engines.backends import cuda
@@ -31,6 +32,7 @@ def judge(
     One graph's shapes can spoil another's, so verdicts hold only for the engines that were measured together: all are
     trusted, or all are measured again.
     """
+    build = replace(build, identities=build.identities | {entry.graph: entry.identity for entry in entries})
     paths, driver = _paths(build, entries), cuda.driver_version() if engine.device.type == "cuda" else None
     card = [engine.device.index] if engine.device.index else []  # each further GPU is judged for itself
     # An identity holds only the ends of a range of buckets, and one engine serves any buckets between them.

@@ -18,6 +18,7 @@ from evenstep_engines.backends.torch.layouts import has_our_kernels
 from evenstep_engines.build_spec import BuildSpec
 from evenstep_engines.cache.build_process import Builder
 from evenstep_engines.cache.engines import EngineCache, Entry
+from evenstep_engines.cache.identity import tensors_digest
 from evenstep_engines.cache.verdict import Verdict
 from evenstep_engines.memory import require_memory
 from evenstep_engines.observer import Observer, OnDevice, run_here
@@ -102,7 +103,8 @@ def fetch_engines(build: BuildSpec, observer: Observer, retry_failed: bool = Fal
         builder = Builder(stack)
         observer.progress(phase, 0, len(specs))
         for spec in specs:
-            entries.append(cache.fetch(spec, build.identities[spec.name], builder))
+            tensors = tensors_digest(spec, build.options.cache_folder)
+            entries.append(cache.fetch(spec, build.identities[spec.name], builder, tensors))
             observer.progress(phase, len(entries), len(specs))
     return entries
 

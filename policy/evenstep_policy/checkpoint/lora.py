@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from evenstep_policy.checkpoint.weights import Shapes, TensorFiles, check_tensors
+from evenstep_policy.checkpoint.weights import Digests, Shapes, TensorFiles, check_tensors
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.json_files import require_values
 
@@ -46,6 +46,13 @@ class LoraWeights:
             return weight
         up, down = (self._adapter.read(module + factor).float() for factor in (_UP, _DOWN))
         return weight.float().addmm_(up, down, alpha=self.scale)  # rounded once, to the engine's precision
+
+    def describe(self, name: str, digests: Digests) -> object:
+        weight = (self._adapter if name in self._adapter.headers else self._base).describe(name, digests)
+        module = name.removesuffix(".weight")
+        if module + _DOWN not in self._adapter.headers:
+            return weight
+        return weight, self.scale, *(self._adapter.describe(module + factor, digests) for factor in (_UP, _DOWN))
 
 
 def rank_and_scale(path: Path, rank: Any, alpha: Any, rank_stabilised: bool = False) -> tuple[int, float]:

@@ -4,12 +4,14 @@ The safetensors library maps a file into memory with each of its backends, and a
 someone has copied over the file dies of SIGBUS. So the format is read here, with plain reads.
 """
 
+import hashlib
 import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import SEEK_END, BufferedReader
+from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
@@ -31,9 +33,11 @@ _DTYPES = {
 }  # fmt: skip
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SCAN_BYTES = 2**16
+_HASH_BYTES = 2**18
 
 Stamp = tuple[int, ...]
 Shapes = dict[str, tuple[int, ...]]  # by tensor
+Digests = Mapping[Path, Mapping[str, str]]  # what `hash_file` gives for each file
 
 
 class Weights(Protocol):
@@ -43,6 +47,9 @@ class Weights(Protocol):
 
     def read(self, name: str) -> torch.Tensor:
         """A tensor that no file backs: overwriting a checkpoint must not change a policy that is being served."""
+
+    def describe(self, name: str, digests: Digests) -> object:
+        """Returns JSON values that hold all that `read(name)` depends on, but not which file the tensor is in."""
 
 
 class Header(NamedTuple):
@@ -63,6 +70,21 @@ def stamp(path: Path) -> Stamp:
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def hash_file(path: Path) -> dict[str, str]:
+    """Reads a file once for its SHA-256, under `file`, and for that of each tensor, under the byte where it starts."""
+    whole, digests, edges = hashlib.sha256(), {}, {0}
+    with path.open("rb") as file:
+        with suppress(ValueError):  # a file in another format is one piece
+            edges |= {place.start for place in _read_header(file).values()}
+        for start, end in pairwise(sorted({*edges, file.seek(0, SEEK_END)})):
+            piece = hashlib.sha256()
+            for at in range(file.seek(start), end, _HASH_BYTES):
+                whole.update(block := file.read(min(_HASH_BYTES, end - at)))
+                piece.update(block)
+            digests[str(start)] = piece.hexdigest()
+    return digests | {"file": whole.hexdigest()}
 
 
 def shard_names(folder: Path, single_file: str = SINGLE_FILE) -> list[str]:
@@ -104,6 +126,9 @@ class AbsentWeights:
     def read(self, name: str) -> torch.Tensor:
         raise CheckpointError(f"{name} has not been downloaded")
 
+    def describe(self, name: str, digests: Digests) -> object:
+        return None
+
 
 class TensorFiles:
     """The tensors of some files, unchecked. `rename` gives our name for a key, or None to leave the tensor out."""
@@ -129,9 +154,7 @@ class TensorFiles:
                 self.headers[name], self._places[name] = place.header, (path, place)
 
     def read(self, name: str) -> torch.Tensor:
-        if name not in self._places:
-            raise CheckpointError(f"{next(iter(self.files)).parent} lacks the tensor {name}")
-        path, ((shape, dtype), start, end) = self._places[name]
+        path, ((shape, dtype), start, end) = self._find(name)
         if dtype not in _DTYPES:
             raise CheckpointError(f"{path}: {name} has type {dtype:.20}, need one of {', '.join(_DTYPES)}")
         tensor = torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
@@ -143,6 +166,15 @@ class TensorFiles:
         if zeros.has_hole(name, shape, data):
             raise _unfinished(path, "has a run of zeros", name)
         return tensor
+
+    def describe(self, name: str, digests: Digests) -> object:
+        path, (header, start, end) = self._find(name)
+        return header, digests[path][str(start)] if end > start else None
+
+    def _find(self, name: str) -> tuple[Path, _Place]:
+        if name not in self._places:
+            raise CheckpointError(f"{next(iter(self.files)).parent} lacks the tensor {name}")
+        return self._places[name]
 
     @contextmanager
     def _open(self, path: Path) -> Iterator[BufferedReader]:

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from evenstep_engines.cache import identity, manifest, prune
+from evenstep_engines.cache import manifest, prune
 from evenstep_engines.cache.build_process import Builder, BuildError
 from evenstep_engines.cache.identity import execution_identity
 from evenstep_engines.cosmos3.graphs import graph_spec
@@ -167,8 +167,10 @@ def test_an_outdated_entry_is_rebuilt_and_the_field_named(tmp_path, caplog, iden
 
 
 def test_weights_are_read_once_until_they_change(tmp_path, identify, monkeypatch):
-    read, real = [], file_digest
-    monkeypatch.setattr(identity, "file_digest", lambda path: read.append(path) or real(path))
+    from evenstep_policy.checkpoint import weights
+
+    read, real = [], weights.hash_file
+    monkeypatch.setattr(weights, "hash_file", lambda path: read.append(path) or real(path))
     first = identify()
     assert identify() == first and len(read) == 1
     [note] = (tmp_path / "digests").iterdir()

@@ -57,7 +57,7 @@ def start(tmp_path, monkeypatch, caplog):
         monkeypatch.setattr(gate.cuda, "driver_version", lambda: driver)
         monkeypatch.setattr(gate, "compare_graphs", lambda *_: measured.append(1) or dict.fromkeys(identities, PASSED))
         caplog.clear()
-        entries = [SimpleNamespace(graph="prefill", path=tmp_path / "prefill")]
+        entries = [SimpleNamespace(graph="prefill", path=tmp_path / "prefill", identity=identities["prefill"])]
         gate.judge(
             BuildSpec(EngineOptions(cache_dir=tmp_path), None, "bf16", [], identities),
             engine,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from evenstep_policy.checkpoint.weights import (
+    Digests,
     Header,
     Shapes,
     TensorFiles,
@@ -51,6 +52,10 @@ class ModelOptWeights:
         tensor = self._stored.read(name)
         layer, _, kind = name.rpartition(".")
         return tensor.float().mul_(self.scales[layer].weight) if kind == "weight" and layer in self.scales else tensor
+
+    def describe(self, name: str, digests: Digests) -> object:
+        stored, scales = self._stored.describe(name, digests), self.scales.get(name.removesuffix(".weight"))
+        return (stored, scales.weight) if scales else stored
 
     def codes(self, layer: str) -> torch.Tensor:
         return self._stored.read(f"{layer}.weight")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from evenstep_policy.checkpoint.weights import Shapes, Stamp
+from evenstep_policy.checkpoint.weights import Digests, Shapes, Stamp
 from evenstep_policy.cosmos3.checkpoint import schema
 from evenstep_policy.cosmos3.checkpoint.base import Cosmos3Checkpoint
 from evenstep_policy.cosmos3.checkpoint.config import ModelConfig, VaeConfig
@@ -43,6 +43,9 @@ class RandomWeights:
         bound = math.sqrt(3 / fan_in)
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), self.seed))
         return torch.empty(shape).uniform_(-bound, bound, generator=generator).bfloat16()
+
+    def describe(self, name: str, digests: Digests) -> object:
+        return self.shapes[name], self.seed
 
 
 def synthetic_checkpoint(family: str, layers: int | None = None, seed: int = 0) -> Cosmos3Checkpoint:
