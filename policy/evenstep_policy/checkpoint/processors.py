@@ -10,7 +10,7 @@ from evenstep_policy.checkpoint.weights import TensorFiles
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.json_files import object_at, read_json, require_values
 from evenstep_policy.robots.base import WHOLE_STATE
-from evenstep_policy.robots.normalization import METHODS
+from evenstep_policy.robots.normalization import EXTREMES, METHODS
 
 STATE, ACTION = "observation.state", "action"
 RENAMER = "rename_observations_processor"
@@ -41,6 +41,15 @@ def read_steps(path: Path, understood: Sequence[str]) -> dict[str, dict[str, Any
     return steps
 
 
+def read_renames(path: Path, steps: dict[str, dict[str, Any]], with_state: bool) -> dict[str, Any]:
+    """Returns the `rename_map`. A state that it renames is still sent as `observation.state`, so that must be free."""
+    renames = object_at(path, steps.get(RENAMER, {}), "config.rename_map")
+    if with_state and renames.get(STATE, STATE) != STATE:
+        problem = f"rename_map sets {STATE} aside, and a robot's would be taken for the state that training used"
+        raise CheckpointError(f"{path}: {problem}; delete that entry, and send the trained state as {STATE}")
+    return renames
+
+
 def read_cameras(path: Path, config: dict[str, Any], renames: dict[str, Any]) -> list[str]:
     """Reads the cameras under the names that the robot sends, which `rename_map` turns into the policy's."""
     features = object_at(path, config, "input_features")
@@ -51,7 +60,7 @@ def read_cameras(path: Path, config: dict[str, Any], renames: dict[str, Any]) ->
     for key in keys:
         if len(sources := [source for source, target in renames.items() if target == key] or [key]) > 1:
             raise CheckpointError(f"{path.with_name(files.PREPROCESSOR)}: rename_map turns two keys into {key}")
-        sent.append(re.sub(r"^observation\.(images\.)?", "", sources[0]))
+        sent.append(re.sub(r"^observation\.(images?\.)?", "", sources[0]))
     return sent
 
 
@@ -85,5 +94,6 @@ def read_units(path: Path, steps: dict[str, dict[str, Any]], key: str, kind: str
     # LeRobot would pass the values through unchanged, and an arm would get the model's units.
     if missing := [name for name in METHODS[method] if f"{key}.{name}" not in saved.headers]:
         raise CheckpointError(f"{path}: {mode} needs the statistic {key}.{missing[0]}, which its state_file lacks")
-    statistics = {name: saved.read(f"{key}.{name}").flatten().tolist() for name in METHODS[method]}
+    names = [name for name in (*METHODS[method], *EXTREMES) if f"{key}.{name}" in saved.headers]
+    statistics = {name: saved.read(f"{key}.{name}").flatten().tolist() for name in names}
     return {"normalization": method, "statistics": statistics}

@@ -56,7 +56,7 @@ class Cosmos3Settings(PolicySettings):
     def as_json(self) -> dict[str, Any]:
         """Gives what `resolve_settings` takes back. DROID's has no `robot`, as fingerprints were stored without it."""
         values = {name: getattr(self, name) for name in SETTING_NAMES if name != "robot"}
-        return values if is_droid(self.robot) else values | {"robot": describe_robot(self.robot)}
+        return values if is_droid(self.robot) else values | {"robot": describe_robot(self.robot, with_extremes=False)}
 
     def description(self, robot: RobotSpec) -> dict[str, Any]:
         """Describes `robot`, which has the limits in effect, together with these settings, as `--robot` reads it."""

@@ -18,7 +18,6 @@ OUT_OF_REACH = "got NaN or a value beyond any robot's reach, need actions as a r
 # These bounds catch a wrong unit, not a bad pose: a robot may be somewhat outside its limits, and must still be served.
 _PLAUSIBLE = {"radian": 4 * math.pi, "degree": 720, "metre": 100, "fraction": 1.5, "percent": 150}
 _BEYOND_LIMITS = 0.25  # of the range
-_BEYOND_TRAINING = 20  # normalised, where the training data spans about -1 to 1
 _ASPECT_TOLERANCE = 0.1
 
 
@@ -52,8 +51,8 @@ class RobotAdapter:
         state = self.state(observation, self.settings.state_rows)
         normalization = self.spec.state_normalization
         rows = normalization.to_model(self._flip(state))
-        if normalization.statistics and (distance := abs(rows[-1]) * normalization.varies).max() > _BEYOND_TRAINING:
-            index = int(distance.argmax())
+        if (too_far := normalization.too_far(rows[-1])).any():
+            index = int((abs(rows[-1]) * too_far).argmax())
             low, high = np.sort(self._flip(normalization.to_robot(np.array([[-1], [1]])))[:, index])
             label = self.spec.labels[index]
             problem = f"got {state[-1, index]:g} for {label}, where training saw about {low:.3g} to {high:.3g}"
@@ -105,7 +104,7 @@ class RobotAdapter:
 
     def _committed(self, observation: Observation, actions: Array, origin: Array | None) -> Array:
         normalization, rows = self.spec.action_normalization, self.model_rows(actions)
-        if not (abs(rows) < (_BEYOND_TRAINING if normalization.statistics else np.finfo(np.float16).max)).all():
+        if normalization.too_far(rows).any() or not (abs(rows) < np.finfo(np.float16).max).all():
             raise InvalidInput(COMMITTED, OUT_OF_REACH)
         return rows
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.robots.base import Column, RobotSpec
-from evenstep_policy.robots.normalization import METHODS, Normalization
+from evenstep_policy.robots.normalization import EXTREMES, METHODS, Normalization
 
 FORMAT_VERSION = 1  # a description without "version" is version 1
 
@@ -41,11 +41,13 @@ def parse_column(path: str, content: Any) -> Column:
     return validated(ColumnSchema, content, path).column()
 
 
-def describe_robot(spec: RobotSpec) -> dict[str, Any]:
-    """Writes what `parse_robot` reads, with the statistics inline."""
+def describe_robot(spec: RobotSpec, with_extremes: bool = True) -> dict[str, Any]:
+    """Writes what `parse_robot` reads, with the statistics inline. Their extremes change no action."""
 
     def units(normalization: Normalization) -> dict[str, Any]:
         statistics = dict(zip(METHODS[normalization.method], normalization.statistics, strict=True))
+        if with_extremes and normalization.extremes:
+            statistics |= dict(zip(EXTREMES, normalization.extremes, strict=True))
         return {"normalization": normalization.method, "statistics": statistics or None}
 
     described = {

@@ -1,7 +1,8 @@
 """Between a robot's units and the model's, by the statistics of the training data. Nothing is clamped."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,19 @@ METHODS = {
     "quantile_rot": ("q01", "q99"),
     "quantile10": ("q10", "q90"),
 }
+EXTREMES = METHODS["minmax"]
 _SMALLEST_SPREAD = 1e-8
+_BEYOND_TRAINING = 20  # normalised, where the training data spans about -1 to 1
+_BEYOND_EXTREMES = 0.25  # of the range between them
+_STATE_FEATURES, _ACTION_FEATURES = ("observation.state", "state"), ("action", "actions")  # of LeRobot's datasets
 
 
 @dataclass(frozen=True)
 class Normalization:
     method: str = "none"
     statistics: tuple[tuple[float, ...], ...] = ()  # in the order that METHODS names them
+    # The training data's lowest and highest values, kept only where its rare moves would else seem too far.
+    extremes: tuple[tuple[float, ...], ...] = ()
 
     def to_model(self, values: NDArray[Any]) -> NDArray[Any]:
         centre, spread = self._affine()
@@ -35,6 +42,14 @@ class Normalization:
     def to_robot(self, values: NDArray[Any]) -> NDArray[Any]:
         centre, spread = self._affine()
         return values * spread + centre if self.statistics else values
+
+    def too_far(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """For each of the model's values, whether it is so far from the training data that its unit must be wrong."""
+        is_near = abs(rows) <= _BEYOND_TRAINING
+        if self.extremes:
+            low, high = self.to_model(np.array(self.extremes))
+            is_near |= abs(rows - (low + high) / 2) <= (0.5 + _BEYOND_EXTREMES) * (high - low)
+        return ~is_near & self.varies & bool(self.statistics)
 
     @property
     def varies(self) -> NDArray[Any]:
@@ -56,9 +71,24 @@ class Normalization:
 
 
 def read_statistics(field: str, method: str, content: Mapping[str, Any], width: int | None) -> Normalization:
-    """From a statistics file's object. NVIDIA's nest theirs under `global`, or `global_raw` for quantile_rot."""
-    nested = content.get("global_raw" if method == "quantile_rot" else "global")
-    values, rows = nested if isinstance(nested, Mapping) else content, []
+    """Reads a statistics file's object: the state's part if `field` begins with `state`, and else the actions'.
+
+    NVIDIA's files nest it under `global`, or `global_raw` for quantile_rot, and LeRobot's under a feature's name.
+    """
+    features = _STATE_FEATURES if field.startswith("state") else _ACTION_FEATURES
+    places = ("global_raw" if method == "quantile_rot" else "global", *features)
+    values = next((content[key] for key in places if isinstance(content.get(key), Mapping)), content)
+    if values is content and content and all(isinstance(each, Mapping) for each in content.values()):
+        raise InvalidInput(field, f"got statistics of {', '.join(content):.300}; need {features[0]} or {places[0]}")
+    plain = Normalization(method, rows := _rows(field, method, values, width))
+    with suppress(InvalidInput):  # the extremes are optional
+        if rows and plain.too_far(plain.to_model(np.array(ends := _rows(field, "minmax", values, len(rows[0]))))).any():
+            return replace(plain, extremes=ends)
+    return plain
+
+
+def _rows(field: str, method: str, values: Mapping[str, Any], width: int | None) -> tuple[tuple[float, ...], ...]:
+    rows = []
     for name in METHODS[method]:
         row = values.get(name)
         if not isinstance(row, list) or not all(type(each) in (int, float) and abs(each) < 1e30 for each in row):
@@ -69,7 +99,7 @@ def read_statistics(field: str, method: str, content: Mapping[str, Any], width: 
     if rows and (np.array(rows[1]) < (0 if method == "meanstd" else rows[0])).any():
         first, second = METHODS[method]
         raise InvalidInput(field, f"{second} is below {0 if method == 'meanstd' else first}")
-    return Normalization(method, tuple(rows))
+    return tuple(rows)
 
 
 def read_statistics_file(name: str, folder: Path) -> dict[str, Any]:

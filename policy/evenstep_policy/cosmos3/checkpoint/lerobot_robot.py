@@ -10,11 +10,11 @@ from evenstep_policy.checkpoint import files
 from evenstep_policy.checkpoint.processors import (
     ACTION,
     NORMALIZERS,
-    RENAMER,
     STATE,
     named_columns,
     read_action_width,
     read_cameras,
+    read_renames,
     read_steps,
     read_units,
 )
@@ -41,14 +41,12 @@ def stated_by_lerobot(path: Path, config: dict[str, Any]) -> dict[str, Any]:
             raise CheckpointError(f"{path}: {key} is missing; need a policy that LeRobot has trained on a data set")
     before, after = path.with_name(files.PREPROCESSOR), path.with_name(files.POSTPROCESSOR)
     steps = read_steps(before, _STEPS)
-    renames = object_at(before, steps.get(RENAMER, {}), "config.rename_map")
+    renames = read_renames(before, steps, bool(config["use_state"]))
     require_values(
         before, object_at(before, steps[NORMALIZERS[before.name]], "config.norm_map"), {"VISUAL": "IDENTITY"}
     )
     cameras, width = read_cameras(path, config, renames), read_action_width(path, config)
     state = read_units(before, steps, STATE, "STATE") if config["use_state"] else {}
-    if config["use_state"] and STATE in (*renames, *renames.values()):
-        raise CheckpointError(f"{before}: rename_map renames {STATE}, and only cameras may be renamed")
     actions = read_units(after, read_steps(after, _STEPS), ACTION, "ACTION")
     labels = config.get("action_feature_names")
     labels = [str(label) for label in labels] if isinstance(labels, list) and len(labels) == width else []

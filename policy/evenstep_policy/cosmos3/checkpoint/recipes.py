@@ -10,7 +10,8 @@ import yaml
 
 from evenstep_policy.errors import CheckpointError
 
-# Arguments of the data set, as text, which is how an override gives them. From cosmos-framework at 5eee9ed.
+# Arguments of the data set, as text, which is how an override gives them. From cosmos-framework at 5eee9ed,
+# and RoboCasa's at 875e363.
 _DROID = {
     "_target_": "droid", "format_prompt_as_json": "true", "action_normalization": "none", "chunk_length": "32",
     "fps": "15", "action_space": "joint_pos", "use_state": "true", "resolution": "480", "viewpoint": "concat_view",
@@ -20,15 +21,22 @@ _LIBERO = {
     "fps": "20", "action_space": "frame_wise_relative", "image_size": "256", "camera_mode": "concat_view",
     "rotation_space": "6d", "resolution": "none",
 }  # fmt: skip
+_ROBOCASA = {
+    "_target_": "robocasa", "format_prompt_as_json": "true", "action_normalization": "none", "chunk_length": "32",
+    "fps": "20", "use_state": "true", "resolution": "none", "camera_set": "left_wrist", "use_base_action": "true",
+    "base_encoding": "raw",
+}  # fmt: skip
 _RECIPES = {
     "action_policy_droid_nano": _DROID,
     "action_policy_libero_nano": _LIBERO,
     "action_policy_libero_all_nano": _LIBERO,
+    "action_policy_robocasa_nano": _ROBOCASA,
 }
 # For each built-in robot: its domain, its recipe, and the arguments that its description depends on.
 _ROBOTS = {
     "droid": ("droid_lerobot", _DROID, ("viewpoint",)),
     "libero": ("libero", _LIBERO, ("action_space", "image_size", "camera_mode", "rotation_space", "resolution")),
+    "robocasa": ("robocasa", _ROBOCASA, ("camera_set", "use_base_action", "base_encoding", "use_state", "resolution")),
 }
 _LOADER = "dataloader_train"
 _DATA_SET = re.compile(r"(?:^|\.)get_action_(\w+)_sft_dataset$")
@@ -50,12 +58,13 @@ def settings_of_recipe(folder: Path, content: Mapping[str, Any]) -> dict[str, An
     if (robot := given.get("_target_", "")) not in _ROBOTS:
         return settings | ({"robot": None} if robot else {})
     domain, recipe, fixed = _ROBOTS[robot]
-    fits = all(given.get(key, recipe[key]) == recipe[key] for key in fixed)
+    defaults = {} if robot == "robocasa" else recipe  # RoboCasa's loader has other defaults than its recipe
+    fits = all(given.get(key, defaults.get(key)) == recipe[key] for key in fixed)
     settings |= {"domain_name": domain, "robot": robot if fits else None}
     if robot == "droid":
         settings |= {key: given[key] for key in ("action_space", "resolution") if given.get(key, "none") != "none"}
-        if given.get("use_state") == "false":
-            settings |= {"use_state": False, "history_length": 0}
+    if given.get("use_state") == "false":
+        settings |= {"use_state": False, "history_length": 0}
     return settings
 
 

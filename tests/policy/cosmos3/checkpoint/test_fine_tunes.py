@@ -18,9 +18,13 @@ from evenstep_engines.startup.doctor import diagnose
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.cosmos3.checkpoint import schema
-from evenstep_policy.errors import CheckpointError, SettingsError
+from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
 from evenstep_policy.observation import Observation
+from evenstep_policy.robots.built_in import BUILT_IN
+from evenstep_policy.robots.description import describe_robot, parse_robot
+from evenstep_policy.robots.registry import robot_for
 from tests.support.cases import CONFORMANCE, TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
+from tests.support.datasets import REACH
 from tests.support.hub import Hub, Repository, hub_client
 from tests.support.robot_cases import LEROBOT_CASES, ROBOTS, lerobot_observation
 from tests.support.server import Server, run_evenstep
@@ -139,9 +143,50 @@ def test_columns_come_from_the_action_names(so101, names, columns, absolute):
     assert ([column.name for column in robot.columns], robot.absolute) == (columns, absolute)
 
 
-def test_cameras_have_the_names_that_the_robot_sends(so101):
-    edit(so101 / BEFORE, {"steps.0.config.rename_map": {"observation.images.top": "observation.images.front"}})
+@pytest.mark.parametrize("key", ["observation.images.top", "observation.image.top", "top"])
+def test_cameras_have_the_names_that_the_robot_sends(so101, key):
+    edit(so101 / BEFORE, {"steps.0.config.rename_map": {key: "observation.images.front"}})
     assert open_checkpoint(so101).resolve_settings({}).robot.cameras.rows == (("top", "wrist"),)
+
+
+@pytest.mark.parametrize("key", ["state", "observation.state"])
+def test_a_renamed_state_is_the_same_robot(so101, key):
+    edit(so101 / BEFORE, {"steps.0.config.rename_map": {key: "observation.state", "actions": "action"}})
+    assert open_checkpoint(so101).resolve_settings({}) == open_checkpoint(SO101).resolve_settings({})
+
+
+def test_the_training_datas_extremes_are_in_reach_and_change_no_fingerprint(so101):
+    def settings_with(**statistics):
+        saved = {name: values.clone() for name, values in load_file(path).items()}
+        for name, value in statistics.items():
+            saved[f"observation.state.{name}"][4] = value
+        save_file(saved, path)
+        return open_checkpoint(so101).resolve_settings({})
+
+    def seen(settings, value):
+        state = np.array([[4, -60, 48, 70, value, 22]])
+        return robot_for(settings).clean_rows(Observation("", state={"state": state}))[0, 4]
+
+    path = next(so101.glob("policy_preprocessor_step_*.safetensors"))
+    narrow, wide = settings_with(q01=-12.125, q99=-11.875, min=-12.5, max=-11.5), settings_with(min=-14, max=8)
+    assert [seen(wide, value) for value in (-14, -9, 8)] == [-16, 24, 160]
+    for settings, value in ((narrow, -9), (wide, 2048), (wide, -30)):
+        with pytest.raises(InvalidInput, match="state 5.*need the training data's units"):
+            seen(settings, value)
+    assert wide.as_json() == narrow.as_json()
+    assert parse_robot(describe_robot(wide.robot), so101) == wide.robot
+
+
+def test_a_datasets_statistics_file_serves_for_the_state_and_the_actions(tmp_path):
+    file = REACH / "meta/stats.json"
+    units = {"normalization": "quantile", "statistics": str(file)}
+    robot = BUILT_IN["droid"] | {"state": units | {"rows": 1}, "actions": units}
+    spec, saved = parse_robot(robot, tmp_path), json.loads(file.read_text())
+    for key, read in (("observation.state", spec.state_normalization), ("action", spec.action_normalization)):
+        assert read.statistics == (tuple(saved[key]["q01"]), tuple(saved[key]["q99"]))
+    assert spec.state_normalization != spec.action_normalization
+    with pytest.raises(InvalidInput, match="state.statistics: got statistics of action; need observation.state"):
+        parse_robot(robot | {"state": robot["state"] | {"statistics": {"action": saved["action"]}}}, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +199,7 @@ def test_cameras_have_the_names_that_the_robot_sends(so101):
         ("config.json", {"mot_backbone.text_config.rope_parameters.rope_type": "yarn"}, "rope_type is 'yarn'"),
         (BEFORE, {"steps.1": {"registry_name": "relative_actions_processor", "config": {"enabled": True}}}, "relative"),
         (AFTER, {"steps.1": {"class": "lab.Smooth"}}, "the step 'lab.Smooth'"),
-        (BEFORE, {"steps.0.config.rename_map": {"observation.pose": "observation.state"}}, "rename_map renames"),
+        (BEFORE, {"steps.0.config.rename_map": {"observation.state": "joints"}}, "sets observation.state aside"),
         (BEFORE, {"steps.4.config.norm_map.VISUAL": "MEAN_STD"}, "VISUAL is 'MEAN_STD'"),
         (AFTER, {"steps.0.state_file": None}, "needs the statistic action.q01"),
         (BEFORE, {"steps.4.state_file": None}, "needs the statistic observation.state.q01"),
@@ -277,6 +322,17 @@ def test_a_recipe_and_its_overrides_settle_an_export(export):
     overrides = [f"{DATA_SET}.format_prompt_as_json=False", f"+{DATA_SET}.chunk_length=16"]
     edit(export / "checkpoint.json", {"experiment_overrides": overrides})
     assert (settings().prompt_format, settings().action_chunk_size) == ("plain", 16)
+
+
+def test_the_robocasa_recipe_settles_an_export_unless_its_rows_or_cameras_were_changed(export):
+    edit(export / "checkpoint.json", {"experiment": "action_policy_robocasa_nano"})
+    settings = open_checkpoint(export, base=TINY_NANO).resolve_settings({})
+    assert (settings.robot.name, settings.robot.width, settings.history_length) == ("robocasa", 15, 1)
+    assert (settings.prompt_format, settings.action_chunk_size, settings.conditioning_fps) == ("json", 32, 20)
+    for override in ("base_encoding=ego", "camera_set=wrist_lr", "use_state=False"):
+        edit(export / "checkpoint.json", {"experiment_overrides": [f"{DATA_SET}.{override}"]})
+        with pytest.raises(SettingsError, match="nothing describes its robot"):
+            open_checkpoint(export, base=TINY_NANO).resolve_settings({})
 
 
 @pytest.mark.parametrize("place", ["export", "outputs/train/run"])
