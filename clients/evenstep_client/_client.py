@@ -81,6 +81,8 @@ class PolicyClient(_Client, WorldCalls):
         `rate_hz`, and `action_space` says whether they are targets or motions. It is the only array in the result.
         The options are `seed`, `num_steps`, `guidance`, `shift`, `on_limit`, `pinned_policy_id`, and `timeout`, which
         is in seconds and tells the server too when to give up.
+        `noise` replaces the seed's, `num_samples` adds `samples` and their `spread`, and `previous_actions` with an
+        `inference_delay` draws the chunk toward the last one.
         `return_video` adds `video`, the uint8 frames that the policy expects to see.
         """
         return self._run(_calls.Infer(self._encoder, observation, options))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 import grpc
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from evenstep_client._errors import PolicyError
@@ -32,6 +33,13 @@ class InferOptions(TypedDict, total=False):
     num_steps: int | None
     guidance: float | None
     shift: float | None
+    num_samples: int | None
+    noise: ArrayLike | None
+    previous_actions: ArrayLike | None
+    inference_delay: int | None
+    execution_horizon: int | None
+    prefix_attention_schedule: str | None  # linear, exp, ones or zeros
+    max_guidance_weight: float | None
     on_limit: str | None  # report, clamp or refuse
     return_video: bool | None
     pinned_policy_id: str | None  # left out here and in the observation, it is the client's
@@ -62,7 +70,7 @@ class Encoder:
                 f"unknown option {min(unknown)!r}; the options are {', '.join(InferOptions.__annotations__)}"
             )
         try:
-            names = ("seed", "num_steps", "guidance", "shift", "on_limit", PINNED)
+            names = (name for name in options if name not in ("timeout", "return_video"))
             values = {name: read_option(name, name, options.get(name)) for name in names}
             values["time_budget_s"] = self.timeout(options.get("timeout"))
             values["return_video"] = bool(options.get("return_video"))

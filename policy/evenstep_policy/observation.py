@@ -29,3 +29,8 @@ class ActionChunk:
     rate_hz: float
     seed: int
     warnings: tuple[str, ...] = ()
+    other_samples: tuple[NDArray[Any], ...] = ()  # like `actions`, for the seeds that follow
+
+    @property
+    def samples(self) -> tuple[NDArray[Any], ...]:
+        return self.actions, *self.other_samples

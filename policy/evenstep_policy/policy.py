@@ -5,7 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from evenstep_policy.errors import InvalidInput
+import numpy as np
+
+from evenstep_policy.draws import Draws, checked_noise, checked_seeds, guide_toward
+from evenstep_policy.errors import InvalidInput, NonFiniteOutput
 from evenstep_policy.graphs import GraphName, Shape
 from evenstep_policy.observation import ActionChunk, Observation
 from evenstep_policy.robots.adapter import RobotAdapter
@@ -58,10 +61,11 @@ class Policy(ABC, Generic[J]):
 
     settings: PolicySettings
     robot: RobotAdapter
-    job_bytes: int  # of host memory that a job holds while it waits
+    job_bytes: int  # of host memory that a job holds while it waits, for each sample
     batched: tuple[GraphName, ...]  # the stages in which jobs can share a call
     modes: tuple[str, ...] = ("policy",)
     max_prompt_tokens = MAX_PROMPT_TOKENS
+    noise_shape: tuple[int, int] | None = None  # [chunk, model width], in a family whose `prepare` calls `draws`
 
     @abstractmethod
     def prepare(
@@ -101,6 +105,25 @@ class Policy(ABC, Generic[J]):
         while not job.done:
             self.step([job])
         return self.finish(job)
+
+    def draws(self, observation: Observation, seed: int, sampling: Sampling, origin: Array | None) -> Draws:
+        """For `prepare`: checks the seed, the noise and the previous actions, and says what to sample."""
+        assert self.noise_shape
+        seeds, noise, guide = checked_seeds(seed, sampling.num_samples or 1), None, None
+        if sampling.noise is not None:
+            noise = checked_noise(sampling.noise, len(seeds), self.noise_shape)
+        if sampling.previous_actions is not None:
+            rows = self.robot.previous_rows(observation, sampling.previous_actions, origin)
+            guide = guide_toward(rows, sampling, self.noise_shape)
+        return Draws(seeds, noise, guide)
+
+    def chunk_of(self, rows: Array, origin: Array | None, seed: int) -> ActionChunk:
+        """For `finish`: turns the model's [samples, chunk, model width] into the robot's actions."""
+        robot, settings, rows = self.robot, self.settings, rows[..., : self.robot.row_width]
+        if not np.isfinite(rows).all() or not np.isfinite(samples := [robot.actions(r, origin) for r in rows]).all():
+            raise NonFiniteOutput("the model produced NaN or infinity")
+        first, *others = samples
+        return ActionChunk(first, settings.action_space, settings.conditioning_fps, seed, robot.warnings, tuple(others))
 
     def prompt_calls(self, job: J) -> int:
         """Counts the calls that `job` needs only because its prompt is new. Many make it bulk work."""

@@ -3,16 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from evenstep_policy.robots.base import RobotSpec
+from evenstep_policy.robots.base import Array, RobotSpec
 from evenstep_policy.robots.description import describe_robot
 from evenstep_policy.values import check_number
 
 MAX_STEPS = 100
+MAX_SAMPLES = 32
 MAX_PROMPT_TOKENS = 4098
 MAX_PROMPT_BYTES = 256 * 1024
 MAX_SEED = 2**32 - 1
 # name: (lowest, highest, whole numbers only)
 SAMPLING_RANGES = {"num_steps": (1, MAX_STEPS, True), "shift": (0.01, 100, False), "guidance": (0, 100, False)}
+_DRAW_RANGES = {"num_samples": (1, MAX_SAMPLES, True), "max_guidance_weight": (0, 100, False)}
 
 
 class PolicySettings:
@@ -57,9 +59,17 @@ class Sampling:
     num_steps: int | None = None
     guidance: float | None = None
     shift: float | None = None
+    num_samples: int | None = None
+    noise: Array | None = None  # `Policy.noise_shape`, or one such block for each sample
+    # Guided real-time chunking, as `ChunkGuidance` in the protocol has it.
+    previous_actions: Array | None = None  # [rows, width], as in `ActionChunk`
+    inference_delay: int | None = None
+    execution_horizon: int | None = None
+    prefix_attention_schedule: str | None = None  # linear, exp, ones or zeros
+    max_guidance_weight: float | None = None
 
     def __post_init__(self) -> None:
-        for name, limits in SAMPLING_RANGES.items():
+        for name, limits in (SAMPLING_RANGES | _DRAW_RANGES).items():
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), *limits)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from dataclasses import fields
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +25,19 @@ from evenstep_client.protocol.proto import ACTION_SPACES, ON_LIMIT, column_to_di
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.base import Array, Cameras, Column, RobotSpec, column_parts
-from evenstep_policy.settings import MAX_PROMPT_BYTES, MAX_PROMPT_TOKENS, MAX_STEPS, PolicySettings
+from evenstep_policy.settings import (
+    MAX_PROMPT_BYTES,
+    MAX_PROMPT_TOKENS,
+    MAX_SAMPLES,
+    MAX_STEPS,
+    PolicySettings,
+    Sampling,
+)
 
 if TYPE_CHECKING:
     from evenstep_engines.cosmos3.world.loading import LoadedWorld
     from evenstep_engines.startup.policy import LoadedPolicy
+    from evenstep_policy.policy import Policy
 
 # A folder's own name, and the folders below it that trainers name alike in every run.
 _OWN_NAME = re.compile(r"[^/]+(/(checkpoints|(iter_)?\d+|pretrained_model(_ema)?|export|model))*$")
@@ -48,6 +57,7 @@ def policy_info(
             max_message_bytes=MAX_MESSAGE_BYTES,
             max_num_steps=MAX_STEPS,
             max_batch_size=MAX_BATCH_SIZE,
+            max_num_samples=MAX_SAMPLES,
         ),
         server_version=SERVER_VERSION,
         on_limit=ON_LIMIT[on_limit],
@@ -59,6 +69,7 @@ def policy_info(
         info.robot.CopyFrom(robot_to_proto(robot, loaded.policy.settings))
         info.robot_json = json.dumps(loaded.policy.settings.description(robot))
         info.modes.extend(loaded.policy.modes)
+        info.noise_shape.extend(loaded.policy.noise_shape or ())
         info.limits.max_prompt_tokens = loaded.policy.max_prompt_tokens
         info.failed_parity_graphs.extend(graph for graph, verdict in loaded.verdicts.items() if not verdict.passed)
     if world is not None:
@@ -172,6 +183,14 @@ def observation_of(request: Request, robot: RobotSpec | None = None) -> Observat
             raise InputError(IMAGES, f"got more than {_MAX_DECODED_PIXELS // 10**6} megapixels in all, need fewer")
     committed = request.committed_actions, request.committed_action_space
     return Observation(request.prompt, tiled, images, state_of(request, robot), *committed)
+
+
+def sampling_of(request: Request, policy: "Policy") -> Sampling:
+    """Gives a request's departures from the settings. Those that `policy` would ignore are refused."""
+    for name in () if policy.noise_shape else ("noise", "num_samples", "previous_actions"):
+        if getattr(request, name) is not None:
+            raise InputError(name, "this policy's family does not take it")
+    return Sampling(**{each.name: getattr(request, each.name) for each in fields(Sampling)})
 
 
 def state_of(request: Request, robot: RobotSpec | None) -> dict[str, Array]:

@@ -33,6 +33,7 @@ class SleepingPolicy:
     """`calls` lists the prompts in each step. A shared step takes as long as its jobs would have alone."""
 
     settings, job_bytes, cached_bytes = Cosmos3Settings(), 1000, 0
+    noise_shape = 32, 64
     batched, modes, max_prompt_tokens = ("denoise",), ("policy", "rollout"), 4098
     robot = SimpleNamespace(spec=DROID, warnings=())  # the real adapter imports torch
 

@@ -18,6 +18,10 @@ static_assert(static_cast<int>(ActionSpace::kJointPosition) == v1::ACTION_SPACE_
 static_assert(static_cast<int>(OnLimit::kReport) == v1::ON_LIMIT_REPORT &&
               static_cast<int>(OnLimit::kClamp) == v1::ON_LIMIT_CLAMP &&
               static_cast<int>(OnLimit::kRefuse) == v1::ON_LIMIT_REFUSE);
+static_assert(static_cast<int>(Schedule::kLinear) == v1::PREFIX_ATTENTION_SCHEDULE_LINEAR &&
+              static_cast<int>(Schedule::kExp) == v1::PREFIX_ATTENTION_SCHEDULE_EXP &&
+              static_cast<int>(Schedule::kOnes) == v1::PREFIX_ATTENTION_SCHEDULE_ONES &&
+              static_cast<int>(Schedule::kZeros) == v1::PREFIX_ATTENTION_SCHEDULE_ZEROS);
 
 constexpr double kYear2106 = 4294967296.0;  // the server leaves out later times
 
@@ -70,15 +74,15 @@ void WriteObservation(v1::Observation& message, const Observation& observation) 
   for (const RobotState& state : observation.history) WriteState(*message.add_history(), state);
 }
 
-void WriteCommitted(v1::InferRequest& message, const Actions& actions) {
+void WriteActions(google::protobuf::RepeatedPtrField<v1::Action>& messages, const char* field, const Actions& actions) {
   if (actions.rows() * actions.width != actions.values.size()) {
     throw PolicyError(StatusCode::kInvalidArgument, "INVALID_INPUT",
-                      Text("committed_actions: got ", actions.values.size(), " values, need rows of ", actions.width));
+                      Text(field, ": got ", actions.values.size(), " values, need rows of ", actions.width));
   }
   const bool is_droid = IsDroid(actions.space) && actions.width == kDroidWidth;
   for (std::size_t index = 0; index < actions.rows(); ++index) {
     const double* row = actions[index];
-    v1::Action& action = *message.add_committed_actions();
+    v1::Action& action = *messages.Add();
     if (!is_droid) {
       action.mutable_values()->Add(row, row + actions.width);
     } else if (actions.space == ActionSpace::kJointPosition) {
@@ -88,6 +92,22 @@ void WriteCommitted(v1::InferRequest& message, const Actions& actions) {
     }
     if (is_droid) action.set_gripper_closed_fraction(row[7]);
   }
+}
+
+void WriteGuidance(v1::ChunkGuidance& message, const InferOptions& options) {
+  WriteActions(*message.mutable_previous_actions(), "previous_actions", options.previous_actions);
+  if (options.inference_delay) message.set_inference_delay(*options.inference_delay);
+  if (options.execution_horizon) message.set_execution_horizon(*options.execution_horizon);
+  if (const auto schedule = options.prefix_attention_schedule) {
+    message.set_prefix_attention_schedule(static_cast<v1::PrefixAttentionSchedule>(*schedule));
+  }
+  if (options.max_guidance_weight) message.set_max_guidance_weight(*options.max_guidance_weight);
+}
+
+void WriteNoise(v1::Noise& message, const Noise& noise) {
+  message.set_row_count(noise.rows);
+  message.set_width(noise.width);
+  message.mutable_values()->Add(noise.values.begin(), noise.values.end());
 }
 
 [[noreturn]] void RefuseReply(const std::string& problem) {
@@ -136,7 +156,7 @@ std::vector<double> ReadRow(const v1::Action& action, ActionSpace space) {
   return row;
 }
 
-Actions ReadActions(const v1::InferResponse& message) {
+Actions ReadActions(const v1::InferResponse& message, const google::protobuf::RepeatedPtrField<v1::Action>& rows) {
   const std::optional<ActionSpace> space = ReadSpace(message.action_space());
   if (!space) {
     RefuseReply(Text("the server's action space ", static_cast<int>(message.action_space()),
@@ -144,8 +164,8 @@ Actions ReadActions(const v1::InferResponse& message) {
   }
   Actions actions;
   actions.space = *space;
-  bool sound = message.actions_size() > 0 && message.rate_hz() > 0 && std::isfinite(message.rate_hz());
-  for (const v1::Action& action : message.actions()) {
+  bool sound = !rows.empty() && message.rate_hz() > 0 && std::isfinite(message.rate_hz());
+  for (const v1::Action& action : rows) {
     const std::vector<double> row = ReadRow(action, *space);
     if (!actions.width) actions.width = row.size();
     sound = sound && !row.empty() && row.size() == actions.width;
@@ -154,6 +174,12 @@ Actions ReadActions(const v1::InferResponse& message) {
   }
   if (!sound) RefuseReply("reply " + message.request_id() + " is not a finite chunk of equal rows with a rate");
   return actions;
+}
+
+std::vector<std::string> ReadViolations(const google::protobuf::RepeatedPtrField<v1::LimitViolation>& messages) {
+  std::vector<std::string> violations;
+  for (const v1::LimitViolation& each : messages) violations.push_back(each.ShortDebugString());
+  return violations;
 }
 
 }  // namespace
@@ -173,23 +199,29 @@ std::string WriteRequest(const Observation& observation, const InferOptions& opt
   if (options.shift) message.mutable_sampling()->set_shift(*options.shift);
   if (options.on_limit) message.set_on_limit(static_cast<v1::OnLimit>(*options.on_limit));
   message.set_pinned_policy_id(options.pinned_policy_id.value_or(""));
-  WriteCommitted(message, options.committed_actions);
+  WriteActions(*message.mutable_committed_actions(), "committed_actions", options.committed_actions);
+  if (!options.previous_actions.values.empty()) WriteGuidance(*message.mutable_chunk_guidance(), options);
+  if (options.noise) WriteNoise(*message.mutable_noise(), *options.noise);
+  if (options.num_samples) message.set_num_samples(*options.num_samples);
   return message.SerializeAsString();
 }
 
 Chunk ReadChunk(const std::string& bytes) {
   const auto message = Parsed<v1::InferResponse>(bytes);
   Chunk chunk;
-  chunk.actions = ReadActions(message);
+  chunk.actions = ReadActions(message, message.actions());
   chunk.rate_hz = message.rate_hz();
   chunk.columns = ReadColumns(message.columns());
   chunk.seed = message.seed();
   chunk.policy_id = message.policy_id();
   chunk.policy_fingerprint = message.policy_fingerprint();
   chunk.request_id = message.request_id();
-  for (const v1::LimitViolation& each : message.limit_violations()) {
-    chunk.limit_violations.push_back(each.ShortDebugString());
+  chunk.limit_violations = ReadViolations(message.limit_violations());
+  for (const v1::Sample& each : message.samples()) {
+    chunk.samples.push_back(
+        {ReadActions(message, each.actions()), ReadViolations(each.limit_violations()), each.clamped()});
   }
+  chunk.spread.assign(message.spread().begin(), message.spread().end());
   chunk.clamped = message.clamped();
   chunk.warnings = Listed(message.warnings());
   chunk.server_time_s = message.timings().total().seconds() + message.timings().total().nanos() / 1e9;
@@ -211,6 +243,7 @@ PolicyInfo ReadInfo(const std::string& bytes) {
   info.action_space = ReadSpace(message.settings().action_space());
   info.rate_hz = message.settings().rate_hz();
   info.chunk_size = message.settings().action_chunk_size();
+  info.noise_shape = Listed(message.noise_shape());
   const v1::Robot& robot = message.robot();
   info.robot = {robot.name(), {}, ReadColumns(robot.columns()), robot.width(), robot.state_rows()};
   for (const v1::Camera& each : robot.cameras()) {

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -16,10 +16,14 @@ MAX_STATE_WIDTH = 256
 MAX_NAMED_IMAGES = 16
 MAX_NAMED_VALUES = 2 * MAX_STATE_WIDTH  # in one time step: room for a state both whole and by column
 MAX_NAME_LENGTH = 64
+MAX_NOISE_VALUES = 2**20
 
 
 IMAGE = "observation/image"
 COMMITTED = "committed_actions"
+PREVIOUS = "previous_actions"
+SCHEDULE = "prefix_attention_schedule"
+GUIDE_NUMBERS = ("inference_delay", "execution_horizon", "max_guidance_weight")
 PINNED = "pinned_policy_id"
 # LeRobot's keys. A camera's or a column's name follows after a dot.
 IMAGES = "observation.images"
@@ -51,12 +55,19 @@ class Request:
     guidance: float | None = None
     shift: float | None = None
     committed_actions: NDArray[Any] | None = None  # [rows, width], as in `Reply.actions`
-    committed_action_space: str | None = None
+    committed_action_space: str | None = None  # also of `previous_actions`
     on_limit: str | None = None  # a key of ON_LIMIT
     return_video: bool = False
     pinned_policy_id: str | None = None
     stacked_frames: int = 0  # if images and states came in stacks of one length; only the last images are here
     labels: Labels = Labels()
+    num_samples: int | None = None
+    noise: NDArray[Any] | None = None  # [chunk, model width], or one such block for each sample
+    previous_actions: NDArray[Any] | None = None  # [rows, width], as in `Reply.actions`
+    inference_delay: int | None = None
+    execution_horizon: int | None = None
+    prefix_attention_schedule: str | None = None  # a key of SCHEDULES
+    max_guidance_weight: float | None = None
 
     def all_images(self) -> dict[str, ImageData]:
         """Gives `image` and `images` together, by key."""
@@ -86,6 +97,14 @@ class Violation:
         return f"{self.kind} limit exceeded by {self.amount()} at action {self.action_index}, {self.place}"
 
 
+class Sample(NamedTuple):
+    """One chunk, and what the robot's limits made of it."""
+
+    actions: NDArray[Any]
+    violations: tuple[Violation, ...] = ()
+    clamped: bool = False
+
+
 @dataclass(frozen=True)
 class Reply:
     actions: NDArray[Any]  # float32 [chunk, width], in the robot's columns and units
@@ -103,6 +122,8 @@ class Reply:
     warnings: tuple[str, ...] = ()
     policy_id: str = ""
     columns: tuple[Mapping[str, Any], ...] = ()  # keyed by the field names of Column
+    samples: tuple[Sample, ...] = ()  # with `num_samples`; the first is `actions`
+    spread: NDArray[Any] | None = None  # float32 [chunk, width], with `samples`
 
 
 class InputError(ValueError):

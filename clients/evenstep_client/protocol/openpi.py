@@ -18,13 +18,17 @@ from evenstep_client.protocol.images import numeric_array, read_image, stacked_f
 from evenstep_client.protocol.labels import Labels
 from evenstep_client.protocol.messages import (
     COMMITTED,
+    GUIDE_NUMBERS,
     IMAGE,
     IMAGES,
     MAX_NAMED_IMAGES,
     MAX_NAMED_VALUES,
+    MAX_NOISE_VALUES,
     MAX_STATE_ROWS,
     MAX_STATE_WIDTH,
     PINNED,
+    PREVIOUS,
+    SCHEDULE,
     STATE,
     WHOLE_STATE,
     ImageData,
@@ -38,7 +42,7 @@ from evenstep_client.protocol.messages import (
     state_key,
 )
 from evenstep_client.protocol.options import stated_options
-from evenstep_client.protocol.proto import ACTION_SPACES, ON_LIMIT
+from evenstep_client.protocol.proto import ACTION_SPACES, ON_LIMIT, SCHEDULES
 
 _LONE_IMAGE = "observation.image"  # LeRobot's key for a robot's only camera, which we name "image"
 _MAX_UINT32 = 2**32 - 1
@@ -52,6 +56,7 @@ PROTO_FIELDS = {
     "num_steps": "sampling.num_steps",
     "guidance": "sampling.guidance",
     "shift": "sampling.shift",
+    **{key: f"chunk_guidance.{key}" for key in (PREVIOUS, SCHEDULE, *GUIDE_NUMBERS)},
 }
 
 
@@ -83,8 +88,9 @@ def read_options(observation: Mapping[str, Any]) -> dict[str, Any]:
     """Gives the attributes of `Request` that the options in a dict set."""
     options: dict[str, Any] = {}
     for option, key, given in stated_options(observation):
-        if options.setdefault(option, value := read_option(option, key, given)) != value:
-            raise InputError(key, f"got {value}, and {options[option]} under another of its names; need one")
+        first = options.setdefault(option, value := read_option(option, key, given))
+        if first is not value and not np.array_equal(first, value):
+            raise InputError(key, f"got {value!s:.80}, and {first!s:.80} under another of its names; need one")
     return options
 
 
@@ -94,8 +100,14 @@ def read_option(option: str, key: str, value: Any) -> Any:
         return read_pin(value)
     if option == "on_limit":
         return _choice(key, value, ON_LIMIT)
-    if option in ("seed", "num_steps"):
-        return whole_number(key, value, lowest=int(option == "num_steps"))
+    if option == SCHEDULE:  # LeRobot writes them in capitals
+        return _choice(key, value.lower() if isinstance(value, str) else value, SCHEDULES)
+    if option == "noise":
+        return None if value is None else _noise(key, value)
+    if option == PREVIOUS:
+        return _rows(key, value) if _has_rows(key, value) else None
+    if option in ("seed", "num_steps", "num_samples", "inference_delay", "execution_horizon"):
+        return whole_number(key, value, lowest=int(option.startswith("num_")))
     return real_number(key, value)
 
 
@@ -131,10 +143,22 @@ def _choice(key: str, value: Any, choices: Mapping[str, Any]) -> str | None:
     return value
 
 
+def _noise(key: str, value: Any) -> NDArray[Any]:
+    need = f"[chunk, model width], or one such block for each sample, with at most {MAX_NOISE_VALUES} values"
+    array = numeric_array(key, value, f"numbers shaped {need}")
+    if array.ndim not in (2, 3) or not 0 < array.size <= MAX_NOISE_VALUES:
+        raise InputError(key, f"got shape {array.shape}, need {need}")
+    return array.astype(np.float64)
+
+
+def _has_rows(key: str, value: Any) -> bool:
+    return value is not None and numeric_array(key, value, "numbers shaped [rows, width]").size > 0
+
+
 def _committed(observation: Mapping[str, Any], droid_state: bool) -> dict[str, Any]:
     value = observation.get(COMMITTED)
     space = _choice("committed_action_space", observation.get("committed_action_space"), ACTION_SPACES)
-    if value is None or not numeric_array(COMMITTED, value, "numbers shaped [rows, width]").size:
+    if not _has_rows(COMMITTED, value):
         return {"committed_action_space": space}
     rows = _rows(COMMITTED, value, droid.WIDTH if space in droid.SPACES or (droid_state and not space) else None)
     unstated = "joint_pos" if rows.shape[1] == droid.WIDTH else "unknown"
@@ -254,9 +278,9 @@ def _gripper(value: Any, time_steps: set[int]) -> NDArray[Any]:
 
 
 def reply_to_dict(reply: Reply) -> dict[str, Any]:
-    """Gives what `infer` returns. But for video, `actions` is its only array: OpenPI's ActionChunkBroker cuts all."""
+    """Gives what `infer` returns. Unasked, `actions` is its only array: OpenPI's ActionChunkBroker cuts all."""
     timing = {f"{stage}_ms": seconds * 1000 for stage, seconds in reply.timings_s.items()}
-    return {
+    result = {
         "actions": reply.actions,
         "action_space": reply.action_space,
         "rate_hz": reply.rate_hz,
@@ -272,6 +296,11 @@ def reply_to_dict(reply: Reply) -> dict[str, Any]:
         "columns": json.dumps(reply.columns),
         "server_timing": timing | {"infer_ms": timing.get("total_ms", 0.0)},
     } | ({} if reply.video is None else {"video": reply.video})
+    if reply.samples:
+        actions, violations, clamped = zip(*reply.samples, strict=True)
+        result |= {"samples": np.stack(actions), "spread": reply.spread, "sample_clamped": list(clamped)}
+        result["sample_limit_violations"] = ["; ".join(map(str, each)) for each in violations]
+    return result
 
 
 def proto_field(key: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenstep_client.protocol.messages import PINNED, InputError
+from evenstep_client.protocol.messages import GUIDE_NUMBERS, PINNED, PREVIOUS, SCHEDULE, InputError
 
 _NESTED = "sampling_params"  # where vLLM-Omni's clients put them
 # Key: the attribute of `Request`. Second names are those of diffusers and vLLM-Omni.
@@ -18,6 +18,7 @@ _OPTIONS = {
     "shift": "shift",
     "flow_shift": "shift",
     "on_limit": "on_limit",
+    **{name: name for name in ("num_samples", "noise", PREVIOUS, SCHEDULE, *GUIDE_NUMBERS)},
     PINNED: PINNED,
 }
 _ARGUMENTS_ONLY = ("timeout", "return_video")

@@ -14,15 +14,20 @@ from evenstep_client.protocol import droid
 from evenstep_client.protocol.labels import Labels
 from evenstep_client.protocol.messages import (
     COMMITTED,
+    GUIDE_NUMBERS,
     IMAGE,
     IMAGES,
     MAX_NAMED_IMAGES,
+    MAX_NOISE_VALUES,
     MAX_STATE_ROWS,
     MAX_STATE_WIDTH,
+    PREVIOUS,
+    SCHEDULE,
     ImageData,
     InputError,
     Reply,
     Request,
+    Sample,
     Violation,
     check_names,
     image_key,
@@ -42,6 +47,10 @@ ACTION_SPACES = {
 ACTION_SPACE_NAMES = {value: name for name, value in ACTION_SPACES.items()}
 ON_LIMIT = {"report": pb.ON_LIMIT_REPORT, "clamp": pb.ON_LIMIT_CLAMP, "refuse": pb.ON_LIMIT_REFUSE}  # lenient first
 LIMIT_KINDS = {"range": pb.LIMIT_KIND_RANGE, "step": pb.LIMIT_KIND_STEP, "jump": pb.LIMIT_KIND_JUMP}
+SCHEDULES = {
+    name: getattr(pb, f"PREFIX_ATTENTION_SCHEDULE_{name.upper()}") for name in ("linear", "exp", "ones", "zeros")
+}
+_SCHEDULE_NAMES = {value: name for name, value in SCHEDULES.items()}
 _ON_LIMIT_NAMES = {value: name for name, value in ON_LIMIT.items()}
 _LIMIT_KIND_NAMES = {value: name for name, value in LIMIT_KINDS.items()}
 _SAMPLING = ("num_steps", "guidance", "shift")
@@ -49,7 +58,7 @@ _COLUMN_LIMITS = ("lowest", "highest", "max_velocity", "max_acceleration", "max_
 
 
 def request_to_proto(request: Request) -> pb.InferRequest:
-    message = pb.InferRequest(seed=request.seed, return_video=request.return_video)
+    message = pb.InferRequest(seed=request.seed, num_samples=request.num_samples, return_video=request.return_video)
     message.pinned_policy_id = request.pinned_policy_id or ""
     request.labels.write(message)
     observation = message.observation
@@ -69,6 +78,15 @@ def request_to_proto(request: Request) -> pb.InferRequest:
     if (rows := request.committed_actions) is not None:
         space = (request.committed_action_space or "joint_pos") if rows.shape[1] == droid.WIDTH else None
         _write_actions(message.committed_actions, rows, space)
+    if (rows := request.previous_actions) is not None:
+        guidance = pb.ChunkGuidance(**{name: getattr(request, name) for name in GUIDE_NUMBERS})
+        guidance.prefix_attention_schedule = SCHEDULES[request.prefix_attention_schedule or "linear"]
+        space = request.committed_action_space if rows.shape[1] == droid.WIDTH else None
+        _write_actions(guidance.previous_actions, rows, space)
+        message.chunk_guidance.CopyFrom(guidance)
+    if (noise := request.noise) is not None:
+        message.noise.row_count, message.noise.width = noise.shape[-2:]
+        message.noise.values.extend(noise.ravel().tolist())
     if request.on_limit is not None:
         message.on_limit = ON_LIMIT[request.on_limit]
     return message
@@ -90,6 +108,11 @@ def request_from_proto(message: pb.InferRequest) -> Request:
         raise InputError("time_budget", f"got {budget:g} s, need a positive duration, or leave it unset")
     sampling: Any = message.sampling
     options: dict[str, Any] = {name: getattr(sampling, name) for name in _SAMPLING if sampling.HasField(name)}
+    if message.HasField("chunk_guidance"):
+        options |= _read_chunk_guidance(message.chunk_guidance)
+    if message.committed_actions:
+        rows, space = _read_rows(COMMITTED, message.committed_actions)
+        options |= {COMMITTED: rows, "committed_action_space": space or "unknown"}
     if message.on_limit and message.on_limit not in _ON_LIMIT_NAMES:
         raise InputError("on_limit", f"got {message.on_limit}, need a value of OnLimit that this server knows")
     return Request(
@@ -104,7 +127,8 @@ def request_from_proto(message: pb.InferRequest) -> Request:
         return_video=message.return_video,
         pinned_policy_id=read_pin(message.pinned_policy_id or None),
         labels=Labels.from_proto(message),
-        **_read_committed(message.committed_actions),
+        num_samples=message.num_samples if message.HasField("num_samples") else None,
+        noise=_read_noise(message.noise) if message.HasField("noise") else None,
         **options,
     )
 
@@ -122,8 +146,12 @@ def reply_to_proto(reply: Reply) -> pb.InferResponse:
         warnings=reply.warnings,
         policy_id=reply.policy_id,
         columns=reply.columns,
+        spread=None if reply.spread is None else reply.spread.ravel().tolist(),
     )
     _write_actions(message.actions, reply.actions, reply.action_space)
+    for actions, violations, clamped in reply.samples:
+        sample = message.samples.add(limit_violations=map(_violation_to_proto, violations), clamped=clamped)
+        _write_actions(sample.actions, actions, reply.action_space)
     if reply.video is not None:
         write_video(message.video, reply.video)
     message.limit_violations.extend(map(_violation_to_proto, reply.violations))
@@ -136,8 +164,9 @@ def reply_from_proto(message: pb.InferResponse) -> Reply:
     space = ACTION_SPACE_NAMES.get(message.action_space)
     if space is None:
         raise ValueError(f"the server's action space {message.action_space} is unknown to this client; upgrade it")
+    actions, violations, clamped = read_sample(message, space)
     return Reply(
-        actions=np.array([_action_row(action, space) for action in message.actions], np.float32),
+        actions=actions,
         action_space=space,
         rate_hz=message.rate_hz,
         seed=message.seed,
@@ -146,13 +175,20 @@ def reply_from_proto(message: pb.InferResponse) -> Reply:
         forward_passes=message.forward_pass_count,
         policy_fingerprint=message.policy_fingerprint,
         request_id=message.request_id,
-        violations=tuple(map(_violation_from_proto, message.limit_violations)),
-        clamped=message.clamped,
+        violations=violations,
+        clamped=clamped,
+        samples=tuple(read_sample(each, space) for each in message.samples),
+        spread=np.array(message.spread, np.float32).reshape(actions.shape) if message.spread else None,
         video=read_video("video", message.video) if message.HasField("video") else None,
         warnings=tuple(message.warnings),
         policy_id=message.policy_id,
         columns=tuple(map(column_to_dict, message.columns)),
     )
+
+
+def read_sample(message: pb.Sample | pb.InferResponse, space: str) -> Sample:
+    actions = np.array([_action_row(action, space) for action in message.actions], np.float32)
+    return Sample(actions, tuple(map(_violation_from_proto, message.limit_violations)), message.clamped)
 
 
 def column_to_dict(message: pb.Column) -> dict[str, Any]:
@@ -191,28 +227,44 @@ def _action_row(action: pb.Action, space: str) -> list[float]:
     return droid.read_action(action, space) if space in droid.SPACES else action.values[:]
 
 
-def _read_committed(actions: Sequence[pb.Action]) -> dict[str, Any]:
-    if not actions:
-        return {}
-    if any(action.values for action in actions):  # rows do not say whether they are targets; the policy knows
-        return {"committed_actions": _read_values(actions), "committed_action_space": "unknown"}
+def _read_noise(message: pb.Noise) -> NDArray[Any]:
+    count, rows, width = len(message.values), message.row_count, message.width
+    if not rows * width or not 0 < count <= MAX_NOISE_VALUES or count % (rows * width):
+        need = f"need row_count * width for each sample, and at most {MAX_NOISE_VALUES} in all"
+        raise InputError("noise", f"got {count} values for {rows} rows of {width}, {need}")
+    blocks = np.array(message.values, np.float32).reshape(-1, rows, width)
+    return blocks[0] if len(blocks) == 1 else blocks
+
+
+def _read_chunk_guidance(message: Any) -> dict[str, Any]:
+    if (schedule := message.prefix_attention_schedule) and schedule not in _SCHEDULE_NAMES:
+        raise InputError(SCHEDULE, f"got {schedule}, need a value of PrefixAttentionSchedule that this server knows")
+    options = {name: getattr(message, name) for name in GUIDE_NUMBERS if message.HasField(name)}
+    if message.previous_actions:
+        options[PREVIOUS], options["committed_action_space"] = _read_rows(PREVIOUS, message.previous_actions)
+    return options | {SCHEDULE: _SCHEDULE_NAMES.get(schedule)}
+
+
+def _read_rows(key: str, actions: Sequence[pb.Action]) -> tuple[NDArray[Any], str | None]:
+    """Gives a request's actions, and their action space if DROID's fields say it."""
+    if any(action.values for action in actions):
+        return _read_values(key, actions), None
     space = "joint_pos" if actions[0].joint_positions_rad else "midtrain"
     for index, action in enumerate(actions):
         if len(action.joint_positions_rad) > MAX_STATE_WIDTH or len(_action_row(action, space)) != droid.WIDTH:
-            raise InputError(COMMITTED, f"action {index} is incomplete; need 7 joint angles in each, or a whole pose")
-    rows = np.array([_action_row(action, space) for action in actions])
-    return {"committed_actions": rows, "committed_action_space": space}
+            raise InputError(key, f"action {index} is incomplete; need 7 joint angles in each, or a whole pose")
+    return np.array([_action_row(action, space) for action in actions]), space
 
 
-def _read_values(actions: Sequence[pb.Action]) -> NDArray[Any]:
+def _read_values(key: str, actions: Sequence[pb.Action]) -> NDArray[Any]:
     width = len(actions[0].values)
     if len(actions) > MAX_STATE_ROWS or width > MAX_STATE_WIDTH:
         problem = f"got {len(actions)} rows of {width} values, need at most {MAX_STATE_ROWS} of {MAX_STATE_WIDTH}"
-        raise InputError(COMMITTED, problem)
+        raise InputError(key, problem)
     for index, action in enumerate(actions):
         if len(action.values) != width:
             problem = f"got {len(action.values)} values in action {index} but {width} in the first, need the same"
-            raise InputError(COMMITTED, problem)
+            raise InputError(key, problem)
     return np.array([action.values[:] for action in actions])
 
 

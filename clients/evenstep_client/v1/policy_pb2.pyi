@@ -8,6 +8,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class PrefixAttentionSchedule(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PREFIX_ATTENTION_SCHEDULE_UNSPECIFIED: _ClassVar[PrefixAttentionSchedule]
+    PREFIX_ATTENTION_SCHEDULE_LINEAR: _ClassVar[PrefixAttentionSchedule]
+    PREFIX_ATTENTION_SCHEDULE_EXP: _ClassVar[PrefixAttentionSchedule]
+    PREFIX_ATTENTION_SCHEDULE_ONES: _ClassVar[PrefixAttentionSchedule]
+    PREFIX_ATTENTION_SCHEDULE_ZEROS: _ClassVar[PrefixAttentionSchedule]
+
 class OnLimit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     ON_LIMIT_UNSPECIFIED: _ClassVar[OnLimit]
@@ -30,6 +38,11 @@ class ActionSpace(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ACTION_SPACE_ABSOLUTE: _ClassVar[ActionSpace]
     ACTION_SPACE_RELATIVE: _ClassVar[ActionSpace]
     ACTION_SPACE_UNKNOWN: _ClassVar[ActionSpace]
+PREFIX_ATTENTION_SCHEDULE_UNSPECIFIED: PrefixAttentionSchedule
+PREFIX_ATTENTION_SCHEDULE_LINEAR: PrefixAttentionSchedule
+PREFIX_ATTENTION_SCHEDULE_EXP: PrefixAttentionSchedule
+PREFIX_ATTENTION_SCHEDULE_ONES: PrefixAttentionSchedule
+PREFIX_ATTENTION_SCHEDULE_ZEROS: PrefixAttentionSchedule
 ON_LIMIT_UNSPECIFIED: OnLimit
 ON_LIMIT_REPORT: OnLimit
 ON_LIMIT_CLAMP: OnLimit
@@ -46,7 +59,7 @@ ACTION_SPACE_RELATIVE: ActionSpace
 ACTION_SPACE_UNKNOWN: ActionSpace
 
 class InferRequest(_message.Message):
-    __slots__ = ("observation", "seed", "time_budget", "sampling", "committed_actions", "on_limit", "return_video", "pinned_policy_id", "robot_id", "episode_id", "capture_time")
+    __slots__ = ("observation", "seed", "time_budget", "sampling", "committed_actions", "on_limit", "return_video", "pinned_policy_id", "robot_id", "episode_id", "capture_time", "noise", "num_samples", "chunk_guidance")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     TIME_BUDGET_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +71,9 @@ class InferRequest(_message.Message):
     ROBOT_ID_FIELD_NUMBER: _ClassVar[int]
     EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_TIME_FIELD_NUMBER: _ClassVar[int]
+    NOISE_FIELD_NUMBER: _ClassVar[int]
+    NUM_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_GUIDANCE_FIELD_NUMBER: _ClassVar[int]
     observation: Observation
     seed: int
     time_budget: _duration_pb2.Duration
@@ -69,10 +85,13 @@ class InferRequest(_message.Message):
     robot_id: str
     episode_id: str
     capture_time: _timestamp_pb2.Timestamp
-    def __init__(self, observation: _Optional[_Union[Observation, _Mapping]] = ..., seed: _Optional[int] = ..., time_budget: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., committed_actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ..., return_video: bool = ..., pinned_policy_id: _Optional[str] = ..., robot_id: _Optional[str] = ..., episode_id: _Optional[str] = ..., capture_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    noise: Noise
+    num_samples: int
+    chunk_guidance: ChunkGuidance
+    def __init__(self, observation: _Optional[_Union[Observation, _Mapping]] = ..., seed: _Optional[int] = ..., time_budget: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., committed_actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ..., return_video: bool = ..., pinned_policy_id: _Optional[str] = ..., robot_id: _Optional[str] = ..., episode_id: _Optional[str] = ..., capture_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., noise: _Optional[_Union[Noise, _Mapping]] = ..., num_samples: _Optional[int] = ..., chunk_guidance: _Optional[_Union[ChunkGuidance, _Mapping]] = ...) -> None: ...
 
 class InferResponse(_message.Message):
-    __slots__ = ("actions", "action_space", "rate_hz", "seed", "timings", "prompt_token_count", "forward_pass_count", "policy_fingerprint", "request_id", "limit_violations", "clamped", "video", "warnings", "policy_id", "columns")
+    __slots__ = ("actions", "action_space", "rate_hz", "seed", "timings", "prompt_token_count", "forward_pass_count", "policy_fingerprint", "request_id", "limit_violations", "clamped", "video", "warnings", "policy_id", "columns", "samples", "spread")
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
     ACTION_SPACE_FIELD_NUMBER: _ClassVar[int]
     RATE_HZ_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +107,8 @@ class InferResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     POLICY_ID_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    SPREAD_FIELD_NUMBER: _ClassVar[int]
     actions: _containers.RepeatedCompositeFieldContainer[Action]
     action_space: ActionSpace
     rate_hz: float
@@ -103,7 +124,43 @@ class InferResponse(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     policy_id: str
     columns: _containers.RepeatedCompositeFieldContainer[Column]
-    def __init__(self, actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., action_space: _Optional[_Union[ActionSpace, str]] = ..., rate_hz: _Optional[float] = ..., seed: _Optional[int] = ..., timings: _Optional[_Union[StageTimings, _Mapping]] = ..., prompt_token_count: _Optional[int] = ..., forward_pass_count: _Optional[int] = ..., policy_fingerprint: _Optional[str] = ..., request_id: _Optional[str] = ..., limit_violations: _Optional[_Iterable[_Union[LimitViolation, _Mapping]]] = ..., clamped: bool = ..., video: _Optional[_Union[RawVideo, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., policy_id: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ...) -> None: ...
+    samples: _containers.RepeatedCompositeFieldContainer[Sample]
+    spread: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., action_space: _Optional[_Union[ActionSpace, str]] = ..., rate_hz: _Optional[float] = ..., seed: _Optional[int] = ..., timings: _Optional[_Union[StageTimings, _Mapping]] = ..., prompt_token_count: _Optional[int] = ..., forward_pass_count: _Optional[int] = ..., policy_fingerprint: _Optional[str] = ..., request_id: _Optional[str] = ..., limit_violations: _Optional[_Iterable[_Union[LimitViolation, _Mapping]]] = ..., clamped: bool = ..., video: _Optional[_Union[RawVideo, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., policy_id: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., spread: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Noise(_message.Message):
+    __slots__ = ("row_count", "width", "values")
+    ROW_COUNT_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    row_count: int
+    width: int
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, row_count: _Optional[int] = ..., width: _Optional[int] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class ChunkGuidance(_message.Message):
+    __slots__ = ("previous_actions", "inference_delay", "execution_horizon", "prefix_attention_schedule", "max_guidance_weight")
+    PREVIOUS_ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    INFERENCE_DELAY_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_HORIZON_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_ATTENTION_SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    MAX_GUIDANCE_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    previous_actions: _containers.RepeatedCompositeFieldContainer[Action]
+    inference_delay: int
+    execution_horizon: int
+    prefix_attention_schedule: PrefixAttentionSchedule
+    max_guidance_weight: float
+    def __init__(self, previous_actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., inference_delay: _Optional[int] = ..., execution_horizon: _Optional[int] = ..., prefix_attention_schedule: _Optional[_Union[PrefixAttentionSchedule, str]] = ..., max_guidance_weight: _Optional[float] = ...) -> None: ...
+
+class Sample(_message.Message):
+    __slots__ = ("actions", "limit_violations", "clamped")
+    ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_VIOLATIONS_FIELD_NUMBER: _ClassVar[int]
+    CLAMPED_FIELD_NUMBER: _ClassVar[int]
+    actions: _containers.RepeatedCompositeFieldContainer[Action]
+    limit_violations: _containers.RepeatedCompositeFieldContainer[LimitViolation]
+    clamped: bool
+    def __init__(self, actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., limit_violations: _Optional[_Iterable[_Union[LimitViolation, _Mapping]]] = ..., clamped: bool = ...) -> None: ...
 
 class InferBatchRequest(_message.Message):
     __slots__ = ("requests",)
@@ -334,7 +391,7 @@ class GetPolicyInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetPolicyInfoResponse(_message.Message):
-    __slots__ = ("family", "backend", "precision", "device", "policy_fingerprint", "settings", "limits", "server_version", "modes", "failed_parity_graphs", "checkpoint", "checkpoint_revision", "on_limit", "robot", "policy_id", "robot_json")
+    __slots__ = ("family", "backend", "precision", "device", "policy_fingerprint", "settings", "limits", "server_version", "modes", "failed_parity_graphs", "checkpoint", "checkpoint_revision", "on_limit", "robot", "policy_id", "robot_json", "noise_shape")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
@@ -351,6 +408,7 @@ class GetPolicyInfoResponse(_message.Message):
     ROBOT_FIELD_NUMBER: _ClassVar[int]
     POLICY_ID_FIELD_NUMBER: _ClassVar[int]
     ROBOT_JSON_FIELD_NUMBER: _ClassVar[int]
+    NOISE_SHAPE_FIELD_NUMBER: _ClassVar[int]
     family: str
     backend: str
     precision: str
@@ -367,7 +425,8 @@ class GetPolicyInfoResponse(_message.Message):
     robot: Robot
     policy_id: str
     robot_json: str
-    def __init__(self, family: _Optional[str] = ..., backend: _Optional[str] = ..., precision: _Optional[str] = ..., device: _Optional[str] = ..., policy_fingerprint: _Optional[str] = ..., settings: _Optional[_Union[PolicySettings, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ..., modes: _Optional[_Iterable[str]] = ..., failed_parity_graphs: _Optional[_Iterable[str]] = ..., checkpoint: _Optional[str] = ..., checkpoint_revision: _Optional[str] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ..., robot: _Optional[_Union[Robot, _Mapping]] = ..., policy_id: _Optional[str] = ..., robot_json: _Optional[str] = ...) -> None: ...
+    noise_shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, family: _Optional[str] = ..., backend: _Optional[str] = ..., precision: _Optional[str] = ..., device: _Optional[str] = ..., policy_fingerprint: _Optional[str] = ..., settings: _Optional[_Union[PolicySettings, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ..., modes: _Optional[_Iterable[str]] = ..., failed_parity_graphs: _Optional[_Iterable[str]] = ..., checkpoint: _Optional[str] = ..., checkpoint_revision: _Optional[str] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ..., robot: _Optional[_Union[Robot, _Mapping]] = ..., policy_id: _Optional[str] = ..., robot_json: _Optional[str] = ..., noise_shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Robot(_message.Message):
     __slots__ = ("name", "cameras", "view_height_px", "view_width_px", "resize", "columns", "width", "state_rows", "absolute", "state_normalization", "action_normalization", "view_description")
@@ -476,17 +535,19 @@ class GuidanceInterval(_message.Message):
     def __init__(self, low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_prompt_tokens", "max_prompt_bytes", "max_image_pixels", "max_message_bytes", "max_num_steps", "max_batch_size")
+    __slots__ = ("max_prompt_tokens", "max_prompt_bytes", "max_image_pixels", "max_message_bytes", "max_num_steps", "max_batch_size", "max_num_samples")
     MAX_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_PROMPT_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_IMAGE_PIXELS_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     max_prompt_tokens: int
     max_prompt_bytes: int
     max_image_pixels: int
     max_message_bytes: int
     max_num_steps: int
     max_batch_size: int
-    def __init__(self, max_prompt_tokens: _Optional[int] = ..., max_prompt_bytes: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_num_steps: _Optional[int] = ..., max_batch_size: _Optional[int] = ...) -> None: ...
+    max_num_samples: int
+    def __init__(self, max_prompt_tokens: _Optional[int] = ..., max_prompt_bytes: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_num_steps: _Optional[int] = ..., max_batch_size: _Optional[int] = ..., max_num_samples: _Optional[int] = ...) -> None: ...

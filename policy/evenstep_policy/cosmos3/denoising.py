@@ -14,6 +14,7 @@ from evenstep_policy.cosmos3.rope import Rope
 from evenstep_policy.cosmos3.sampler import Solver
 from evenstep_policy.cosmos3.tokenizer import Tokens
 from evenstep_policy.cosmos3.variants.pruning import Selection
+from evenstep_policy.draws import Guide
 from evenstep_policy.graphs import Graphs, Shape, Tensors
 
 _KEPT_NUMBERS = 1024  # tensors of a few values each
@@ -47,6 +48,7 @@ class Trajectory:
         self.timesteps_run: list[float] = []  # one for each forward pass
         self.actions_only = False  # nobody will read the video, so the last step need not finish it
         self.selection: Selection | None = None  # under pruning, once the first pass has run
+        self.guide: Guide | None = None  # for the rows at the end of the state
         self._velocities: dict[Branch, Tensor] = {}
         self._pinned: tuple[slice, Tensor] | None = None
 
@@ -58,7 +60,7 @@ class Trajectory:
         """
         part = slice(start, start + len(values))
         velocity = self.state[part] - values
-        self.state[part] = values + self.solver.first_sigma * velocity
+        self.state[part] = values + self.solver.sigmas[0] * velocity
         self._pinned = part, velocity
 
     @property
@@ -87,6 +89,12 @@ class Trajectory:
         """Takes a whole step. `velocity` is the sum over the branches, and may be overwritten."""
         if self._pinned is not None:
             velocity[self._pinned[0]] = self._pinned[1]
+        if (guide := self.guide) is not None:
+            moving, rows = (each[-guide.target.numel() :].view_as(guide.target) for each in (velocity, self.state))
+            time, following = self.solver.sigmas[self.step : self.step + 2]
+            # These steps are few and long, and a higher gain would carry the rows past their targets.
+            gain = min(guide.gain(time), 1 / (time - following))
+            moving.addcmul_(guide.weights, guide.target - rows.add(moving, alpha=-time), value=-gain)
         self.state = self.solver.advance(self.step, self.state, velocity)
         self._velocities.clear()
         self.step += 1
@@ -128,7 +136,7 @@ class Denoiser:
             self._cache.put(branch.tokens, branch.kv)
 
     def ready_rows(self, trajectories: Iterable[Trajectory]) -> list[Row]:
-        return [(each, branch) for each in trajectories for branch in each.waiting(each.step)]
+        return [(each, branch) for each in trajectories if not each.done for branch in each.waiting(each.step)]
 
     def choose_rows(self, candidates: Sequence[Row], step: int | None = None) -> list[Row]:
         """The first, and as many of the others as the plan lets share its call. `step` looks ahead to that step."""
@@ -147,11 +155,14 @@ class Denoiser:
         for index, (trajectory, branch) in enumerate(rows):
             trajectory.accept(branch, joined[index, -trajectory.state.shape[0] :])
 
-    def remaining_shapes(self, trajectory: Trajectory) -> list[Shape]:
-        """The calls that `trajectory` still needs if it shares none."""
-        shapes = [shape for branch in self.unfilled(trajectory) for shape in self.prefill_shapes(branch)]
-        for step in range(trajectory.step, len(trajectory.solver.timesteps)):
-            waiting = [(trajectory, branch) for branch in trajectory.waiting(step)]
+    def remaining_shapes(self, *samples: Trajectory) -> list[Shape]:
+        """The calls that one request's samples, which have the same branches, still need if they share none.
+
+        Samples run a few at a time, which bounds their memory, so the last of these rows may take a few more calls.
+        """
+        shapes = [shape for branch in self.unfilled(samples[0]) for shape in self.prefill_shapes(branch)]
+        for step in range(len(samples[0].solver.timesteps)):
+            waiting = [(each, branch) for each in samples if each.step <= step for branch in each.waiting(step)]
             while waiting:
                 rows = self.choose_rows(waiting, step)
                 shapes.append(self.denoise_shape(rows, step))

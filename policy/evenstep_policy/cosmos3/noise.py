@@ -33,6 +33,7 @@ class Noise:
         self._count = count = max(math.prod(video_shape), math.prod(action_shape))
         self.drawn_bytes = 4 * count if on_host else 16 * _pairs_to_draw(count)
         work = partial(_draw_state, count, self._shapes) if on_host else partial(draw_uniform_pairs, count)
+        self.draw_now = work  # on the caller's thread and not remembered, so that many samples hold up no robot's draw
         # Remembered for a seed that was drawn ahead, and for a client that always sends the same one.
         self.draw_ahead = lru_cache(_REMEMBERED)(partial(_start, work))
         self._recent: deque[int] = deque(maxlen=_REMEMBERED)

@@ -22,19 +22,21 @@ from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.cosmos3.tokenizer import Tokenizer, Tokens
 from evenstep_policy.cosmos3.variants.denoiser import VariantDenoiser
 from evenstep_policy.cosmos3.world.model import Codecs
-from evenstep_policy.errors import CheckpointError, InvalidInput, NonFiniteOutput, SettingsError
+from evenstep_policy.draws import Draws
+from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
 from evenstep_policy.graphs import Graphs, Shape
 from evenstep_policy.observation import ActionChunk, Observation
 from evenstep_policy.policy import Policy, Shown, Step, Turn
 from evenstep_policy.robots.registry import robot_for
-from evenstep_policy.settings import AS_SET, MAX_PROMPT_BYTES, MAX_SEED, Sampling
-from evenstep_policy.values import check_number
+from evenstep_policy.settings import AS_SET, MAX_PROMPT_BYTES, Sampling
 
 
 class _Start(NamedTuple):
     """What the first state is made from, besides the image. Rows have the model's full width."""
 
     noise: Future[torch.Tensor]
+    other_noise: list[torch.Tensor]  # of the samples after the first
+    draws: Draws
     clean_rows: torch.Tensor
     committed_rows: torch.Tensor
 
@@ -47,13 +49,17 @@ class Cosmos3Job:
     caption: str
     tokens: Tokens
     canvas: NDArray[Any] | None  # None once it is encoded
-    trajectory: Trajectory
+    samples: list[Trajectory]  # which share their branches, and so the prompt's keys and values
     origin: NDArray[Any] | None  # see `RobotAdapter.origin`
     start: _Start
 
     @property
+    def trajectory(self) -> Trajectory:
+        return self.samples[0]
+
+    @property
     def done(self) -> bool:
-        return self.trajectory.done
+        return all(each.done for each in self.samples)
 
     @property
     def prompt_tokens(self) -> int:
@@ -65,7 +71,7 @@ class Cosmos3Job:
 
     @property
     def forward_passes(self) -> int:
-        return len(self.trajectory.timesteps_run)
+        return sum(len(each.timesteps_run) for each in self.samples)
 
 
 @dataclass(frozen=True)
@@ -118,6 +124,7 @@ class Cosmos3Policy(Policy[Cosmos3Job]):
         self._denoiser = (VariantDenoiser if graphs.plan.variants.names else Denoiser)(
             config, self.layout, graphs, cache
         )
+        self.noise_shape: tuple[int, int] = settings.action_chunk_size, config.action_dim
         self._unconditional = tokenizer.encode("")
         frames = settings.action_chunk_size // FRAMES_PER_LATENT + 1
         video = (config.latent_channel, frames, *self.canvas.latent_size)
@@ -129,24 +136,25 @@ class Cosmos3Policy(Policy[Cosmos3Job]):
         self, observation: Observation, seed: int, sampling: Sampling = AS_SET, actions_only: bool = False
     ) -> Cosmos3Job:
         robot = self.robot
-        check_number("seed", seed, 0, MAX_SEED, whole=True)
         image = robot.image(observation)
         rows, origin = robot.clean_rows(observation), robot.origin(observation)
         caption = self._caption(observation.prompt)
         tokens = self.tokenizer.encode(caption)
         committed = robot.committed_rows(observation, origin)
-        trajectory = self._trajectory(tokens, sampling, actions_only)
+        draws = self.draws(observation, seed, sampling, origin)
+        samples = self._samples(tokens, sampling, actions_only)
         canvas = self.canvas.paint(image)
-        start = _Start(self._noise.draw(int(seed)), self._widened(rows), self._widened(committed))
-        return Cosmos3Job(int(seed), caption, tokens, canvas, trajectory, origin, start)
+        noise = self._noise.draw(int(seed)), [self._noise.draw_now(other) for other in draws.seeds[1:]]
+        start = _Start(*noise, draws, self._widened(rows), self._widened(committed))
+        return Cosmos3Job(int(seed), caption, tokens, canvas, samples, origin, start)
 
     def expect_seed(self, seed: int) -> None:
         self._noise.draw_ahead(seed)
 
     def usual_shapes(self, prompt: str) -> list[Shape]:
         """The calls of a request whose prompt is cached, as it is for all but the first of an episode."""
-        trajectory = self._trajectory(self.tokenizer.encode(self._caption(prompt)), AS_SET, actions_only=True)
-        shapes = self._denoiser.remaining_shapes(trajectory)
+        samples = self._samples(self.tokenizer.encode(self._caption(prompt)), AS_SET, actions_only=True)
+        shapes = self._denoiser.remaining_shapes(*samples)
         return [Shape("encode"), *(shape for shape in shapes if shape.graph != "prefill")]
 
     def next_step(self, jobs: Sequence[Cosmos3Job]) -> _Step:
@@ -155,7 +163,8 @@ class Cosmos3Policy(Policy[Cosmos3Job]):
             return _Step(Shape("encode"), [first])
         if unfilled := denoiser.unfilled(first.trajectory):
             return _Step(denoiser.prefill_shapes(unfilled[0])[0], [first], [(first.trajectory, unfilled[0])])
-        ready = {job.trajectory: job for job in jobs if job.canvas is None and not denoiser.unfilled(job.trajectory)}
+        filled = (job for job in jobs if job.canvas is None and not denoiser.unfilled(job.trajectory))
+        ready = {each: job for job in filled for each in job.samples}
         rows = denoiser.choose_rows(denoiser.ready_rows(ready))
         return _Step(denoiser.denoise_shape(rows), list(dict.fromkeys(ready[each] for each, _ in rows)), rows)
 
@@ -171,20 +180,16 @@ class Cosmos3Policy(Policy[Cosmos3Job]):
         return step
 
     def shared_shape(self, jobs: Sequence[Cosmos3Job]) -> Shape | None:
-        rows = self._denoiser.ready_rows(job.trajectory for job in jobs)
+        rows = self._denoiser.ready_rows(each for job in jobs for each in job.samples)
         return self._denoiser.denoise_shape(rows) if len(self._denoiser.choose_rows(rows)) == len(rows) else None
 
     def remaining_shapes(self, job: Cosmos3Job) -> list[Shape]:
-        shapes = self._denoiser.remaining_shapes(job.trajectory)
+        shapes = self._denoiser.remaining_shapes(*job.samples)
         return shapes if job.canvas is None else [Shape("encode"), *shapes]
 
     def finish(self, job: Cosmos3Job) -> ActionChunk:
-        settings = self.settings
-        block = self.layout.split(job.trajectory.state)["action"].cpu().numpy()
-        rows = block[settings.history_length :, : self.robot.row_width]
-        if not np.isfinite(rows).all() or not np.isfinite(actions := self.robot.actions(rows, job.origin)).all():
-            raise NonFiniteOutput("the model produced NaN or infinity")
-        return ActionChunk(actions, settings.action_space, settings.conditioning_fps, job.seed, self.robot.warnings)
+        rows = np.stack([self.layout.split(each.state)["action"].cpu().numpy() for each in job.samples])
+        return self.chunk_of(rows[:, self.settings.history_length :], job.origin, job.seed)
 
     def prompt_calls(self, job: Cosmos3Job) -> int:
         return sum(len(self._denoiser.prefill_shapes(branch)) for branch in self._denoiser.unfilled(job.trajectory))
@@ -231,17 +236,19 @@ class Cosmos3Policy(Policy[Cosmos3Job]):
     def _caption(self, prompt: str) -> str:
         return robot_caption(checked_prompt(prompt), self.robot.spec.caption, self.settings, self.canvas)
 
-    def _trajectory(self, tokens: Tokens, sampling: Sampling, actions_only: bool) -> Trajectory:
-        """Its state comes with the encoded image."""
+    def _samples(self, tokens: Tokens, sampling: Sampling, actions_only: bool) -> list[Trajectory]:
+        """Their states come with the encoded image. Only the first one's video is ever read."""
         settings = self.settings
-        solver = UniPC(int(sampling.num_steps or settings.num_steps), sampling.shift or settings.shift)
+        steps, shift = int(sampling.num_steps or settings.num_steps), sampling.shift or settings.shift
+        solvers = [UniPC(steps, shift) for _ in range(sampling.num_samples or 1)]
         guidance = settings.guidance if sampling.guidance is None else sampling.guidance
         low, high = settings.guidance_interval or (-np.inf, np.inf)
-        scales = [guidance if low < timestep < high else 1.0 for timestep in solver.timesteps]
+        scales = [guidance if low < timestep < high else 1.0 for timestep in solvers[0].timesteps]
         branches = guided_branches(tokens, self._unconditional, scales)
-        trajectory = Trajectory(torch.empty(0), branches, solver, settings.domain_id)
-        trajectory.actions_only = actions_only
-        return trajectory
+        samples = [Trajectory(torch.empty(0), branches, solver, settings.domain_id) for solver in solvers]
+        for each in samples:
+            each.actions_only = actions_only or each is not samples[0]
+        return samples
 
     def _widened(self, rows: NDArray[Any]) -> torch.Tensor:
         widened = np.zeros((len(rows), self.config.action_dim), np.float32)
@@ -254,15 +261,22 @@ class Cosmos3Policy(Policy[Cosmos3Job]):
         latent = self.graphs.run(Shape("encode"), {"canvas": upload(torch.from_numpy(job.canvas)[None])})["latent"]
         height, width = self.canvas.latent_size
         first_frame = patchify(latent[0, :, None, :height, :width])
-        state = job.trajectory.state = self._noise.state(upload(start.noise.result()))
-        video, actions = self.layout.split(state).values()
-        video[: len(first_frame)] = first_frame
-        if settings.history_length:
-            actions[: settings.history_length] = upload(start.clean_rows)
-        actions[:, self.robot.row_width :] = 0
-        if len(start.committed_rows):
-            first_action = len(state) - settings.action_chunk_size * self.config.action_dim
-            job.trajectory.pin(first_action, upload(start.committed_rows).flatten())
+        if (guide := start.draws.guide) is not None:
+            guide = guide._replace(target=upload(guide.target), weights=upload(guide.weights))
+        drawn = [start.noise.result(), *start.other_noise]
+        for index, trajectory in enumerate(job.samples):
+            trajectory.state, trajectory.guide = self._noise.state(upload(drawn[index])), guide
+            video, actions = self.layout.split(trajectory.state).values()
+            video[: len(first_frame)] = first_frame
+            if settings.history_length:
+                actions[: settings.history_length] = upload(start.clean_rows)
+            if start.draws.noise is not None:
+                actions[settings.history_length :] = upload(start.draws.noise[index])
+            actions[:, self.robot.row_width :] = 0
+            if len(start.committed_rows):
+                first_action = len(trajectory.state) - settings.action_chunk_size * self.config.action_dim
+                trajectory.pin(first_action, upload(start.committed_rows).flatten())
+        start.other_noise.clear()
         job.canvas = None
 
 

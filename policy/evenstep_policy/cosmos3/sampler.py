@@ -20,7 +20,8 @@ class Solver(Protocol):
     def timesteps(self) -> tuple[float, ...]: ...
 
     @property
-    def first_sigma(self) -> float: ...
+    def sigmas(self) -> tuple[float, ...]:
+        """The share of noise before each step, and 0 after the last."""
 
     def advance(self, index: int, state: Tensor, velocity: Tensor) -> Tensor:
         """The state after step `index`. It may take over the memory of `velocity`."""
@@ -38,13 +39,14 @@ class UniPC:
     def __init__(self, steps: int, shift: float) -> None:
         self._table = _table(steps, shift)
         self.timesteps = tuple(float(int(1000 * row.sigma)) for row in self._table)
-        self.first_sigma = self._table[0].sigma
+        self.sigmas = (*(row.sigma for row in self._table), 0.0)
         self._memory: list[Tensor] = []  # the last corrected state, then the last two estimates
 
     def advance(self, index: int, state: Tensor, velocity: Tensor) -> Tensor:
         row = self._table[index]
         estimates = [torch.add(state, velocity, alpha=-row.sigma, out=velocity), *self._memory[1:]]
         if index == len(self._table) - 1:
+            self._memory = []  # a finished sample may wait long for the others
             return estimates[0]  # no noise is left to keep
         corrected = _mix(row.corrector, [self._memory[0], *estimates]) if index else state
         self._memory = [corrected, *estimates[:2]]
@@ -55,13 +57,12 @@ class Renoising:
     """A distilled model's solver: each step jumps to its estimate of the data, and adds fresh noise to that."""
 
     def __init__(self, sigmas: Sequence[float], free: Tensor, draw_noise: Callable[[], Tensor]) -> None:
-        self._sigmas, self._free, self._draw_noise = (*sigmas, 0.0), free.bool(), draw_noise
+        self.sigmas, self._free, self._draw_noise = (*sigmas, 0.0), free.bool(), draw_noise
         self.timesteps = tuple((torch.tensor(sigmas) * 1000).tolist())
-        self.first_sigma = sigmas[0]
 
     def advance(self, index: int, state: Tensor, velocity: Tensor) -> Tensor:
-        estimate = torch.add(state, velocity, alpha=-self._sigmas[index])
-        renoised = estimate.lerp(self._draw_noise().to(state.device), self._sigmas[index + 1])
+        estimate = torch.add(state, velocity, alpha=-self.sigmas[index])
+        renoised = estimate.lerp(self._draw_noise().to(state.device), self.sigmas[index + 1])
         return renoised.where(self._free.to(state.device), state)
 
 

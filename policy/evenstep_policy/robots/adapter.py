@@ -12,7 +12,7 @@ from evenstep_policy.robots.base import WHOLE_STATE, Array, Column
 from evenstep_policy.robots.tiling import resized, tile
 from evenstep_policy.settings import PolicySettings
 
-TILED, COMMITTED = "observation/image", "committed_actions"
+TILED, COMMITTED, PREVIOUS = "observation/image", "committed_actions", "previous_actions"
 OUT_OF_REACH = "got NaN or a value beyond any robot's reach, need actions as a reply gave them"
 
 # These bounds catch a wrong unit, not a bad pose: a robot may be somewhat outside its limits, and must still be served.
@@ -92,6 +92,17 @@ class RobotAdapter:
         if actions.shape[1:] != (self.spec.width,):
             raise InvalidInput(COMMITTED, f"got shape {actions.shape}, need rows of {self.spec.layout}")
         return self._committed(observation, actions, origin)
+
+    def previous_rows(self, observation: Observation, actions: Array, origin: Array | None) -> Array:
+        """The inverse of `actions`, for what is left of the previous chunk."""
+        if observation.committed_actions is not None:
+            raise InvalidInput(PREVIOUS, f"got them and {COMMITTED}, need only one of the two")
+        if len(actions) > (chunk := self.settings.action_chunk_size) or actions.shape[1:] != (self.spec.width,):
+            raise InvalidInput(PREVIOUS, f"got shape {actions.shape}, need at most {chunk} rows of {self.spec.layout}")
+        try:
+            return self._committed(observation, actions, origin)
+        except InvalidInput as error:
+            raise InvalidInput(PREVIOUS, error.problem) from None
 
     def actions(self, rows: Array, origin: Array | None) -> Array:
         """Turns the model's rows into float32 [chunk, width] in the robot's units."""

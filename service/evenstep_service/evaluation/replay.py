@@ -19,10 +19,9 @@ from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.base import Column, RobotSpec, with_nearest_signs
 from evenstep_policy.robots.choice import ROBOT_FLAGS
 from evenstep_policy.robots.description import parse_robot
-from evenstep_policy.settings import Sampling
 from evenstep_service.config.source import PolicySource
 from evenstep_service.errors import ServingError
-from evenstep_service.messages import observation_of
+from evenstep_service.messages import observation_of, sampling_of
 from evenstep_service.runtime.action_limits import check_actions
 from evenstep_service.runtime.loader import load_source
 from evenstep_service.storage.recording import messages
@@ -176,7 +175,7 @@ def _replay_one(result: Replay, loaded: "LoadedPolicy", policy: RecordedPolicy, 
     robot = messages.recorded_robot(policy)
     try:
         request = request_from_proto(record.request)
-        sampling = Sampling(request.num_steps, request.guidance, request.shift)
+        sampling = sampling_of(request, loaded.policy)
         chunk = loaded.policy.infer(observation_of(request, own), record.seed, sampling)
         check_comparable(chunk, own.columns, recorded, policy, robot)
     except NonFiniteOutput:

@@ -1,21 +1,19 @@
 """Checks each chunk against the robot's limits before it is sent. This is not a safety-rated function."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from evenstep_client.protocol.messages import Request, Violation, state_key
+from evenstep_client.protocol.messages import Request, Sample, Violation, state_key
 from evenstep_client.protocol.proto import LIMIT_KINDS, ON_LIMIT
 from evenstep_policy.errors import NonFiniteOutput
 from evenstep_policy.observation import ActionChunk
-from evenstep_policy.robots.base import WHOLE_STATE, Array, Column, RobotSpec
+from evenstep_policy.robots.base import WHOLE_STATE, Array, Column, RobotSpec, with_nearest_signs
 from evenstep_service.errors import ServingError
 from evenstep_service.messages import state_of, violation_of
-
-CheckedActions = tuple[Array, tuple[Violation, ...], bool]
 
 # Clamping aims inside a limit by the larger of these, so that rounding to float32 cannot cross it.
 _MARGIN, _RELATIVE_MARGIN = 1e-6, 1e-7
@@ -34,9 +32,30 @@ def why_not(mode: str, robot: RobotSpec) -> str | None:
     return None
 
 
+def check_samples(
+    chunk: ActionChunk, request: Request, robot: RobotSpec, on_limit: str, count: Callable[[str], None]
+) -> tuple[Sample, ...]:
+    """Checks each sample as if it were the only one. If one is refused, all are."""
+    checked: list[Sample] = []
+    try:
+        for actions in chunk.samples:
+            checked.append(check_actions(replace(chunk, actions=actions), request, robot, on_limit, count))
+    except ServingError as error:
+        if chunk.other_samples and error.reason == "LIMIT_EXCEEDED":
+            raise ServingError(error.reason, f"sample {len(checked)}: {error.problem}") from None
+        raise
+    return tuple(checked)
+
+
+def spread_of(chunk: ActionChunk, robot: RobotSpec) -> Array:
+    """Gives each value's standard deviation over the model's samples. Clamping would hide how unsure it is."""
+    samples = [with_nearest_signs(robot.columns, each, chunk.actions) for each in chunk.samples]
+    return np.std(samples, axis=0).astype(np.float32)
+
+
 def check_actions(
     chunk: ActionChunk, request: Request, robot: RobotSpec, on_limit: str, count: Callable[[str], None]
-) -> CheckedActions:
+) -> Sample:
     """Gives the actions to send, the worst breach of each kind in the model's chunk, and whether it was changed.
 
     Committed rows are never changed: the robot executes them whatever the reply says, so the rest continues from them.
@@ -47,14 +66,14 @@ def check_actions(
     if cause := why_not(mode, robot):
         raise ServingError("INVALID_INPUT", f"got {mode}, but {cause}", "on_limit")
     if not _has_limits(robot):
-        return chunk.actions, (), False
+        return Sample(chunk.actions)
     limits, pose = _Limits(robot, *_by_value(robot.columns, chunk.rate_hz)), _pose(request, robot, mode)
     path, committed = _Path.of(chunk, request, pose, limits), _committed_violations(request, pose, limits)
     violations = _worst_of_each_kind(committed + path.violations())
     for violation in violations:
         count(violation.kind)
     if not violations or mode == "report":
-        return chunk.actions, violations, False
+        return Sample(chunk.actions, violations)
     if committed:
         breaches = "; ".join(map(str, committed))
         raise ServingError(
@@ -64,7 +83,7 @@ def check_actions(
         raise ServingError("LIMIT_EXCEEDED", "the actions were refused: " + "; ".join(map(str, violations)))
     actions = chunk.actions.copy()
     actions[path.first :] = path.clamped()
-    return actions, violations, True
+    return Sample(actions, violations, clamped=True)
 
 
 def _has_limits(robot: RobotSpec) -> bool:

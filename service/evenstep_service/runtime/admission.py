@@ -38,6 +38,7 @@ class Admission:
         self._max_requests, self._max_bytes = max_requests, max_bytes
         self._robots, self._bulk = _Lane(), _Lane()
         self._decoding_bytes, self._decoded = 0, threading.Condition()
+        self._sample_bytes, self._sampled = 0, asyncio.Event()
         self.empty = threading.Event()  # no request waits, not even for its preparation or its rollout
         self.empty.set()
 
@@ -47,7 +48,7 @@ class Admission:
 
     @property
     def bytes(self) -> int:
-        return self._robots.bytes + self._bulk.bytes + self._decoding_bytes
+        return self._robots.bytes + self._bulk.bytes + self._decoding_bytes + self._sample_bytes
 
     @asynccontextmanager
     async def hold(self, requests: int, size: int, wait: bool, is_robot: bool = False) -> AsyncIterator[QueueSlot]:
@@ -83,6 +84,22 @@ class Admission:
             with self._decoded:
                 self._decoding_bytes -= size
                 self._decoded.notify_all()
+
+    @asynccontextmanager
+    async def sampling(self, size: int) -> AsyncIterator[None]:
+        """Counts the memory of one request's samples after the first. It waits until they fit, or are the only ones."""
+        if size > self._max_bytes:
+            need = f"need fewer, or a server whose --max-queued-bytes is above {self._max_bytes}"
+            raise ServingError("INVALID_INPUT", f"these samples take about {size} bytes; {need}", "num_samples")
+        while self._sample_bytes and self.bytes + size > self._max_bytes:
+            self._sampled.clear()
+            await self._sampled.wait()
+        self._sample_bytes += size
+        try:
+            yield
+        finally:
+            self._sample_bytes -= size
+            self._sampled.set()
 
     async def move_to_bulk(self, slot: QueueSlot) -> None:
         """Admits anew a request that has turned out larger than a robot's."""

@@ -7,21 +7,20 @@ import secrets
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
 from evenstep_client.protocol.labels import Labels
-from evenstep_client.protocol.messages import InputError, Reply, Request
+from evenstep_client.protocol.messages import InputError, Reply, Request, Sample
 from evenstep_policy.errors import NonFiniteOutput
 from evenstep_policy.robots.warnings import observation_warnings
-from evenstep_policy.settings import Sampling
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.errors import ServingError, describe, out_of_time
-from evenstep_service.messages import observation_of, reply_columns
+from evenstep_service.messages import observation_of, reply_columns, sampling_of
 from evenstep_service.observability.metrics import STAGES, Metrics
 from evenstep_service.observability.terminal import one_line
-from evenstep_service.runtime.action_limits import CheckedActions, check_actions
+from evenstep_service.runtime.action_limits import check_samples, spread_of
 from evenstep_service.runtime.admission import Admission, QueueSlot
 from evenstep_service.runtime.batching import ScheduledRequest, fail
 from evenstep_service.runtime.models import ServedModel, ServedModels, ServedPolicy, find_policy
@@ -50,7 +49,7 @@ class StreamState:
 
 
 class _Postponed(Exception):
-    """A request has been read, and its policy has yet to be made, or it is too large for the robots' threads."""
+    """A request has been read, and its policy has yet to be made, or it needs more room than it was admitted with."""
 
 
 class _Call:
@@ -67,6 +66,7 @@ class _Call:
         self.robot_id: Hashable = None  # set for as long as it seems default-sized
         self.request: Request | None = None  # while it is postponed
         self.policy: ServedPolicy | Future[ServedPolicy] | None = None  # once it is read
+        self.sample_bytes = 0  # of its samples after the first, once it is read
         self.result: Future[ScheduledRequest] = Future()
         self.timer: asyncio.TimerHandle | None = None
 
@@ -188,10 +188,10 @@ class InferenceService:
             if not is_bulk:
                 call.robot_id = as_robot.enter_context(call.connection.sending(call.stream or call))
             # Admit: take a slot in the queue, and hold the models, one of which will answer.
-            async with admit(not is_bulk and not call.connection.is_crowded) as slot:
+            async with admit(not is_bulk and not call.connection.is_crowded) as slot, AsyncExitStack() as room:
                 with self.models.hold() as models:
                     # Prepare on a worker thread, and schedule: the device's thread runs its steps among others'.
-                    work = await self._compute(models, call, slot, as_robot)
+                    work = await self._compute(models, call, slot, as_robot, room)
                     work.ran_as_bulk |= not slot.is_robot
                     # Check the actions against the robot's limits, and reply.
                     assert isinstance(served := call.policy, ServedPolicy)
@@ -214,7 +214,7 @@ class InferenceService:
                 call.settled.set()
 
     async def _compute(
-        self, models: Mapping[str, ServedModel], call: _Call, slot: QueueSlot, as_robot: ExitStack
+        self, models: Mapping[str, ServedModel], call: _Call, slot: QueueSlot, as_robot: ExitStack, room: AsyncExitStack
     ) -> ScheduledRequest:
         """Robots and bulk work have threads of their own, and a request's size shows only once it has been read."""
         loop = asyncio.get_running_loop()
@@ -232,9 +232,12 @@ class InferenceService:
                 call.result = Future()
             if isinstance(call.policy, Future):
                 call.policy = await asyncio.wrap_future(call.policy)
-            else:
-                as_robot.close()
+                continue
+            as_robot.close()
+            if slot.is_robot:
                 await self.admission.move_to_bulk(slot)
+            if call.sample_bytes:
+                await room.enter_async_context(self.admission.sampling(call.sample_bytes))
 
     def _schedule(
         self, models: Mapping[str, ServedModel], call: _Call, loop: asyncio.AbstractEventLoop, as_robot: bool
@@ -259,7 +262,10 @@ class InferenceService:
         if isinstance(served, Future):
             raise _Postponed
         _check_request(call, request, served)
-        policy, sampling = served.loaded.policy, Sampling(request.num_steps, request.guidance, request.shift)
+        policy, sampling = served.loaded.policy, sampling_of(request, served.loaded.policy)
+        if (others := (sampling.num_samples or 1) - 1) and not call.sample_bytes:
+            call.robot_id, call.sample_bytes = None, others * policy.job_bytes
+            raise _Postponed
         images = request.all_images().values()
         pixels = [robots.count_pixels(image) for image in images]
         if served.is_eager or not robots.is_default_sized(request, pixels, policy.settings):
@@ -291,9 +297,9 @@ class InferenceService:
         work.seconds["prepare"] = time.monotonic() - started
         return work
 
-    def _check(self, call: _Call, work: ScheduledRequest, served: ServedPolicy) -> CheckedActions:
+    def _check(self, call: _Call, work: ScheduledRequest, served: ServedPolicy) -> tuple[Sample, ...]:
         try:
-            return check_actions(
+            return check_samples(
                 work.chunk, work.request, served.robot, self.options.on_limit, self.metrics.count_violation
             )
         except (ServingError, NonFiniteOutput) as error:
@@ -304,8 +310,8 @@ class InferenceService:
             )
             raise
 
-    def _reply(self, call: _Call, work: ScheduledRequest, served: ServedPolicy, checked: CheckedActions) -> Reply:
-        chunk, (actions, violations, clamped) = work.chunk, checked
+    def _reply(self, call: _Call, work: ScheduledRequest, served: ServedPolicy, checked: tuple[Sample, ...]) -> Reply:
+        chunk, (actions, violations, clamped) = work.chunk, checked[0]
         total = time.monotonic() - call.arrived
         timings = dict.fromkeys(STAGES, 0.0) | work.seconds
         timings |= {"queue": max(0.0, total - sum(timings.values())), "total": total}
@@ -332,6 +338,8 @@ class InferenceService:
             clamped=clamped,
             warnings=tuple(warnings),
         )
+        if work.request.num_samples:
+            reply = replace(reply, samples=checked, spread=spread_of(chunk, served.robot))
         self._record(served, Exchange(call.request_id, work.request, chunk, reply, timings, work.shared_call))
         return reply
 

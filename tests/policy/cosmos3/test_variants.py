@@ -131,7 +131,7 @@ def test_a_pruned_pass_is_the_dense_one_with_the_dropped_tokens_hidden(load, obs
         tower.advance(state, index, layer)
     guided, unguided = tower(first), tower.leave(state)
     unguided["video_velocity"][0, dropped] = guided["video_velocity"][0, dropped]
-    layout, sigma = loaded.policy.layout, job.trajectory.solver.first_sigma
+    layout, sigma = loaded.policy.layout, job.trajectory.solver.sigmas[0]
     for name, ended in layout.split(job.trajectory.state).items():
         velocity = (2 * guided[f"{name}_velocity"] - unguided[f"{name}_velocity"])[0] * layout.split(layout.free)[name]
         assert relative_error(ended, first[name][0] - sigma * velocity) < TOLERANCE

@@ -46,6 +46,7 @@ struct PolicyInfo {
   double rate_hz = 0;
   std::size_t chunk_size = 0;
   Robot robot;
+  std::vector<std::uint32_t> noise_shape;  // rows and width; empty if the server takes no noise, samples or guidance
 };
 
 // A connection to one server or several. Threads may share it. A failed call throws `PolicyError`.

@@ -49,6 +49,13 @@ struct Actions {
   const double* operator[](std::size_t row) const noexcept { return values.data() + row * width; }
 };
 
+// One of several chunks for one observation.
+struct Sample {
+  Actions actions;
+  std::vector<std::string> limit_violations;
+  bool clamped = false;
+};
+
 struct Chunk {
   Actions actions;  // the first row is for the tick after the observation
   double rate_hz = 0;
@@ -60,6 +67,10 @@ struct Chunk {
   std::vector<std::string> warnings;
   double server_time_s = 0;  // from the request's arrival to its reply
 
+  // With `num_samples`. The first sample is `actions`.
+  std::vector<Sample> samples;
+  std::vector<double> spread;  // the standard deviation of each of `actions.values` over the samples
+
   // Whether the server warns so. The actions must then not be executed.
   bool AllCamerasAreBlank() const noexcept {
     for (const std::string& warning : warnings) {
@@ -68,6 +79,15 @@ struct Chunk {
     return false;
   }
 };
+
+// Where the sampler starts. `PolicyInfo::noise_shape` gives the rows and the width.
+struct Noise {
+  std::uint32_t rows = 0, width = 0;
+  std::vector<float> values;  // row after row, and one such block for each sample
+};
+
+// How the pull toward the previous actions falls from the delay to the horizon.
+enum class Schedule { kLinear = 1, kExp, kOnes, kZeros };
 
 // One that is left unset is the client's choice, or else the server's.
 struct InferOptions {
@@ -79,6 +99,16 @@ struct InferOptions {
   std::optional<std::string> pinned_policy_id;
   Actions committed_actions;                  // rows that will run during the wait, for the answer to continue
   const std::atomic<bool>* cancel = nullptr;  // once another thread sets it, the call soon fails as CANCELLED
+
+  std::optional<Noise> noise;                // in place of the seed's
+  std::optional<std::uint32_t> num_samples;  // sample i is the answer for seed + i
+
+  // Guided real-time chunking, in place of `committed_actions`.
+  Actions previous_actions;                        // what is left of the last chunk, for the answer to stay near
+  std::optional<std::uint32_t> inference_delay;    // how many of them will run during the wait; required with them
+  std::optional<std::uint32_t> execution_horizon;  // the first row that is free
+  std::optional<Schedule> prefix_attention_schedule;
+  std::optional<double> max_guidance_weight;
 };
 
 // `PolicyClient` is one. Write your own to wrap it, or to test a controller without a server.

@@ -24,7 +24,7 @@ class StepCache:
     def __init__(
         self, solver: Solver, threshold: float, latents: Callable[[Tensor], Tensor], guidance: Sequence[object]
     ) -> None:
-        self.timesteps, self.first_sigma = solver.timesteps, solver.first_sigma
+        self.timesteps, self.sigmas = solver.timesteps, solver.sigmas
         self._solver, self._threshold, self._latents, self._guidance = solver, threshold, latents, guidance
         self._computed: deque[tuple[int, Tensor]] = deque(maxlen=2)  # (step, velocity)
         self._signal: Tensor | None = None

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import grpc
 from numpy.typing import NDArray
 
-from evenstep_client.protocol.messages import Reply, Request
+from evenstep_client.protocol.messages import Reply, Request, Sample
 from evenstep_client.protocol.proto import (
     ACTION_SPACE_NAMES,
     ON_LIMIT,
+    read_sample,
     reply_from_proto,
     reply_to_proto,
     request_to_proto,
@@ -84,7 +85,7 @@ def exchange_to_proto(exchange: Exchange, fingerprint: str) -> recording_pb2.Rec
     if request.time_budget_s is not None:
         request = replace(request, time_budget_s=min(request.time_budget_s, _LONGEST_BUDGET_SECONDS))
     computed = Reply(chunk.actions, chunk.action_space, chunk.rate_hz, chunk.seed, exchange.timings_s)
-    model = reply_to_proto(computed)
+    model = reply_to_proto(replace(computed, samples=tuple(map(Sample, chunk.other_samples))))
     if isinstance(outcome, ServingError):
         code = grpc.StatusCode[outcome.code].value[0]
         error = policy_pb2.RequestError(code=code, reason=outcome.reason, message=str(outcome))
@@ -97,6 +98,7 @@ def exchange_to_proto(exchange: Exchange, fingerprint: str) -> recording_pb2.Rec
         request=request_to_proto(request),
         seed=chunk.seed,
         model_actions=model.actions,
+        other_model_samples=model.samples,
         result=result,
         timings=model.timings,
         shared_call=exchange.shared_call,
@@ -106,6 +108,11 @@ def exchange_to_proto(exchange: Exchange, fingerprint: str) -> recording_pb2.Rec
 def model_actions(record: recording_pb2.RecordedRequest, policy: recording_pb2.RecordedPolicy) -> NDArray[Any]:
     response = policy_pb2.InferResponse(actions=record.model_actions, action_space=policy.info.settings.action_space)
     return reply_from_proto(response).actions
+
+
+def model_samples(record: recording_pb2.RecordedRequest, policy: recording_pb2.RecordedPolicy) -> list[NDArray[Any]]:
+    space = ACTION_SPACE_NAMES[policy.info.settings.action_space]
+    return [model_actions(record, policy), *(read_sample(each, space).actions for each in record.other_model_samples)]
 
 
 def ended_in_nan(record: recording_pb2.RecordedRequest) -> bool:
