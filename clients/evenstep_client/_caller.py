@@ -23,7 +23,7 @@ _PASSING_CODES = (
     grpc.StatusCode.INTERNAL,
 )
 # Other noise, another server or the next image may do.
-_PASSING_REASONS = ("QUEUE_FULL", "LIMIT_EXCEEDED", "POLICY_MISMATCH", "CAMERAS_BLANK")
+_PASSING_REASONS = ("QUEUE_FULL", "LIMIT_EXCEEDED", "POLICY_MISMATCH", "UNKNOWN_POLICY", "CAMERAS_BLANK")
 _MAX_LEFT_CALLS = 3  # unanswered and no longer wanted
 _OPENPI_REFUSAL = "Error in inference server"  # how openpi-client begins a server's words, which are all that it has
 

@@ -8,9 +8,9 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 
 from evenstep_client._channel import HEALTH_CHECK, SERVICE
-from evenstep_client._encoding import Encoder, InferOptions, Pieces, nest, refusal
+from evenstep_client._encoding import Encoder, InferOptions, Pieces, Wanted, nest, refusal
 from evenstep_client._errors import PolicyError
-from evenstep_client.protocol.messages import REASON_METADATA_KEY, InputError
+from evenstep_client.protocol.messages import DEFAULT_NAME, PINNED, POLICY, REASON_METADATA_KEY, InputError
 from evenstep_client.protocol.openpi import reply_to_dict
 from evenstep_client.protocol.proto import ACTION_SPACE_NAMES, ON_LIMIT, reply_from_proto, robot_to_dict
 from evenstep_client.v1 import policy_pb2 as pb
@@ -23,7 +23,7 @@ _RETRY_PAUSES_S = (0.02, 0.06, 0.18, 0.5, 1.0)
 # HealthCheckResponse{status: SERVING}. Comparing bytes spares robots the grpcio-health-checking package.
 _SERVING = b"\x08\x01"
 _POLL_INTERVAL_S = 0.1
-_MISMATCH = "POLICY_MISMATCH"
+_MISMATCH, _UNKNOWN = _ELSEWHERE = "POLICY_MISMATCH", "UNKNOWN_POLICY"  # another server may have that policy
 _TRIES_PER_SERVER = 4  # other calls take turns too, and one address may lead to several replicas
 
 
@@ -36,15 +36,25 @@ def policy_error(error: Any) -> PolicyError:
     return PolicyError(error.code(), error.details() or "", next(reasons, fallback))
 
 
-def read_outcome(message: pb.InferResult | pb.StreamResponse, pin: str | None) -> Outcome:
+def read_outcome(message: pb.InferResult | pb.StreamResponse, wanted: Wanted) -> Outcome:
     if message.HasField("response"):
-        return _read_response(message.response, pin)
+        return _read_response(message.response, wanted)
     error = message.error
     return PolicyError(_CODES.get(error.code, grpc.StatusCode.UNKNOWN), error.message, error.reason)
 
 
-def _read_response(message: pb.InferResponse, pin: str | None) -> Outcome:
-    if pin not in (None, message.policy_id):  # a server from before pinning ignores it
+def _wrong_name(asked: str | None, answered: str) -> PolicyError | None:
+    """A server from before names answers with its only policy, whichever was asked for."""
+    if asked in (None, answered or DEFAULT_NAME):
+        return None
+    details = f"policy: got {asked!r}, and the server answered with {answered or 'its only one; upgrade it'}"
+    return PolicyError(grpc.StatusCode.NOT_FOUND, details, _UNKNOWN)
+
+
+def _read_response(message: pb.InferResponse, wanted: Wanted) -> Outcome:
+    if error := _wrong_name(wanted[POLICY], message.policy):
+        return error
+    if (pin := wanted[PINNED]) not in (None, message.policy_id):  # a server from before pinning ignores it
         details = f"the request is pinned to policy {pin}, and the server has {message.policy_id or 'no policy_id'}"
         return PolicyError(grpc.StatusCode.FAILED_PRECONDITION, details, _MISMATCH)
     return reply_to_dict(reply_from_proto(message))
@@ -73,7 +83,7 @@ class Call:
         reports a dead replica from the server's own, which has a reason and would only happen again.
         """
         error, left = policy_error(failure), self.attempt_timeout()
-        if error.reason == _MISMATCH and self._tries_another():
+        if error.reason in _ELSEWHERE and self._tries_another():
             return 0
         pause = next(self._pauses, None)
         if error.reason != grpc.StatusCode.INTERNAL.name or pause is None or (left is not None and left <= pause):
@@ -93,10 +103,10 @@ class Infer(Call):
         overrides = encoder.overrides(options)
         super().__init__(None, overrides.get("time_budget_s"))
         self.message = b"".join(encoder.request(observation, overrides))
-        self._pin = encoder.pin(observation, overrides)
+        self._wanted = encoder.wanted(observation, overrides)
 
     def read(self, answer: bytes) -> Result:
-        outcome = _read_response(pb.InferResponse.FromString(answer), self._pin)
+        outcome = _read_response(pb.InferResponse.FromString(answer), self._wanted)
         if isinstance(outcome, PolicyError):
             raise outcome
         return outcome
@@ -111,14 +121,14 @@ class InferBatch(Call):
         overrides = encoder.overrides(options)
         super().__init__(None, overrides.get("time_budget_s"))
         self._refusals: list[PolicyError | None] = []
-        self._pins: list[str | None] = []  # of those that are sent
+        self._wanted: list[Wanted] = []  # of those that are sent
         pieces: Pieces = []
         for observation in observations:
             try:
                 own = encoder.for_item(observation, overrides)
                 pieces += nest(pb.InferBatchRequest, "requests", encoder.request(observation, own))
                 self._refusals.append(None)
-                self._pins.append(encoder.pin(observation, own))
+                self._wanted.append(encoder.wanted(observation, own))
             except PolicyError as error:
                 self._refusals.append(error)
         self.message = b"".join(pieces) or None
@@ -127,8 +137,8 @@ class InferBatch(Call):
         results, sent = pb.InferBatchResponse.FromString(answer).results, self._refusals.count(None)
         if len(results) != sent:
             raise PolicyError(grpc.StatusCode.UNKNOWN, f"got {len(results)} results for {sent} requests", "UNKNOWN")
-        answered = list(map(read_outcome, results, self._pins))
-        mismatches = [each for each in answered if isinstance(each, PolicyError) and each.reason == _MISMATCH]
+        answered = list(map(read_outcome, results, self._wanted))
+        mismatches = [each for each in answered if isinstance(each, PolicyError) and each.reason in _ELSEWHERE]
         if mismatches and len(mismatches) == sent:  # as for one request, which sends it on to the next server
             raise mismatches[0]
         outcomes = iter(answered)
@@ -138,20 +148,36 @@ class InferBatch(Call):
 class GetPolicyInfo(Call):
     path = f"/{SERVICE}/GetPolicyInfo"
 
-    def __init__(self, timeout: float | None) -> None:
-        super().__init__(b"", timeout)
+    def __init__(self, encoder: Encoder, timeout: float | None, policy: str | None) -> None:
+        self._policy = encoder.wanted({}, encoder.overrides({"policy": policy}))[POLICY]
+        super().__init__(pb.GetPolicyInfoRequest(policy=self._policy).SerializeToString(), encoder.timeout(timeout))
 
     def read(self, answer: bytes) -> dict[str, Any]:
         message = pb.GetPolicyInfoResponse.FromString(answer)
-        info = MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
-        info["on_limit"] = next((name for name, value in ON_LIMIT.items() if value == message.on_limit), None)
-        info["robot"] = robot_to_dict(message.robot) if message.HasField("robot") else None
-        if not message.HasField("settings"):  # a world model alone
-            return info
-        settings = info["settings"]
-        settings.setdefault("guidance_interval", None)
-        settings["action_space"] = ACTION_SPACE_NAMES.get(message.settings.action_space)
+        if error := _wrong_name(self._policy, message.policy):
+            raise error
+        return _info_to_dict(message)
+
+
+class ListPolicies(Call):
+    path = f"/{SERVICE}/ListPolicies"
+
+    def read(self, answer: bytes) -> dict[str, dict[str, Any]]:
+        message = pb.ListPoliciesResponse.FromString(answer)
+        default = message.default_policy
+        return {each.policy: _info_to_dict(each) | {"is_default": each.policy == default} for each in message.policies}
+
+
+def _info_to_dict(message: pb.GetPolicyInfoResponse) -> dict[str, Any]:
+    info = MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+    info["on_limit"] = next((name for name, value in ON_LIMIT.items() if value == message.on_limit), None)
+    info["robot"] = robot_to_dict(message.robot) if message.HasField("robot") else None
+    if not message.HasField("settings"):  # a world model alone
         return info
+    settings = info["settings"]
+    settings.setdefault("guidance_interval", None)
+    settings["action_space"] = ACTION_SPACE_NAMES.get(message.settings.action_space)
+    return info
 
 
 class WaitUntilReady(Call):

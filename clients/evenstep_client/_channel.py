@@ -142,7 +142,9 @@ def _service_config(several: bool) -> str:
         "retryableStatusCodes": ["UNAVAILABLE", "RESOURCE_EXHAUSTED"] if several else ["UNAVAILABLE"],
     }
     # Not Stream: retrying it would replay old observations.
-    methods = [{"service": SERVICE, "method": method} for method in ("Infer", "InferBatch", "GetPolicyInfo")]
+    methods = [
+        {"service": SERVICE, "method": each} for each in ("Infer", "InferBatch", "GetPolicyInfo", "ListPolicies")
+    ]
     config: dict[str, Any] = {
         "loadBalancingConfig": [{"round_robin": {}}],
         "methodConfig": [{"name": methods, "retryPolicy": retries}],

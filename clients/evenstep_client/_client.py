@@ -36,6 +36,7 @@ class _Client:
         tls_key: File | None = None,
         tls_server_name: str | None = None,
         pinned_policy_id: str | None = None,
+        policy: str | None = None,
     ) -> None:
         """`address` is "host:port", or a list of servers that share the calls and stand in for each other.
 
@@ -43,11 +44,12 @@ class _Client:
         `tls` trusts the public authorities, and `tls_ca` the one in a PEM file; `tls_cert` and `tls_key` identify this
         client. Servers' certificates must name `tls_server_name`, by default the first address's host. Any `tls_`
         option turns TLS on. With `pinned_policy_id`, only a server that reports that `policy_id` gives actions.
+        `policy` names the one to ask, on a server that has several.
         """
         self._addresses = [address] if isinstance(address, str) else list(address)
         if not self._addresses or not all(isinstance(each, str) and each for each in self._addresses):
             raise ValueError(f"address: got {address!r}, need 'host:port' or a list of them")
-        self._encoder = Encoder(timeout, jpeg_quality, pinned_policy_id)
+        self._encoder = Encoder(timeout, jpeg_quality, pinned_policy_id, policy)
         self._metadata = token_metadata(token)
         credentials = tls_credentials(tls or tls_server_name is not None, tls_ca, tls_cert, tls_key)
         self._channel, self._servers = open_channel(self._grpc_api(), self._addresses, credentials, tls_server_name)
@@ -79,8 +81,8 @@ class PolicyClient(_Client, WorldCalls):
 
         `actions` is float32 [chunk, width] in the columns and units of `info()["robot"]`, one row per tick of
         `rate_hz`, and `action_space` says whether they are targets or motions. It is the only array in the result.
-        The options are `seed`, `num_steps`, `guidance`, `shift`, `on_limit`, `pinned_policy_id`, and `timeout`, which
-        is in seconds and tells the server too when to give up.
+        The options are `seed`, `num_steps`, `guidance`, `shift`, `on_limit`, `policy`, `pinned_policy_id`, and
+        `timeout`, which is in seconds and tells the server too when to give up.
         `noise` replaces the seed's, `num_samples` adds `samples` and their `spread`, and `previous_actions` with an
         `inference_delay` draws the chunk toward the last one.
         `return_video` adds `video`, the uint8 frames that the policy expects to see.
@@ -95,9 +97,13 @@ class PolicyClient(_Client, WorldCalls):
         """Opens a stream for one robot."""
         return PolicyStream(self._encoder, self._start_stream)
 
-    def info(self, timeout: float | None = None) -> dict[str, Any]:
+    def info(self, timeout: float | None = None, policy: str | None = None) -> dict[str, Any]:
         """What is being served, keyed by the field names of `GetPolicyInfoResponse`. `robot` says what to send."""
-        return self._run(_calls.GetPolicyInfo(self._encoder.timeout(timeout)))
+        return self._run(_calls.GetPolicyInfo(self._encoder, timeout, policy))
+
+    def policies(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
+        """Every policy's `info` by its name, with `is_default` too."""
+        return self._run(_calls.ListPolicies(b"", self._encoder.timeout(timeout)))
 
     def wait_until_ready(self, timeout: float | None = None) -> None:
         """Waits until a server is up and warm, for at most `timeout` seconds. The client's default does not apply."""
@@ -142,8 +148,11 @@ class AsyncPolicyClient(_Client, AsyncWorldCalls):
     def stream(self) -> AsyncPolicyStream:
         return AsyncPolicyStream(self._encoder, self._start_stream)
 
-    async def info(self, timeout: float | None = None) -> dict[str, Any]:
-        return await self._run(_calls.GetPolicyInfo(self._encoder.timeout(timeout)))
+    async def info(self, timeout: float | None = None, policy: str | None = None) -> dict[str, Any]:
+        return await self._run(_calls.GetPolicyInfo(self._encoder, timeout, policy))
+
+    async def policies(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
+        return await self._run(_calls.ListPolicies(b"", self._encoder.timeout(timeout)))
 
     async def wait_until_ready(self, timeout: float | None = None) -> None:
         await self._run(_calls.WaitUntilReady(self._addresses, timeout))

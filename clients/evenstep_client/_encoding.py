@@ -14,12 +14,13 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from evenstep_client._errors import PolicyError
-from evenstep_client.protocol.messages import PINNED, ImageData, InputError, Request, name_of, read_pin
+from evenstep_client.protocol.messages import PINNED, POLICY, ImageData, InputError, Request, name_of, read_pin
 from evenstep_client.protocol.openpi import read_option, read_options, real_number, request_from_dict
 from evenstep_client.protocol.proto import request_to_proto, view_field
 from evenstep_client.v1 import policy_pb2 as pb
 
 Pieces = list[bytes | memoryview]  # a serialized message, once joined
+Wanted = dict[str, str | None]  # the name and the id of the policy that is to answer, by their options
 
 _MAX_TIMEOUT_S = 10**7
 _MAX_JPEG_SIDE = 65_500
@@ -43,6 +44,7 @@ class InferOptions(TypedDict, total=False):
     on_limit: str | None  # report, clamp or refuse
     return_video: bool | None
     pinned_policy_id: str | None  # left out here and in the observation, it is the client's
+    policy: str | None  # its name; likewise
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,12 @@ class Encoder:
     default_timeout: float | None
     jpeg_quality: int | None
     default_pin: str | None = None
+    default_policy: str | None = None
 
     def __post_init__(self) -> None:
         _seconds(self.default_timeout)
         read_pin(self.default_pin)
+        read_option(POLICY, POLICY, self.default_policy)
         if self.jpeg_quality is not None and not (type(self.jpeg_quality) is int and 1 <= self.jpeg_quality <= 100):
             raise InputError("jpeg_quality", f"got {self.jpeg_quality!r}, need a whole number from 1 to 100, or None")
 
@@ -85,8 +89,9 @@ class Encoder:
         except InputError as error:
             raise refusal(error) from None
 
-    def pin(self, observation: Mapping[str, Any], overrides: dict[str, Any]) -> str | None:
-        return overrides.get(PINNED) or read_options(observation).get(PINNED) or self.default_pin
+    def wanted(self, observation: Mapping[str, Any], overrides: dict[str, Any]) -> Wanted:
+        stated, defaults = read_options(observation), {POLICY: self.default_policy, PINNED: self.default_pin}
+        return {key: overrides.get(key) or stated.get(key) or default for key, default in defaults.items()}
 
     def request(self, observation: Mapping[str, Any], overrides: dict[str, Any]) -> Pieces:
         """An InferRequest. It points into the caller's images until it is joined."""
@@ -94,7 +99,7 @@ class Encoder:
             request = request_from_dict(observation)
         except InputError as error:
             raise refusal(error) from None
-        changes: dict[str, Any] = overrides | {PINNED: self.pin(observation, overrides)}
+        changes: dict[str, Any] = overrides | self.wanted(observation, overrides)
         rest = replace(request.without_images(), **changes)
         images = nest(pb.InferRequest, "observation", self._cameras(request))
         return [request_to_proto(rest).SerializeToString(), *images]

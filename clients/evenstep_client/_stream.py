@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from evenstep_client._calls import Outcome, policy_error, read_outcome
-from evenstep_client._encoding import Encoder, InferOptions, nest, refusal
+from evenstep_client._encoding import Encoder, InferOptions, Wanted, nest, refusal
 from evenstep_client._errors import PolicyError
 from evenstep_client.protocol.messages import InputError
 from evenstep_client.v1 import policy_pb2 as pb
@@ -35,7 +35,7 @@ class _Push:
     step: int
     order: int  # `step` is the robot's own number, and need not rise
     deadline: float  # on the time.monotonic() clock
-    pin: str | None
+    wanted: Wanted
     settled: bool = False  # it has its outcome
 
 
@@ -65,7 +65,7 @@ class _Stream:
         with self._lock:
             if self._ending is not None:
                 raise self._ending.with_traceback(None)
-            push = _Push(int(step), next(self._orders), deadline, self._encoder.pin(observation, overrides))
+            push = _Push(int(step), next(self._orders), deadline, self._encoder.wanted(observation, overrides))
             replaced, self._unsent = self._unsent, (push, message)
             self._unanswered.append(push)
             if replaced is None:
@@ -98,7 +98,7 @@ class _Stream:
             sent = (each for each in self._unanswered if each is not unsent and each.step == message.step)
             if (push := next(sent, None)) is not None:
                 self._unanswered.remove(push)
-                self._settle(push, read_outcome(message, push.pin))
+                self._settle(push, read_outcome(message, push.wanted))
 
     def _settle(self, push: _Push, outcome: Outcome) -> None:
         if not push.settled and self._ending is None:

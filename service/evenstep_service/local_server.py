@@ -16,11 +16,11 @@ from evenstep_policy.errors import EvenstepError
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import Listening, ServingOptions
 from evenstep_service.config.signals import heeded
-from evenstep_service.config.source import PolicySource
+from evenstep_service.config.source import PolicySet, PolicySource
 from evenstep_service.observability.logs import configure_logging
 
 if TYPE_CHECKING:
-    from evenstep_service.runtime.models import ServedModel
+    from evenstep_service.runtime.models import ServedModel, ServedModels
     from evenstep_service.server import Addresses
 
 _STOP_SECONDS = 20
@@ -89,8 +89,8 @@ def _serve(parent: Connection) -> None:
     source, token, options = parent.recv()
     served: list[ServedModel] = []
 
-    def on_ready(addresses: "Addresses", model: "ServedModel") -> None:
-        served.append(model)
+    def on_ready(addresses: "Addresses", models: "ServedModels") -> None:
+        served.append(models.get())
         parent.send(addresses)
 
     def answer() -> None:
@@ -106,7 +106,8 @@ def _serve(parent: Connection) -> None:
     configure_logging()
     threading.Thread(target=answer, daemon=True).start()
     try:
-        asyncio.run(run_server(source, Listening("127.0.0.1", 0, 0, 0), Access(token), options, on_ready=on_ready))
+        listening = Listening("127.0.0.1", 0, 0, 0)
+        asyncio.run(run_server(PolicySet.of(source), listening, Access(token), options, on_ready=on_ready))
     except EvenstepError as error:
         parent.send(EvenstepError(str(error)))
         sys.exit(1)

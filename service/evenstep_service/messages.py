@@ -46,7 +46,11 @@ _MAX_DECODED_PIXELS = 3 * MAX_IMAGE_PIXELS  # of one request's named images; a s
 
 
 def policy_info(
-    loaded: "LoadedPolicy | None", world: "LoadedWorld | None", on_limit: str, robot: RobotSpec | None = None
+    loaded: "LoadedPolicy | None",
+    world: "LoadedWorld | None",
+    on_limit: str,
+    robot: RobotSpec | None = None,
+    name: str = "",
 ) -> pb.GetPolicyInfoResponse:
     """Describes what is served. `robot` has the limits in effect. Without it, the policy's own is reported."""
     info = pb.GetPolicyInfoResponse(
@@ -59,6 +63,7 @@ def policy_info(
             max_batch_size=MAX_BATCH_SIZE,
             max_num_samples=MAX_SAMPLES,
         ),
+        policy=name,
         server_version=SERVER_VERSION,
         on_limit=ON_LIMIT[on_limit],
     )

@@ -13,7 +13,7 @@ from evenstep_service.config.access import Access
 from evenstep_service.config.http import NO_HTTP, HttpOptions
 from evenstep_service.config.options import NO_WORLD, Listening, ServingOptions, WorldOptions
 from evenstep_service.config.signals import RELOAD, STOP, has_terminal, heeded
-from evenstep_service.config.source import PolicySource
+from evenstep_service.config.source import PolicySet
 from evenstep_service.frontends.grpc.server import GrpcFrontend
 from evenstep_service.frontends.grpc.world import WorldRpcs
 from evenstep_service.frontends.intake import Intake
@@ -26,7 +26,7 @@ from evenstep_service.observability.terminal import one_line
 from evenstep_service.runtime.allocator import keep_freed_memory
 from evenstep_service.runtime.background import first_of, has_background_work
 from evenstep_service.runtime.loader import Loader
-from evenstep_service.runtime.models import ServedModel
+from evenstep_service.runtime.models import ServedModels
 from evenstep_service.runtime.service import InferenceService
 
 logger = logging.getLogger(__name__)
@@ -42,13 +42,13 @@ class Addresses(NamedTuple):
 
 
 async def run_server(
-    source: PolicySource,
+    policies: PolicySet,
     listening: Listening,
     access: Access,
     options: ServingOptions,
     world: WorldOptions = NO_WORLD,
     http: HttpOptions = NO_HTTP,
-    on_ready: Callable[[Addresses, ServedModel], None] = lambda addresses, model: None,
+    on_ready: Callable[[Addresses, ServedModels], None] = lambda addresses, models: None,
     changed_keys: Callable[[], list[str]] = list,
 ) -> None:
     """Serves until SIGTERM or SIGINT. The ports open first, so that probes can tell starting from dead."""
@@ -57,7 +57,7 @@ async def run_server(
     stop, reload = _signal_events()
     metrics = Metrics()
     service = InferenceService(metrics, options)
-    loader = Loader(service, source, world, http)
+    loader = Loader(service, policies, world, http)
     jobs = WorldRpcs(service, world) if world.world_model else None
     async with AsyncExitStack() as stack:
         stack.enter_context(never_waiting_for_the_log(metrics.dropped_log_lines.inc))
@@ -66,7 +66,8 @@ async def run_server(
         stack.callback(monitoring.stop)
         intake = Intake(options, metrics)
         frontend, openpi = GrpcFrontend(service, access, jobs), OpenPiFrontend(service, access, intake)
-        grpc_port = await frontend.start(host, listening.grpc_port)
+        grpc_port = await frontend.start(host, listening.grpc_port, policies.sources)
+        loader.on_change = frontend.set_serving
         stops = [frontend.stop, openpi.stop]
         stack.push_async_callback(lambda: asyncio.gather(*(each(DRAIN_SECONDS) for each in stops)))
         stack.callback(service.stop_admitting)  # which comes first, as the stack unwinds
@@ -94,13 +95,12 @@ async def run_server(
             if jobs is not None:
                 await jobs.load_guardrail()
             await loader.load_first()
-            await frontend.set_serving()
             logger.info("ready")
-            on_ready(addresses, service.models.get())
+            on_ready(addresses, service.models)
             while await reload.wait():
                 reload.clear()  # signals during a swap ask for one more
                 _report_config(changed_keys)
-                await loader.swap()
+                await loader.reload_all()
 
         await first_of(serve(), stop.wait(), asyncio.wrap_future(service.scheduler.device_lost))
         logger.info("stopping")

@@ -46,6 +46,9 @@ def test_the_result_has_the_documented_keys(client):
         "limit_violations": "",
         "clamped": False,
         "warnings": "",
+        "policy": "",
+        "policy_id": "",
+        "columns": "[]",
         "server_timing": {"total_ms": 500.0, "infer_ms": 500.0},
     }
 

@@ -1,5 +1,6 @@
 """Requests and replies as plain dataclasses, their limits, and the error for one that cannot be read."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ PREVIOUS = "previous_actions"
 SCHEDULE = "prefix_attention_schedule"
 GUIDE_NUMBERS = ("inference_delay", "execution_horizon", "max_guidance_weight")
 PINNED = "pinned_policy_id"
+POLICY = "policy"
+DEFAULT_NAME = "default"  # of the policy of `--checkpoint`, and of a server too old to know names
 # LeRobot's keys. A camera's or a column's name follows after a dot.
 IMAGES = "observation.images"
 STATE = "observation.state"
@@ -36,6 +39,7 @@ TARGET_SPACES = (*droid.SPACES, "absolute")  # only these rows may be held, blen
 
 ImageData = NDArray[Any] | bytes  # uint8 RGB [H, W, 3], possibly read-only; or a JPEG, PNG, WebP or BMP file
 REASON_METADATA_KEY = "evenstep-reason"
+POLICY_HEALTH = "policies/"  # with a name after it, that policy's service in gRPC health
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Request:
     execution_horizon: int | None = None
     prefix_attention_schedule: str | None = None  # a key of SCHEDULES
     max_guidance_weight: float | None = None
+    policy: str | None = None  # a name; None asks for the default
 
     def all_images(self) -> dict[str, ImageData]:
         """Gives `image` and `images` together, by key."""
@@ -124,6 +129,7 @@ class Reply:
     columns: tuple[Mapping[str, Any], ...] = ()  # keyed by the field names of Column
     samples: tuple[Sample, ...] = ()  # with `num_samples`; the first is `actions`
     spread: NDArray[Any] | None = None  # float32 [chunk, width], with `samples`
+    policy: str = ""  # its name
 
 
 class InputError(ValueError):
@@ -172,6 +178,17 @@ def read_pin(value: Any) -> str | None:
         return value
     got = repr(value[:40]) if isinstance(value, str) else type(value).__name__
     raise InputError(PINNED, f"got {got}, need the policy_id that a server reports")
+
+
+def read_policy_name(value: Any) -> str | None:
+    """Checks a policy's name, which goes into paths, labels and logs as it is."""
+    if isinstance(value, bytes):
+        value = value[: MAX_NAME_LENGTH + 1].decode(errors="replace")
+    if value is None or (isinstance(value, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", value)):
+        return value
+    got = ascii(value[:80]) if isinstance(value, str) else type(value).__name__
+    need = f"a name of 1 to {MAX_NAME_LENGTH} ASCII letters, digits, _ . or -, with a letter or a digit first"
+    raise InputError(POLICY, f"got {got}, need {need}")
 
 
 def check_state_width(width: int) -> None:

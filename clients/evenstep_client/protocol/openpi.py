@@ -27,6 +27,7 @@ from evenstep_client.protocol.messages import (
     MAX_STATE_ROWS,
     MAX_STATE_WIDTH,
     PINNED,
+    POLICY,
     PREVIOUS,
     SCHEDULE,
     STATE,
@@ -39,6 +40,7 @@ from evenstep_client.protocol.messages import (
     check_state_width,
     image_key,
     read_pin,
+    read_policy_name,
     state_key,
 )
 from evenstep_client.protocol.options import stated_options
@@ -98,6 +100,8 @@ def read_option(option: str, key: str, value: Any) -> Any:
     """Checks the value of one option, which errors call `key`."""
     if option == PINNED:
         return read_pin(value)
+    if option == POLICY:
+        return read_policy_name(value)
     if option == "on_limit":
         return _choice(key, value, ON_LIMIT)
     if option == SCHEDULE:  # LeRobot writes them in capitals
@@ -292,6 +296,7 @@ def reply_to_dict(reply: Reply) -> dict[str, Any]:
         "limit_violations": "; ".join(map(str, reply.violations)),
         "clamped": reply.clamped,
         "warnings": "; ".join(reply.warnings),
+        "policy": reply.policy,
         "policy_id": reply.policy_id,
         "columns": json.dumps(reply.columns),
         "server_timing": timing | {"infer_ms": timing.get("total_ms", 0.0)},

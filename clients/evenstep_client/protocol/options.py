@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenstep_client.protocol.messages import GUIDE_NUMBERS, PINNED, PREVIOUS, SCHEDULE, InputError
+from evenstep_client.protocol.messages import GUIDE_NUMBERS, PINNED, POLICY, PREVIOUS, SCHEDULE, InputError
 
 _NESTED = "sampling_params"  # where vLLM-Omni's clients put them
 # Key: the attribute of `Request`. Second names are those of diffusers and vLLM-Omni.
@@ -20,6 +20,7 @@ _OPTIONS = {
     "on_limit": "on_limit",
     **{name: name for name in ("num_samples", "noise", PREVIOUS, SCHEDULE, *GUIDE_NUMBERS)},
     PINNED: PINNED,
+    POLICY: POLICY,
 }
 _ARGUMENTS_ONLY = ("timeout", "return_video")
 
@@ -46,5 +47,11 @@ def stated_options(observation: Mapping[str, Any]) -> list[Stated]:
         Stated(option, prefix + key, values[key])
         for prefix, values in (("", observation), (f"{_NESTED}.", nested))
         for key, option in _OPTIONS.items()
-        if values.get(key) is not None
+        if values.get(key) is not None and not (key == POLICY and _is_observation(values[key]))
     ]
+
+
+def _is_observation(value: Any) -> bool:
+    """Isaac Lab keeps a group of observations under `policy`, as a dict or as a tensor."""
+    is_text = isinstance(value, np.ndarray) and value.dtype.kind in "SUO"
+    return isinstance(value, Mapping) or (getattr(value, "ndim", 0) > 0 and not is_text)

@@ -33,6 +33,7 @@ from evenstep_client.protocol.messages import (
     image_key,
     name_of,
     read_pin,
+    read_policy_name,
 )
 from evenstep_client.protocol.states import read_states, write_states
 from evenstep_client.v1 import policy_pb2 as pb
@@ -59,7 +60,7 @@ _COLUMN_LIMITS = ("lowest", "highest", "max_velocity", "max_acceleration", "max_
 
 def request_to_proto(request: Request) -> pb.InferRequest:
     message = pb.InferRequest(seed=request.seed, num_samples=request.num_samples, return_video=request.return_video)
-    message.pinned_policy_id = request.pinned_policy_id or ""
+    message.policy, message.pinned_policy_id = request.policy or "", request.pinned_policy_id or ""
     request.labels.write(message)
     observation = message.observation
     observation.prompt, observation.stacked_frame_count = request.prompt, request.stacked_frames
@@ -125,6 +126,7 @@ def request_from_proto(message: pb.InferRequest) -> Request:
         time_budget_s=budget,
         on_limit=_ON_LIMIT_NAMES.get(message.on_limit),
         return_video=message.return_video,
+        policy=read_policy_name(message.policy or None),
         pinned_policy_id=read_pin(message.pinned_policy_id or None),
         labels=Labels.from_proto(message),
         num_samples=message.num_samples if message.HasField("num_samples") else None,
@@ -144,6 +146,7 @@ def reply_to_proto(reply: Reply) -> pb.InferResponse:
         request_id=reply.request_id,
         clamped=reply.clamped,
         warnings=reply.warnings,
+        policy=reply.policy,
         policy_id=reply.policy_id,
         columns=reply.columns,
         spread=None if reply.spread is None else reply.spread.ravel().tolist(),
@@ -181,6 +184,7 @@ def reply_from_proto(message: pb.InferResponse) -> Reply:
         spread=np.array(message.spread, np.float32).reshape(actions.shape) if message.spread else None,
         video=read_video("video", message.video) if message.HasField("video") else None,
         warnings=tuple(message.warnings),
+        policy=message.policy,
         policy_id=message.policy_id,
         columns=tuple(map(column_to_dict, message.columns)),
     )

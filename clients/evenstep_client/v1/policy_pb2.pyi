@@ -59,7 +59,7 @@ ACTION_SPACE_RELATIVE: ActionSpace
 ACTION_SPACE_UNKNOWN: ActionSpace
 
 class InferRequest(_message.Message):
-    __slots__ = ("observation", "seed", "time_budget", "sampling", "committed_actions", "on_limit", "return_video", "pinned_policy_id", "robot_id", "episode_id", "capture_time", "noise", "num_samples", "chunk_guidance")
+    __slots__ = ("observation", "seed", "time_budget", "sampling", "committed_actions", "on_limit", "return_video", "pinned_policy_id", "robot_id", "episode_id", "capture_time", "policy", "noise", "num_samples", "chunk_guidance")
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     TIME_BUDGET_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,7 @@ class InferRequest(_message.Message):
     ROBOT_ID_FIELD_NUMBER: _ClassVar[int]
     EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_TIME_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
     NOISE_FIELD_NUMBER: _ClassVar[int]
     NUM_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     CHUNK_GUIDANCE_FIELD_NUMBER: _ClassVar[int]
@@ -85,13 +86,14 @@ class InferRequest(_message.Message):
     robot_id: str
     episode_id: str
     capture_time: _timestamp_pb2.Timestamp
+    policy: str
     noise: Noise
     num_samples: int
     chunk_guidance: ChunkGuidance
-    def __init__(self, observation: _Optional[_Union[Observation, _Mapping]] = ..., seed: _Optional[int] = ..., time_budget: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., committed_actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ..., return_video: bool = ..., pinned_policy_id: _Optional[str] = ..., robot_id: _Optional[str] = ..., episode_id: _Optional[str] = ..., capture_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., noise: _Optional[_Union[Noise, _Mapping]] = ..., num_samples: _Optional[int] = ..., chunk_guidance: _Optional[_Union[ChunkGuidance, _Mapping]] = ...) -> None: ...
+    def __init__(self, observation: _Optional[_Union[Observation, _Mapping]] = ..., seed: _Optional[int] = ..., time_budget: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., committed_actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ..., return_video: bool = ..., pinned_policy_id: _Optional[str] = ..., robot_id: _Optional[str] = ..., episode_id: _Optional[str] = ..., capture_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., policy: _Optional[str] = ..., noise: _Optional[_Union[Noise, _Mapping]] = ..., num_samples: _Optional[int] = ..., chunk_guidance: _Optional[_Union[ChunkGuidance, _Mapping]] = ...) -> None: ...
 
 class InferResponse(_message.Message):
-    __slots__ = ("actions", "action_space", "rate_hz", "seed", "timings", "prompt_token_count", "forward_pass_count", "policy_fingerprint", "request_id", "limit_violations", "clamped", "video", "warnings", "policy_id", "columns", "samples", "spread")
+    __slots__ = ("actions", "action_space", "rate_hz", "seed", "timings", "prompt_token_count", "forward_pass_count", "policy_fingerprint", "request_id", "limit_violations", "clamped", "video", "warnings", "policy_id", "columns", "policy", "samples", "spread")
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
     ACTION_SPACE_FIELD_NUMBER: _ClassVar[int]
     RATE_HZ_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +109,7 @@ class InferResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     POLICY_ID_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     SPREAD_FIELD_NUMBER: _ClassVar[int]
     actions: _containers.RepeatedCompositeFieldContainer[Action]
@@ -124,9 +127,10 @@ class InferResponse(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     policy_id: str
     columns: _containers.RepeatedCompositeFieldContainer[Column]
+    policy: str
     samples: _containers.RepeatedCompositeFieldContainer[Sample]
     spread: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., action_space: _Optional[_Union[ActionSpace, str]] = ..., rate_hz: _Optional[float] = ..., seed: _Optional[int] = ..., timings: _Optional[_Union[StageTimings, _Mapping]] = ..., prompt_token_count: _Optional[int] = ..., forward_pass_count: _Optional[int] = ..., policy_fingerprint: _Optional[str] = ..., request_id: _Optional[str] = ..., limit_violations: _Optional[_Iterable[_Union[LimitViolation, _Mapping]]] = ..., clamped: bool = ..., video: _Optional[_Union[RawVideo, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., policy_id: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., spread: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., action_space: _Optional[_Union[ActionSpace, str]] = ..., rate_hz: _Optional[float] = ..., seed: _Optional[int] = ..., timings: _Optional[_Union[StageTimings, _Mapping]] = ..., prompt_token_count: _Optional[int] = ..., forward_pass_count: _Optional[int] = ..., policy_fingerprint: _Optional[str] = ..., request_id: _Optional[str] = ..., limit_violations: _Optional[_Iterable[_Union[LimitViolation, _Mapping]]] = ..., clamped: bool = ..., video: _Optional[_Union[RawVideo, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., policy_id: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., policy: _Optional[str] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., spread: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Noise(_message.Message):
     __slots__ = ("row_count", "width", "values")
@@ -386,12 +390,26 @@ class StageTimings(_message.Message):
     total: _duration_pb2.Duration
     def __init__(self, queue: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., prepare: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., encode: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., prefill: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., denoise: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., finish: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., total: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
-class GetPolicyInfoRequest(_message.Message):
+class ListPoliciesRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class ListPoliciesResponse(_message.Message):
+    __slots__ = ("policies", "default_policy")
+    POLICIES_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_POLICY_FIELD_NUMBER: _ClassVar[int]
+    policies: _containers.RepeatedCompositeFieldContainer[GetPolicyInfoResponse]
+    default_policy: str
+    def __init__(self, policies: _Optional[_Iterable[_Union[GetPolicyInfoResponse, _Mapping]]] = ..., default_policy: _Optional[str] = ...) -> None: ...
+
+class GetPolicyInfoRequest(_message.Message):
+    __slots__ = ("policy",)
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    def __init__(self, policy: _Optional[str] = ...) -> None: ...
+
 class GetPolicyInfoResponse(_message.Message):
-    __slots__ = ("family", "backend", "precision", "device", "policy_fingerprint", "settings", "limits", "server_version", "modes", "failed_parity_graphs", "checkpoint", "checkpoint_revision", "on_limit", "robot", "policy_id", "robot_json", "noise_shape")
+    __slots__ = ("family", "backend", "precision", "device", "policy_fingerprint", "settings", "limits", "server_version", "modes", "failed_parity_graphs", "checkpoint", "checkpoint_revision", "on_limit", "robot", "policy_id", "robot_json", "policy", "noise_shape")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
@@ -408,6 +426,7 @@ class GetPolicyInfoResponse(_message.Message):
     ROBOT_FIELD_NUMBER: _ClassVar[int]
     POLICY_ID_FIELD_NUMBER: _ClassVar[int]
     ROBOT_JSON_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
     NOISE_SHAPE_FIELD_NUMBER: _ClassVar[int]
     family: str
     backend: str
@@ -425,8 +444,9 @@ class GetPolicyInfoResponse(_message.Message):
     robot: Robot
     policy_id: str
     robot_json: str
+    policy: str
     noise_shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, family: _Optional[str] = ..., backend: _Optional[str] = ..., precision: _Optional[str] = ..., device: _Optional[str] = ..., policy_fingerprint: _Optional[str] = ..., settings: _Optional[_Union[PolicySettings, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ..., modes: _Optional[_Iterable[str]] = ..., failed_parity_graphs: _Optional[_Iterable[str]] = ..., checkpoint: _Optional[str] = ..., checkpoint_revision: _Optional[str] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ..., robot: _Optional[_Union[Robot, _Mapping]] = ..., policy_id: _Optional[str] = ..., robot_json: _Optional[str] = ..., noise_shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, family: _Optional[str] = ..., backend: _Optional[str] = ..., precision: _Optional[str] = ..., device: _Optional[str] = ..., policy_fingerprint: _Optional[str] = ..., settings: _Optional[_Union[PolicySettings, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ..., modes: _Optional[_Iterable[str]] = ..., failed_parity_graphs: _Optional[_Iterable[str]] = ..., checkpoint: _Optional[str] = ..., checkpoint_revision: _Optional[str] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ..., robot: _Optional[_Union[Robot, _Mapping]] = ..., policy_id: _Optional[str] = ..., robot_json: _Optional[str] = ..., policy: _Optional[str] = ..., noise_shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Robot(_message.Message):
     __slots__ = ("name", "cameras", "view_height_px", "view_width_px", "resize", "columns", "width", "state_rows", "absolute", "state_normalization", "action_normalization", "view_description")

@@ -58,6 +58,11 @@ class PolicyServiceStub(object):
                 request_serializer=evenstep_dot_v1_dot_policy__pb2.GetPolicyInfoRequest.SerializeToString,
                 response_deserializer=evenstep_dot_v1_dot_policy__pb2.GetPolicyInfoResponse.FromString,
                 _registered_method=True)
+        self.ListPolicies = channel.unary_unary(
+                '/evenstep.v1.PolicyService/ListPolicies',
+                request_serializer=evenstep_dot_v1_dot_policy__pb2.ListPoliciesRequest.SerializeToString,
+                response_deserializer=evenstep_dot_v1_dot_policy__pb2.ListPoliciesResponse.FromString,
+                _registered_method=True)
 
 
 class PolicyServiceServicer(object):
@@ -90,7 +95,14 @@ class PolicyServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetPolicyInfo(self, request, context):
-        """Describes the policy being served, with the settings in effect.
+        """Describes one policy, with the settings in effect.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPolicies(self, request, context):
+        """Describes every policy being served.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -118,6 +130,11 @@ def add_PolicyServiceServicer_to_server(servicer, server):
                     servicer.GetPolicyInfo,
                     request_deserializer=evenstep_dot_v1_dot_policy__pb2.GetPolicyInfoRequest.FromString,
                     response_serializer=evenstep_dot_v1_dot_policy__pb2.GetPolicyInfoResponse.SerializeToString,
+            ),
+            'ListPolicies': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPolicies,
+                    request_deserializer=evenstep_dot_v1_dot_policy__pb2.ListPoliciesRequest.FromString,
+                    response_serializer=evenstep_dot_v1_dot_policy__pb2.ListPoliciesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -232,6 +249,33 @@ class PolicyService(object):
             '/evenstep.v1.PolicyService/GetPolicyInfo',
             evenstep_dot_v1_dot_policy__pb2.GetPolicyInfoRequest.SerializeToString,
             evenstep_dot_v1_dot_policy__pb2.GetPolicyInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPolicies(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenstep.v1.PolicyService/ListPolicies',
+            evenstep_dot_v1_dot_policy__pb2.ListPoliciesRequest.SerializeToString,
+            evenstep_dot_v1_dot_policy__pb2.ListPoliciesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,7 +41,7 @@ class JointLimits(_message.Message):
     def __init__(self, min_position_rad: _Optional[float] = ..., max_position_rad: _Optional[float] = ..., max_velocity_rad_s: _Optional[float] = ..., max_jump_rad: _Optional[float] = ...) -> None: ...
 
 class RecordedRequest(_message.Message):
-    __slots__ = ("request_id", "policy_fingerprint", "request", "seed", "model_actions", "result", "timings", "shared_call", "other_model_samples")
+    __slots__ = ("request_id", "policy_fingerprint", "request", "seed", "model_actions", "result", "timings", "shared_call", "policy", "other_model_samples")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     POLICY_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class RecordedRequest(_message.Message):
     RESULT_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     SHARED_CALL_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
     OTHER_MODEL_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     policy_fingerprint: str
@@ -59,5 +60,6 @@ class RecordedRequest(_message.Message):
     result: _policy_pb2.InferResult
     timings: _policy_pb2.StageTimings
     shared_call: bool
+    policy: str
     other_model_samples: _containers.RepeatedCompositeFieldContainer[_policy_pb2.Sample]
-    def __init__(self, request_id: _Optional[str] = ..., policy_fingerprint: _Optional[str] = ..., request: _Optional[_Union[_policy_pb2.InferRequest, _Mapping]] = ..., seed: _Optional[int] = ..., model_actions: _Optional[_Iterable[_Union[_policy_pb2.Action, _Mapping]]] = ..., result: _Optional[_Union[_policy_pb2.InferResult, _Mapping]] = ..., timings: _Optional[_Union[_policy_pb2.StageTimings, _Mapping]] = ..., shared_call: bool = ..., other_model_samples: _Optional[_Iterable[_Union[_policy_pb2.Sample, _Mapping]]] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., policy_fingerprint: _Optional[str] = ..., request: _Optional[_Union[_policy_pb2.InferRequest, _Mapping]] = ..., seed: _Optional[int] = ..., model_actions: _Optional[_Iterable[_Union[_policy_pb2.Action, _Mapping]]] = ..., result: _Optional[_Union[_policy_pb2.InferResult, _Mapping]] = ..., timings: _Optional[_Union[_policy_pb2.StageTimings, _Mapping]] = ..., shared_call: bool = ..., policy: _Optional[str] = ..., other_model_samples: _Optional[_Iterable[_Union[_policy_pb2.Sample, _Mapping]]] = ...) -> None: ...

@@ -67,9 +67,9 @@ def read_args(args: Mapping[str, Any]) -> tuple[ReplicaOptions, Scaling]:
         logs: LogOptions,
         scaling: Scaling,
     ) -> None:
-        check_supported(access, serving)
+        check_supported(policies := policy.policies(), access, serving)
         required = require_token or TOKEN_VARIABLE in os.environ
-        options = ReplicaOptions(policy.source(), serving, logs, "0.0.0.0", listening.metrics_port, required)
+        options = ReplicaOptions(policies, serving, logs, "0.0.0.0", listening.metrics_port, required)
         chosen.append((options, scaling))
 
     app = typer.Typer(add_completion=False)

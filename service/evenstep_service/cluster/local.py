@@ -23,7 +23,7 @@ from evenstep_service.cluster.options import TOKEN_VARIABLE, ReplicaOptions, Sca
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import Listening, ServingOptions
 from evenstep_service.config.signals import RELOAD, STOP, heeded
-from evenstep_service.config.source import PolicySource
+from evenstep_service.config.source import PolicySet
 from evenstep_service.frontends.sockets import check_free, join_address, resolve
 from evenstep_service.observability.logs import LogOptions
 
@@ -34,7 +34,7 @@ _OBJECT_STORE_BYTES = 2**30  # for requests on their way to a replica; Ray's def
 
 
 def run_cluster(
-    source: PolicySource,
+    policies: PolicySet,
     listening: Listening,
     access: Access,
     serving: ServingOptions,
@@ -42,7 +42,7 @@ def run_cluster(
     scaling: Scaling,
 ) -> None:
     """Starts Ray and the replicas, and exits after SIGTERM or SIGINT."""
-    check_supported(access, serving)
+    check_supported(policies, access, serving)
     host = resolve(listening.host, 0)[1][0]
     if not ipaddress.ip_address(host).is_unspecified:
         raise SettingsError(
@@ -56,7 +56,7 @@ def run_cluster(
         raise SettingsError(f"--grpc-port and --openpi-port: got {ports[0]} for both, need two ports")
     if warning := access.exposure(host):
         logger.warning(warning)
-    options = ReplicaOptions(source, serving, logs, host, listening.metrics_port, access.token is not None)
+    options = ReplicaOptions(policies, serving, logs, host, listening.metrics_port, access.token is not None)
     users_home = str(Path.home())
     with tempfile.TemporaryDirectory(prefix="evenstep-ray-") as home:
         _prepare_environment(Path(home), access)
@@ -146,7 +146,7 @@ def _share(resources: dict[str, float], options: ReplicaOptions, scaling: Scalin
     cpus = resources["CPU"] / scaling.most
     share = {"num_cpus": int(cpus) or int(cpus * 1000) / 1000}
     gpus = int(resources.get("GPU", 0))
-    if not gpus or options.source.options.backend in CPU_BACKENDS:
+    if not gpus or all(each.options.backend in CPU_BACKENDS for each in options.policies.sources.values()):
         return share
     if scaling.most > gpus:
         raise SettingsError(f"{scaling.most} replicas need a GPU each, and this machine has {gpus}")

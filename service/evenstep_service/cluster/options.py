@@ -7,7 +7,7 @@ from evenstep_policy.robots.choice import with_files_inline
 from evenstep_policy.values import setting
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import ServingOptions
-from evenstep_service.config.source import PolicySource
+from evenstep_service.config.source import PolicySet, about
 from evenstep_service.observability.logs import LogOptions
 from evenstep_service.storage.robot_file import load_limits
 
@@ -45,7 +45,7 @@ class Scaling:
 class ReplicaOptions:
     """Ray stores and shows these, so the token is not among them: each replica reads it from its own environment."""
 
-    source: PolicySource
+    policies: PolicySet
     serving: ServingOptions
     logs: LogOptions
     metrics_host: str
@@ -54,15 +54,19 @@ class ReplicaOptions:
 
     def with_robot_inline(self) -> "ReplicaOptions":
         """`--robot` and its statistics as content, so that other machines need none of those files."""
-        return replace(self, source=replace(self.source, settings=with_files_inline(self.source.settings)))
+        sources = {}
+        for name, source in self.policies.sources.items():
+            with about(name):
+                sources[name] = replace(source, settings=with_files_inline(source.settings))
+        return replace(self, policies=replace(self.policies, sources=sources))
 
 
-def check_supported(access: Access, serving: ServingOptions) -> None:
+def check_supported(policies: PolicySet, access: Access, serving: ServingOptions) -> None:
     if access.tls_cert is not None:
         raise SettingsError("--tls-cert: Ray Serve's gRPC proxy has no TLS; end TLS in a load balancer in front of it")
     if serving.seed is not None and not serving.deterministic_seed:
         raise SettingsError(
             "--seed: replicas cannot share one sequence of seeds; add --deterministic-seed, or send seeds in requests"
         )
-    if serving.limits is not None:
-        load_limits(serving.limits)  # a bad file should not cost a cluster's start-up
+    for limits in filter(None, (source.limits or serving.limits for source in policies.sources.values())):
+        load_limits(limits)  # a bad file should not cost a cluster's start-up

@@ -16,7 +16,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2
 from ray.serve.grpc_util import RayServegRPCContext
 
-from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, REASON_METADATA_KEY
+from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, POLICY_HEALTH, REASON_METADATA_KEY
+from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_service.frontends.grpc.server import SERVICE_NAME
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def add_services(_servicer: object, server: Any) -> None:
 
     server.service_handler_factory = handler
     unary, parse = grpc.unary_unary_rpc_method_handler, health_pb2.HealthCheckRequest.FromString
-    policy = {name: unary(None) for name in ("Infer", "InferBatch", "GetPolicyInfo")}
+    policy = {name: unary(None) for name in ("Infer", "InferBatch", "GetPolicyInfo", "ListPolicies")}
     policy["Stream"] = grpc.stream_stream_rpc_method_handler(None)
     probes = {"Check": unary(None, parse), "Watch": grpc.unary_stream_rpc_method_handler(None, parse)}
     for service, methods in ((SERVICE_NAME, policy), (health.SERVICE_NAME, probes)):
@@ -120,6 +121,7 @@ class _ReplicaHealth:
     def __init__(self) -> None:
         self._probes: set[asyncio.Future[bytes]] = set()  # all callers share them
         self._probed = self._answered = -math.inf
+        self._policies: set[str] = set()  # every replica serves the same
 
     def check(self, probe: Unary) -> Unary:
         async def handle(request: Any, context: Any) -> bytes:
@@ -145,13 +147,14 @@ class _ReplicaHealth:
         return handle
 
     async def _status(self, probe: Unary, request: Any, context: Any) -> Any:
-        if request.service not in (health.OVERALL_HEALTH, SERVICE_NAME):
+        name = request.service.removeprefix(POLICY_HEALTH) if request.service.startswith(POLICY_HEALTH) else ""
+        if not name and request.service not in (health.OVERALL_HEALTH, SERVICE_NAME):
             return _Health.SERVICE_UNKNOWN
         give_up = time.monotonic() + (_PATIENCE_SECONDS if self._has_served else _POLL_SECONDS)
         while True:
             self._probe_if_due(probe, context)
             if time.monotonic() - self._answered < _PATIENCE_SECONDS:
-                return _Health.SERVING
+                return _Health.SERVING if not name or name in self._policies else _Health.SERVICE_UNKNOWN
             if time.monotonic() > give_up:
                 return _Health.NOT_SERVING
             await asyncio.sleep(_POLL_SECONDS)
@@ -171,5 +174,5 @@ class _ReplicaHealth:
 
     def _note_answer(self, task: asyncio.Future[bytes]) -> None:
         self._probes.discard(task)
-        if not task.cancelled() and _Health.FromString(task.result()).status == _Health.SERVING:
-            self._answered = time.monotonic()
+        if not task.cancelled() and (policies := pb.ListPoliciesResponse.FromString(task.result()).policies):
+            self._answered, self._policies = time.monotonic(), {each.policy for each in policies}

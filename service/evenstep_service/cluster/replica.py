@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2
 
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, REASON_METADATA_KEY
 from evenstep_client.v1 import policy_pb2 as pb
@@ -38,7 +37,7 @@ class Replica:
         logger.info("a token is required" if self.access.token else "no token is required")
         _check_transport()
         self.service = InferenceService(Metrics(), options.serving)
-        self._rpcs, self._loader = PolicyRpcs(self.service), Loader(self.service, options.source)
+        self._rpcs, self._loader = PolicyRpcs(self.service), Loader(self.service, options.policies)
         self.monitoring = self._open_metrics_port(options.metrics_host, options.metrics_port)
 
     async def load(self) -> None:
@@ -54,8 +53,9 @@ class Replica:
             raise RuntimeError("the device is lost")
 
     async def Check(self, _message: bytes) -> Any:
-        response = health_pb2.HealthCheckResponse
-        return response(status=response.SERVING if self.service.ready else response.NOT_SERVING)
+        """Tells the proxy, which answers for health, the names of the policies that are ready."""
+        names = self.service.models.current if self.service.ready else ()
+        return pb.ListPoliciesResponse(policies=[pb.GetPolicyInfoResponse(policy=name) for name in names])
 
     async def Infer(self, request: Timed, grpc_context: Any) -> Any:
         return await self._unary(self._rpcs.infer, request, grpc_context)
@@ -65,6 +65,9 @@ class Replica:
 
     async def GetPolicyInfo(self, request: Timed, grpc_context: Any) -> Any:
         return await self._unary(self._rpcs.get_policy_info, request, grpc_context)
+
+    async def ListPolicies(self, request: Timed, grpc_context: Any) -> Any:
+        return await self._unary(self._rpcs.list_policies, request, grpc_context)
 
     async def Stream(self, messages: AsyncIterable[bytes], grpc_context: Any) -> AsyncIterator[pb.StreamResponse]:
         responses: Any = self._rpcs.stream(_until_broken(messages))

@@ -15,22 +15,22 @@ from evenstep_service.config.options import LIMITS_HELP
 
 Server = Annotated[str | None, flag("Ask the server at HOST:PORT instead of a checkpoint.")]
 Limits = Annotated[str | None, option("limits", LIMITS_HELP)]
-USUAL = "--checkpoint --config --robot --preset --backend --precision"  # in `--help`, where a policy is run
+USUAL = "--checkpoint --policy --config --robot --preset --backend --precision"  # in `--help`, where a policy is run
 PER_REQUEST = tuple(field.name for field in fields(Sampling))
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 def request_settings(policy: PolicyFlags, *also: str) -> dict[str, Any]:
     """Returns the options of a request to `--server`. Refuses the policy's other flags, but for those in `also`."""
-    if fixed := [name for name in policy.typed if name not in (*PER_REQUEST, *also)]:
+    if fixed := [name for name in policy.typed if name not in (*PER_REQUEST, "policy", *also)]:
         allowed = ", ".join(map(flag_name, PER_REQUEST))
         raise SettingsError(f"{flag_name(fixed[0])} cannot go with --server: a request can change only {allowed}")
-    return {name: policy.settings.get(name) for name in PER_REQUEST}
+    return {name: policy.settings.get(name) for name in PER_REQUEST} | {"policy": policy.name_on_server()}
 
 
 def refuse_policy_flags(policy: PolicyFlags, server: str | None) -> None:
-    if server is not None and policy.typed:
-        raise SettingsError(f"{flag_name(policy.typed[0])} cannot go with --server; pass it to `evenstep serve`")
+    if server is not None and (fixed := [name for name in policy.typed if name != "policy"]):
+        raise SettingsError(f"{flag_name(fixed[0])} cannot go with --server; pass it to `evenstep serve`")
 
 
 def check_finite(name: str, value: float | None) -> None:

@@ -113,7 +113,7 @@ def _source(policy: PolicyFlags, shape: str | None, layers: int | None) -> Polic
         if layers is not None:
             raise SettingsError("--layers: only random weights can have another depth; add --shape edge or nano")
         return policy.source()
-    if {"checkpoint", "revision", "base_checkpoint"} & set(policy.typed):
+    if {"checkpoint", "policy", "revision", "base_checkpoint"} & set(policy.typed):
         raise SettingsError("--shape stands in for a checkpoint; leave out --checkpoint and --revision")
     from evenstep_policy.cosmos3.checkpoint.synthetic import PUBLISHED, synthetic_checkpoint
 

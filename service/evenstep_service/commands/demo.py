@@ -70,11 +70,15 @@ def demo(
     total, access = None if forever else episodes or _DEFAULT_EPISODES, credentials.client_arguments()
     with ExitStack() as stack:
         if server is None:
-            source = replace(policy, checkpoint=policy.checkpoint or DEMO).source()
+            source = replace(policy, checkpoint=policy.checkpoint or (None if policy.names.asked else DEMO)).source()
             _check_robot(source)
             serving = _serving_options(limits=limits, on_limit=on_limit)
             own, _ = stack.enter_context(local_server(source, access["token"], serving))
             server, metrics_url, access = own.grpc, own.metrics, {"token": access["token"]}  # on loopback, without TLS
+        elif (name := policy.name_on_server()) and "://" in server:
+            server = f"{server.rstrip('/')}/policies/{name}"
+        elif name:
+            access["policy"] = name
         report = _run(server, access, conditions, seed, total, robots)
         recompiles = None if metrics_url is None else read_recompiles(metrics_url)
     if metrics_url is not None and recompiles is None:

@@ -18,19 +18,19 @@ _TIMEOUT_SECONDS = 10
 _DEEP_BREAK = re.compile(r"(,?)\n(?: {6,}| {4}(?=[\]}]))")  # within a value two levels down, at an indent of 2
 
 
-@with_flags("--checkpoint --config --robot")
+@with_flags("--checkpoint --policy --config --robot")
 def info(policy: PolicyFlags, credentials: Credentials, server: Server = None, limits: Limits = None) -> None:
     """Print the robot's description in effect. It is JSON that --robot takes. Downloads no weights."""
     refuse_policy_flags(policy, server)
-    description = _of_checkpoint(policy.source(), limits) if server is None else _of_server(server, credentials)
+    description = _of_checkpoint(policy.source()) if server is None else _of_server(server, credentials, policy)
     typer.echo(_DEEP_BREAK.sub(lambda found: found[1] and ", ", json.dumps(description, indent=2)))
 
 
-def _of_checkpoint(source: PolicySource, limits: str | None) -> Any:
+def _of_checkpoint(source: PolicySource) -> Any:
     from evenstep_policy.checkpoint import outline_checkpoint
     from evenstep_service.runtime.robot_limits import LimitChoice
 
-    choice = LimitChoice(ServingOptions(limits=limits))
+    choice = LimitChoice(ServingOptions(limits=source.limits))
     checkpoint, _ = outline_checkpoint(str(source.checkpoint), source.revision, source.base)
     settings = checkpoint.resolve_settings(source.settings)
     for warning in checkpoint.warnings(source.settings):
@@ -38,8 +38,8 @@ def _of_checkpoint(source: PolicySource, limits: str | None) -> Any:
     return settings.description(choice.apply(settings.robot))
 
 
-def _of_server(server: str, credentials: Credentials) -> Any:
+def _of_server(server: str, credentials: Credentials, policy: PolicyFlags) -> Any:
     with credentials.connected(server) as client:
-        if not (description := client.info(_TIMEOUT_SECONDS)["robot_json"]):
+        if not (description := client.info(_TIMEOUT_SECONDS, policy.name_on_server())["robot_json"]):
             raise EvenstepError(f"server {server}: it serves no policy")
     return json.loads(description)

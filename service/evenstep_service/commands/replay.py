@@ -36,7 +36,7 @@ def replay(
     as_json: Annotated[bool, flag("Print JSON, with every request, instead.", "--json")] = False,
 ) -> None:
     """Run recorded requests again, and compare the actions. Flags beat recorded settings. Exits 1 if one differs."""
-    source = policy.source() if server is None else None
+    sources = policy.policies().sources if server is None else None
     check_finite("--tolerance", tolerance)
     check_writable("--plot", plot, *PLOT_FORMATS)
     configure_logging()
@@ -45,11 +45,11 @@ def replay(
     from evenstep_service.evaluation.server_replay import replay_on_server
 
     files = recordings_at(recordings)
-    if source is None:
+    if sources is None:
         result = replay_on_server(files, str(server), credentials, request_settings(policy), fingerprint)
     else:
         with StartupProgress() as progress:
-            result = run(files, source, progress, fingerprint)
+            result = run(files, sources, progress, fingerprint)
     for problem in filter(None, (file.problem for file in files)):
         typer.echo(f"warning: {one_line(problem)}", err=True)
     if not result.comparisons:

@@ -25,19 +25,19 @@ def serve(
     world: WorldOptions,
     http: HttpOptions,
 ) -> None:
-    """Serve a policy over gRPC and OpenPI. Builds any missing engines, and turns ready once every shape is warm."""
+    """Serve policies over gRPC and OpenPI. Builds any missing engines, and turns ready once every shape is warm."""
     configure_logging(logs)
-    source = policy.source()
+    policies = policy.policies()
     _check_http(http, listening, scaling)
     if scaling.replicas is not None:
         if world.world_model:
             raise SettingsError("--world-model cannot go with --replicas; run it as a server of its own")
         from evenstep_service.cluster.local import run_cluster
 
-        return run_cluster(source, listening, access, serving, logs, scaling)
+        return run_cluster(policies, listening, access, serving, logs, scaling)
     from evenstep_service.server import run_server
 
-    asyncio.run(run_server(source, listening, access, serving, world, http, changed_keys=policy.changed_keys))
+    asyncio.run(run_server(policies, listening, access, serving, world, http, changed_keys=policy.changed_keys))
 
 
 def _check_http(http: HttpOptions, listening: Listening, scaling: Scaling) -> None:

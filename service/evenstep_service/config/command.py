@@ -15,8 +15,8 @@ from typing import Any, get_type_hints
 from typer.core import TyperCommand
 
 from evenstep_policy.errors import SettingsError
-from evenstep_service.config.config_file import read_config
-from evenstep_service.config.flags import CHANGED_KEYS, NUMBER_LIST, kind_of, parse_numbers
+from evenstep_service.config.config_file import POLICIES, read_config
+from evenstep_service.config.flags import CHANGED_KEYS, NUMBER_LIST, TABLE_KINDS, TABLES, kind_of, parse_numbers
 from evenstep_service.config.options import WorldOptions
 from evenstep_service.config.variables import is_port_link, misspelt_variables, variable_name
 from evenstep_service.observability.logs import warn_before_logging
@@ -38,14 +38,18 @@ class Command(TyperCommand):
         warnings = list(misspelt_variables({option.envvar for option in every_option if option.envvar}))
         name, settings = given.get("--config", os.environ.get(variable_name("config")) or None), {}
         if name is not None and "config" in own:
-            path, known = Path(os.path.expanduser(name)), {_key(option) for option in every_option} - {"config"}
+            path, known = (
+                Path(os.path.expanduser(name)),
+                {_key(option) for option in every_option} - {"config", "policy"},
+            )
             settings = self.settings_in_file(path, known)
             if os.path.isfile(path):  # a pipe can be read only once
                 ctx.meta[CHANGED_KEYS] = partial(self._changed_keys, path, known, settings)
         if "--server" in given or "server" in settings:  # these describe that server, and `generate` refuses them
             for field in fields(WorldOptions):
                 settings.pop(field.name, None)
-        ctx.default_map = {own[key].name: value for key, value in settings.items()}
+        ctx.meta[TABLES] = settings.get(POLICIES, {})
+        ctx.default_map = {own[key].name: value for key, value in settings.items() if key != POLICIES}
         rest = super().parse_args(ctx, self.rewrite(words, settings))
         for warning in warnings:
             warn_before_logging(one_line(warning), ctx.params.get("log_format"))
@@ -58,7 +62,8 @@ class Command(TyperCommand):
         """Reads those that this command takes. The other `known` keys belong to other commands."""
         hints = get_type_hints(self.callback)
         hints |= {each.name: tuple for each in _options(self) if each.metavar == NUMBER_LIST}
-        return read_config(path, {_key(each): kind_of(hints[each.name]) for each in _options(self)}, known)
+        kinds = {_key(each): kind_of(hints[each.name]) for each in _options(self)}
+        return read_config(path, kinds, known, TABLE_KINDS)
 
     def rewrite(self, words: list[str], settings: Mapping[str, Any]) -> list[str]:
         """Lets a subclass change the command line before it is parsed. `settings` are the file's."""

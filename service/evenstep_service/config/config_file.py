@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from evenstep_policy.errors import SettingsError
+from evenstep_service.config.names import checked_name
 from evenstep_service.config.variables import nearest
 
 FORMAT_VERSION = 1
+POLICIES = "policies"  # the key of the tables
 DEMO = "demo"  # a folder of that name is ./demo
 _MAX_BYTES = 2**20
 _LISTS_OF_WORDS = ("geometries", "parts")
@@ -27,15 +29,41 @@ _NEEDS = {
 _TOML_TYPES = {bool: "a boolean", int: "a whole number", float: "a decimal number", str: "text", list: "a list"}
 
 
-def read_config(path: Path, kinds: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """Reads the keys in `kinds`, which has their flags' types. The other `known` keys are passed over."""
+def read_config(
+    path: Path, kinds: Mapping[str, Any], known: Collection[str], table_kinds: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Reads the keys in `kinds`, which has their flags' types. The other `known` keys are passed over.
+
+    Any policies' tables come by name under `POLICIES`, and may hold the keys in `table_kinds`.
+    """
     content = _parse(path)
     if (version := content.pop("version", FORMAT_VERSION)) != FORMAT_VERSION or isinstance(version, bool):
         raise SettingsError(f"{path}: version: got {version!r:.40}, need {FORMAT_VERSION}")
     try:
-        return read_table(_migrated(content), path.absolute().parent, kinds, known)
+        tables, folder = content.pop(POLICIES, {}), path.absolute().parent
+        if not isinstance(tables, dict) or not all(isinstance(each, dict) for each in tables.values()):
+            raise SettingsError(f"{POLICIES}: need a heading [policies.NAME] for each, with its keys under it")
+        values = read_table(_migrated(content), folder, kinds, {*known, POLICIES})
+        policies = {name: _read_policy(name, table, folder, table_kinds, known) for name, table in tables.items()}
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from None
+    return values | {POLICIES: policies} if policies else values
+
+
+def _read_policy(
+    name: str, table: dict[str, Any], folder: Path, kinds: Mapping[str, Any], known: Collection[str]
+) -> dict[str, Any]:
+    heading = f"[policies.{checked_name('[policies.NAME]', name)}]"
+    for written, value in table.items():
+        if isinstance(value, dict):
+            need = 'a name with a dot needs quotes, as in [policies."v1.2"]'
+            raise SettingsError(f"{heading}: {written!r:.80} is a table; {need}")
+        if (key := written.replace("-", "_")) not in kinds and key in (*known, "version"):
+            raise SettingsError(f"{heading}: {written} is not one policy's; move it above the first [heading]")
+    try:
+        return read_table(table, folder, kinds, kinds)
+    except SettingsError as error:
+        raise SettingsError(f"{heading}: {error}") from None
 
 
 def read_table(table: dict[str, Any], folder: Path, kinds: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -44,7 +72,7 @@ def read_table(table: dict[str, Any], folder: Path, kinds: Mapping[str, Any], kn
     for written, value in table.items():
         key = written.replace("-", "_")
         if isinstance(value, dict):
-            raise SettingsError(f"{written!r:.80} is a table; need every key at the top, under no [heading]")
+            raise SettingsError(f"{written!r:.80} is a table; the only headings are [policies.NAME]")
         if key not in known:
             closest = nearest(key.lower(), known).replace("_", "_" if "_" in written else "-")
             raise SettingsError(f"unknown key {written!r:.80}; the nearest is {closest!r}")
@@ -53,6 +81,8 @@ def read_table(table: dict[str, Any], folder: Path, kinds: Mapping[str, Any], kn
         seen.add(key)
         if key in kinds:
             values[key] = _flag_value(written, value, kinds[key], folder)
+            if kinds[key] is float:  # as its flag gives it, since 3 and 3.0 have other digests
+                values[key] = float(str(values[key]))
     return values
 
 

@@ -11,20 +11,23 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 
 import typer
 
+from evenstep_client.protocol.messages import DEFAULT_NAME
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.families import settings_classes
 from evenstep_policy.robots.choice import RobotFlags
 from evenstep_policy.values import setting
 from evenstep_service.config.config_file import DEMO as DEMO
-from evenstep_service.config.source import PolicySource
+from evenstep_service.config.names import NamedPolicies, Names, read_names
+from evenstep_service.config.source import PolicySet, PolicySource, about
 from evenstep_service.config.variables import variable_name
 
 NUMBER_LIST = "N ..."  # the metavar of a flag that takes several numbers
-CHANGED_KEYS = "evenstep.changed_keys"  # in a command's `context.meta`
+CHANGED_KEYS, TABLES = "evenstep.changed_keys", "evenstep.tables"  # in a command's `context.meta`
 _DEMO_WARNING = "WARNING: the demo policy is a toy for the bundled simulator. Never let it drive a real arm."
 # The title in `--help-all` of a dataclass's flags, if that is not its name. Some of these belong to higher layers.
 _TITLES = {
+    "Names": "Several policies",
     "Listening": "Network",
     "Access": "Authentication and TLS",
     "Credentials": "Token and TLS, with --server",
@@ -76,6 +79,8 @@ class Configuration:
 
 @dataclass(frozen=True)
 class PolicyFlags:
+    """Those of the one policy that a command would run, and in `names` the keys of all."""
+
     checkpoint: str | None
     revision: str | None
     settings: Mapping[str, Any]
@@ -83,6 +88,9 @@ class PolicyFlags:
     typed: tuple[str, ...]  # the names of those that came from the command line, not a variable or the file
     base: str | None = None
     changed_keys: Callable[[], list[str]] = list  # of the `--config` file, since it was read
+    limits: str | None = None
+    on_limit: str | None = None
+    names: NamedPolicies = NamedPolicies()
 
     @classmethod
     def from_keys(cls, keys: Mapping[str, Any], typed: tuple[str, ...] = ()) -> "PolicyFlags":
@@ -93,9 +101,15 @@ class PolicyFlags:
             if preset not in PRESETS:
                 raise SettingsError(f"--preset: got {preset!r:.40}, need one of {', '.join(PRESETS)}")
             settings, options = PRESETS[preset].settings | settings, PRESETS[preset].options | options
-        return cls(model.checkpoint, model.revision, settings, EngineOptions(**options), typed, model.base_checkpoint)
+        flags = cls(model.checkpoint, model.revision, settings, EngineOptions(**options), typed, model.base_checkpoint)
+        return replace(flags, limits=keys.get("limits"), on_limit=keys.get("on_limit"))
 
     def source(self) -> PolicySource:
+        if not self.checkpoint and self.names.keys:
+            if (name := self.names.chosen) in self.names.keys:
+                need = f"pass --policy {name}=CHECKPOINT, or give one under [policies.{name}] in --config"
+                raise SettingsError(f"policy {name} has no checkpoint; {need}")
+            raise SettingsError(f"this command runs one policy; pass --policy with one of {', '.join(self.names.keys)}")
         if not self.checkpoint:
             raise SettingsError("no checkpoint given: pass --checkpoint with a folder, a Hub id or demo")
         if (checkpoint := self.checkpoint) == DEMO:
@@ -105,7 +119,32 @@ class PolicyFlags:
                 raise SettingsError("--revision: the demo checkpoint has none; leave it out")
             typer.echo(_DEMO_WARNING, err=True)
             checkpoint = str(DEMO_CHECKPOINT)
-        return PolicySource(checkpoint, self.revision, self.settings, self.options, self.base)
+        return self._source_of(checkpoint)
+
+    def policies(self) -> PolicySet:
+        """Returns every policy, for a command that runs several."""
+        names, sources = self.names, {}
+        if not names.keys:
+            return PolicySet.of(self.source())
+        if names.default not in (None, *names.keys):
+            raise SettingsError(f"--default-policy: got {names.default!r:.80}, need one of {', '.join(names.keys)}")
+        for name in names.served:
+            with about(name):
+                flags = self.from_keys(names.keys[name])
+            sources[name] = replace(flags, names=replace(names, asked={name: ""})).source()
+        default = names.default if names.default in sources else None
+        return PolicySet(sources, default, self.from_keys(names.common)._source_of(""))
+
+    def name_on_server(self) -> str | None:
+        """Returns the policy to ask `--server` for. A variable's checkpoints are meant for `serve`."""
+        bare = [name for name, checkpoint in self.names.asked.items() if not checkpoint]
+        if len(bare) > 1 or ("policy" in self.typed and len(bare) < len(self.names.asked)):
+            raise SettingsError("--policy: with --server, need the name of one of its policies, and no checkpoint")
+        return bare[0] if bare else None
+
+    def _source_of(self, checkpoint: str) -> PolicySource:
+        limits = self.limits, self.on_limit
+        return PolicySource(checkpoint, self.revision, self.settings, self.options, self.base, *limits)
 
 
 def flag_name(name: str) -> str:
@@ -154,13 +193,12 @@ def with_flags(usual: str = "") -> Callable[[Callable[..., Any]], Callable[..., 
             values = {name: _expanded(value) for name, value in values.items()}
             arguments = {name: values[name] for name in own}
             if has_policy:
-                names = (name for name in (*POLICY_KINDS, "limits", "on_limit") if name in values)
-                typed = tuple(name for name in names if context.get_parameter_source(name).name == "COMMANDLINE")
-                changed_keys = context.meta.get(CHANGED_KEYS, list)
-                arguments["policy"] = replace(PolicyFlags.from_keys(values, typed), changed_keys=changed_keys)
+                arguments["policy"] = _policy_flags(context, values)
             return command(**arguments, **{name: owner(**_chosen(values, owner)) for name, owner in groups.items()})
 
-        owners = (Model, Configuration, *groups.values(), *_POLICY_GROUPS) if has_policy else tuple(groups.values())
+        owners = (
+            (Model, Names, Configuration, *groups.values(), *_POLICY_GROUPS) if has_policy else tuple(groups.values())
+        )
         shown = ("--token", "--tls-ca", "--tls-cert", "--tls-key", *usual.split())
         derived = [_parameter(name, each, flag_name(name) in shown) for name, each in _flags(*owners).items()]
         context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
@@ -171,6 +209,17 @@ def with_flags(usual: str = "") -> Callable[[Callable[..., Any]], Callable[..., 
         return run
 
     return decorate
+
+
+def _policy_flags(context: Any, values: Mapping[str, Any]) -> PolicyFlags:
+    origins = {key: context.get_parameter_source(key).name for key in (*TABLE_KINDS, *_flags(Names)) if key in values}
+    typed = tuple(key for key, origin in origins.items() if origin == "COMMANDLINE")
+    stated = [key for key, origin in origins.items() if origin in ("COMMANDLINE", "ENVIRONMENT")]
+    keys, tables = {key: values[key] for key in origins}, context.meta.get(TABLES, {})
+    names = read_names(Names(**_chosen(values, Names)), keys, tables, typed, stated)
+    with about(names.chosen or DEFAULT_NAME):
+        flags = PolicyFlags.from_keys(names.keys.get(names.chosen or "", names.common), typed)
+    return replace(flags, changed_keys=context.meta.get(CHANGED_KEYS, list), names=names)
 
 
 class _Flag(NamedTuple):
@@ -226,3 +275,4 @@ def _expanded(value: Any) -> Any:
 
 _POLICY_GROUPS = (RobotFlags, EngineOptions, *settings_classes())
 POLICY_KINDS = {name: kind_of(field.hint) for name, field in _flags(Model, *_POLICY_GROUPS).items()}
+TABLE_KINDS = POLICY_KINDS | {"limits": str, "on_limit": str}  # the keys of a [policies.NAME] table

@@ -2,14 +2,16 @@
 
 import gc
 import json
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from evenstep_client.protocol.messages import InputError, Request
+from evenstep_client.protocol.messages import DEFAULT_NAME, InputError, Request
 from evenstep_client.protocol.proto import ACTION_SPACE_NAMES, request_from_proto
 from evenstep_client.v1.recording_pb2 import RecordedPolicy, RecordedRequest
 from evenstep_engines.cache.identity import weights_identity
@@ -19,7 +21,7 @@ from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.base import Column, RobotSpec, with_nearest_signs
 from evenstep_policy.robots.choice import ROBOT_FLAGS
 from evenstep_policy.robots.description import parse_robot
-from evenstep_service.config.source import PolicySource
+from evenstep_service.config.source import PolicySource, about
 from evenstep_service.errors import ServingError
 from evenstep_service.messages import observation_of, sampling_of
 from evenstep_service.runtime.action_limits import check_actions
@@ -30,6 +32,8 @@ from evenstep_service.storage.recording.reading import Entry, Recording
 if TYPE_CHECKING:
     from evenstep_engines.startup.policy import LoadedPolicy
     from evenstep_policy.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
 
 # The settings that follow from a robot's description.
 _DESCRIBED = (
@@ -115,14 +119,38 @@ class Replay:
 
 
 def replay(
-    recordings: Sequence[Recording], source: PolicySource, observer: Observer, fingerprint: str | None = None
+    recordings: Sequence[Recording],
+    sources: Mapping[str, PolicySource],
+    observer: Observer,
+    fingerprint: str | None = None,
 ) -> Replay:
-    """Replays in this process. Each set of settings has its own pass, so that one policy is loaded at a time."""
-    result, finished, checkpoint = Replay(), list[PolicySource](), source.open()
+    """Replays each request in this process, on the policy of its name. That of `--checkpoint` alone takes them all."""
+    result, takes_all, seen = Replay(), sources.keys() == {DEFAULT_NAME}, set[str]()
+
+    def answered_by(name: str) -> Iterator[Entry]:
+        for policy, record in entries(recordings, fingerprint):
+            seen.add(own := DEFAULT_NAME if takes_all else record.policy or DEFAULT_NAME)
+            if own == name:
+                yield policy, record
+
+    for name, source in sources.items():
+        with about(name):
+            _replay_on(result, partial(answered_by, name), source, observer)
+        gc.collect()
+    if others := sorted(seen - sources.keys()):
+        logger.warning("the requests of %s are left out; --policy NAME=CHECKPOINT replays them", ascii(others))
+    return result
+
+
+def _replay_on(
+    result: Replay, requests: Callable[[], Iterator[Entry]], source: PolicySource, observer: Observer
+) -> None:
+    """Each set of settings has its own pass, so that one policy is loaded at a time."""
+    finished, checkpoint = list[PolicySource](), source.open()
     own_weights = _weights_with_a_robot(checkpoint, source)
     while True:
         current, more = None, False
-        for policy, record in entries(recordings, fingerprint):
+        for policy, record in requests():
             wanted = _as_recorded(source, policy, own_weights)
             if current is None and wanted not in finished:
                 current = wanted, load_source(replace(wanted, checkpoint=checkpoint), observer, warm=False)
@@ -134,7 +162,7 @@ def replay(
             finished.append(current[0])
             current[1].close()
         if not more:
-            return result
+            return
         del current
         gc.collect()
 

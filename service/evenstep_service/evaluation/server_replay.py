@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 from google.protobuf.json_format import MessageToDict
 
-from evenstep_client.protocol.messages import REASON_METADATA_KEY
+from evenstep_client.protocol.messages import DEFAULT_NAME, REASON_METADATA_KEY
 from evenstep_client.protocol.proto import reply_from_proto
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
@@ -31,13 +31,22 @@ def replay_on_server(
     sampling: Mapping[str, Any],
     fingerprint: str | None = None,
 ) -> Replay:
-    """Sends the messages as they were recorded, since through the client's dicts they could lose a field."""
-    result = Replay()
+    """Sends the messages as they were recorded, since through the client's dicts they could lose a field.
+
+    Each goes to the policy of the name that answered it, unless `sampling` has a `policy`.
+    """
+    result, infos, sampling = Replay(), dict[str, pb.GetPolicyInfoResponse](), dict(sampling)
+    chosen = sampling.pop("policy", None)
     with credentials.client(address) as client:
         stub, metadata = PolicyServiceStub(client._channel), client._metadata
         try:
-            info = stub.GetPolicyInfo(pb.GetPolicyInfoRequest(), timeout=_SECONDS_TO_CONNECT, metadata=metadata)
             for policy, record in entries(recordings, fingerprint):
+                name = record.request.policy = chosen or record.policy
+                if (info := infos.get(name)) is None:
+                    asked = pb.GetPolicyInfoRequest(policy=name)
+                    info = infos[name] = stub.GetPolicyInfo(asked, timeout=_SECONDS_TO_CONNECT, metadata=metadata)
+                    if name not in ("", info.policy or DEFAULT_NAME):
+                        raise EvenstepError(f"{address} is too old to know policies by name; pass --policy default")
                 pairing = Pairing(record.policy_fingerprint, info.policy_fingerprint, _changes(policy.info, info))
                 result.pairings.setdefault(record.policy_fingerprint, pairing)
                 try:

@@ -85,7 +85,7 @@ class HttpPolicies:
         else:
             estimates = Estimates(runner.warmup_seconds, timer=runner.timer)
         robot = main.robot if self.settings.has_robot else loaded.policy.robot.spec
-        policy = ServedPolicy(loaded, robot, estimates, is_eager=runner is None)
+        policy = main._replace(loaded=loaded, robot=robot, estimates=estimates, is_eager=runner is None)
         with self._lock:
             self._recent[geometry] = policy
             if len(self._recent) > MAX_GEOMETRIES:

@@ -1,27 +1,32 @@
-"""Puts policies into service: the first, and each one that replaces it while requests go on."""
+"""Puts policies into service: the first ones, and those that are loaded, replaced and unloaded while requests go on."""
 
+import asyncio
 import gc
 import json
 import logging
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from evenstep_client.protocol.messages import InputError
+from evenstep_client.protocol.messages import InputError, read_policy_name
+from evenstep_engines.errors import OutOfMemory
 from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_policy.observation import Observation
 from evenstep_service.config.http import NO_HTTP, HttpOptions, HttpSettings
 from evenstep_service.config.options import NO_WORLD, WorldOptions
-from evenstep_service.config.source import PolicySource
+from evenstep_service.config.source import PolicySet, PolicySource, about, title_of
+from evenstep_service.errors import ServingError, describe
 from evenstep_service.observability.metrics import CountingObserver
 from evenstep_service.observability.terminal import StartupProgress, one_line
 from evenstep_service.runtime.allocator import return_freed_memory
 from evenstep_service.runtime.background import start_thread
 from evenstep_service.runtime.http_policies import HttpPolicies
 from evenstep_service.runtime.models import ServedModel
+from evenstep_service.runtime.robot_limits import LimitChoice
 from evenstep_service.runtime.rollout import check_rollout
 from evenstep_service.runtime.service import InferenceService
 from evenstep_service.runtime.swap_checks import check_same_robot
@@ -39,58 +44,152 @@ Loaded = tuple["LoadedPolicy | None", "LoadedWorld | None", HttpPolicies | None]
 
 
 class Loader:
+    """Makes one change at a time. `load`, `reload` and `unload` raise only `ServingError`, with the cause."""
+
     def __init__(
         self,
         service: InferenceService,
-        source: PolicySource,
+        policies: PolicySet,
         world: WorldOptions = NO_WORLD,
         http: HttpOptions = NO_HTTP,
     ) -> None:
-        self._service, self._metrics = service, service.metrics
-        self._source, self._world, self._http = source, world, http
+        self._service, self._metrics, self._models = service, service.metrics, service.models
+        if world.world_model or http.http_port is not None:  # their clients cannot name a policy
+            policies = replace(policies, default=policies.require_main())
+        self._policies, self._world, self._http = policies, world, http
+        self.sources = dict(policies.sources)  # of the policies in service
+        self.on_change: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
+        self._turn = asyncio.Lock()
 
     async def load_first(self) -> None:
-        with StartupProgress() as display:
-            loaded = await start_thread(lambda: self._load(self._source, display))
-        return_freed_memory()
-        self._install(*loaded)
+        """Loads every configured policy, and then puts them all into service at once."""
+        limits, loaded = {}, {}
+        for name, source in self.sources.items():  # first, so that a bad file does not cost a build
+            with about(name):
+                limits[name] = self._limits_of(source)
+        for name, source in self.sources.items():
+            with about(name), StartupProgress() as display:
+                loaded[name] = await start_thread(partial(self._load, name, source, limits[name], display))
+            return_freed_memory()
+        for name, parts in loaded.items():
+            self._install(name, limits[name], *parts)
+        await self._note_change()
 
-    async def swap(self) -> None:
-        """Loads the checkpoint again. Whatever goes wrong, the old one goes on serving."""
-        old = self._service.models.get()
-        logger.info("swap: loading the checkpoint again")
+    def source_for(self, name: str, checkpoint: str, revision: str | None = None) -> PolicySource:
+        """Puts another checkpoint under a policy's flags. A name that was never configured gets the common ones."""
+        source = self.sources.get(name) or self._policies.sources.get(name, self._policies.common)
+        return replace(source, checkpoint=checkpoint, revision=revision)
+
+    async def load(self, name: str, source: PolicySource) -> ServedModel:
+        """Adds a policy, or swaps the one of that name. Whatever goes wrong, those in service go on serving."""
         try:
-            new = await start_thread(lambda: self._load_successor(old))
-        except Exception as error:
-            cause = one_line(str(error) or type(error).__name__)
-            unexpected = None if isinstance(error, EvenstepError | MemoryError) else error
-            self._metrics.swaps.labels("failed").inc()
-            logger.error("swap failed, still serving %s: %s", _name(old.loaded), cause, exc_info=unexpected)
-        else:
-            self._install(*new)
-            self._metrics.swaps.labels("ok").inc()
-            logger.info("swapped from %s to %s", _name(old.loaded), _name(new[0]))
-            return
-        self._service.scheduler.check_device(_running(old).graphs.engine)
-        self._service.scheduler.call_when_idle(gc.collect)  # the traceback held whatever had been loaded
-        self._service.scheduler.call_when_idle(return_freed_memory)
+            read_policy_name(name)
+        except InputError as error:
+            raise describe(error) from None
+        return await self._in_turn(partial(self._add_or_swap, name, source))
 
-    def _install(self, policy: "LoadedPolicy | None", world: "LoadedWorld | None", http: HttpPolicies | None) -> None:
-        self._service.models.install(policy, world, http)
+    async def reload(self, name: str) -> ServedModel:
+        """Swaps a policy for what its checkpoint holds now."""
+        return await self._in_turn(lambda: self._add_or_swap(name, self.sources[self._models.get(name).name]))
+
+    async def unload(self, name: str) -> None:
+        """Refuses new requests for a policy, and returns once the others are answered and it is closed."""
+        await self._in_turn(partial(self._remove, name))
+
+    async def reload_all(self) -> None:
+        for name in list(self.sources):
+            with suppress(ServingError):  # the log has it
+                await self.reload(name)
+
+    async def _in_turn(self, change: Callable[[], Awaitable[T]]) -> T:
+        """A change goes on if its caller leaves, since its thread cannot be stopped."""
+
+        async def run() -> T:
+            async with self._turn:
+                self._models.require_ready()
+                return await change()
+
+        return await asyncio.shield(run())
+
+    async def _add_or_swap(self, name: str, source: PolicySource) -> ServedModel:
+        old, title = self._models.current.get(name), title_of(name)
+        logger.info("%s%s", title, "swap: loading the checkpoint again" if old else "loading the checkpoint")
+        try:
+            if old is None:
+                limits = self._limits_of(source)
+                new = await start_thread(partial(self._load, name, source, limits, StartupProgress()))
+            else:
+                limits, new = old.limits, await start_thread(partial(self._load_successor, old, source))
+        except Exception as error:
+            failure = self._failure(error, title, old)
+        else:
+            self.sources[name], model = source, self._install(name, limits, *new)
+            if old is not None:
+                self._metrics.swaps.labels("ok").inc()
+                logger.info("%sswapped from %s to %s", title, _name(old.loaded), _name(model.loaded))
+            await self._note_change()
+            return model
+        for each in self._models.current.values():
+            self._service.scheduler.check_device(_running(each).graphs.engine)
+        self._service.scheduler.call_when_idle(gc.collect)  # the traceback held whatever had been loaded
+        await asyncio.wrap_future(self._service.scheduler.call_when_idle(return_freed_memory))
+        raise failure
+
+    def _failure(self, error: Exception, title: str, old: ServedModel | None) -> ServingError:
+        """Counts and logs a load that failed."""
+        from evenstep_engines.memory import DoesNotFit
+
+        cause = one_line(str(error) or type(error).__name__)
+        unexpected = None if isinstance(error, EvenstepError | MemoryError) else error
+        if old is not None:
+            self._metrics.swaps.labels("failed").inc()
+        outcome = f"swap failed, still serving {_name(old.loaded)}" if old else "loading failed"
+        logger.error("%s%s: %s", title, outcome, cause, exc_info=unexpected)
+        is_memory = isinstance(error, DoesNotFit | OutOfMemory | MemoryError)
+        return ServingError("DOES_NOT_FIT" if is_memory else "LOAD_FAILED", cause)
+
+    async def _remove(self, name: str) -> None:
+        model = self._models.remove(name)
+        del self.sources[model.name]
+        await self._note_change()
+        await model.drained.wait()
+        await asyncio.wrap_future(self._service.scheduler.call_when_idle(return_freed_memory))  # after its closing
+        logger.info("%sunloaded", title_of(model.name))
+
+    async def _note_change(self) -> None:
+        """The only configured policy is the default while it is alone. No other ever takes the default's place."""
+        main = self._policies.main
+        self._models.default = main if self._policies.default or self.sources.keys() == {main} else None
+        if self._models.default is None:
+            logger.info("there is no --default-policy, so requests must name one of: %s", ", ".join(self.sources))
+        await self.on_change()
+
+    def _limits_of(self, source: PolicySource) -> LimitChoice:
+        options = self._service.options
+        limits, on_limit = source.limits or options.limits, source.on_limit or options.on_limit
+        return LimitChoice(replace(options, limits=limits, on_limit=on_limit))
+
+    def _install(
+        self,
+        name: str,
+        limits: LimitChoice,
+        policy: "LoadedPolicy | None",
+        world: "LoadedWorld | None",
+        http: HttpPolicies | None,
+    ) -> ServedModel:
+        model = self._models.install(policy, world, http, name, limits)
         if world is not None:
             self._metrics.describe_parity(("world_prefill", "world_denoise"), world.failed_graphs)
         if http is not None:
             self._metrics.describe_parity(("encode", "denoise"), http.geometries.failed_graphs, "http_")
-        main, options = policy or world, self._service.options
-        assert main is not None
-        name, revision = main.checkpoint.origin, main.checkpoint.revision or "none"
-        logger.info("serving checkpoint %r, revision %s", name, revision)
-        limits = "none" if policy is None else self._service.models.limits.name_for(policy.policy.settings.robot)
-        logger.info("action limits %r, on_limit %s", limits, options.on_limit)
+        title, checkpoint = title_of(name), _running(model).checkpoint
+        logger.info("%sserving checkpoint %r, revision %s", title, checkpoint.origin, checkpoint.revision or "none")
+        arm = "none" if policy is None else limits.name_for(policy.policy.settings.robot)
+        logger.info("%saction limits %r, on_limit %s", title, arm, limits.on_limit)
+        return model
 
-    def _load_successor(self, old: ServedModel) -> Loaded:
-        source, running = self._source, _running(old)
-        checkpoint = source.open()
+    def _load_successor(self, old: ServedModel, source: PolicySource) -> Loaded:
+        checkpoint, running = source.open(), _running(old)
         if isinstance(old.derived, HttpPolicies):
             old.derived.check_successor(HttpSettings(checkpoint, source.settings))
         elif old.loaded is not None:
@@ -98,13 +197,15 @@ class Loader:
         # Under `auto`, a failing engine or a full GPU would otherwise put something slower in place of a sound policy.
         offloaded = any(spec.offloaded for spec in running.graphs.specs.values())
         options = replace(source.options, backend=running.backend, offload_text=offloaded)
-        return self._load(replace(source, checkpoint=checkpoint, options=options), StartupProgress())
+        source = replace(source, checkpoint=checkpoint, options=options)
+        return self._load(old.name, source, old.limits, StartupProgress())
 
-    def _load(self, source: PolicySource, display: Observer) -> Loaded:
+    def _load(self, name: str, source: PolicySource, limits: LimitChoice, display: Observer) -> Loaded:
         """Loads the policy, and what `--world-model` and `--http-port` add to it. Those two need Cosmos3."""
-        observer, on_limit = CountingObserver(self._metrics, display), self._service.options.on_limit
+        observer, on_limit = CountingObserver(self._metrics, display), limits.on_limit
+        is_default = name == self._policies.default
         policy = world = http = http_settings = no_policy = None
-        if self._http.http_port is not None:
+        if is_default and self._http.http_port is not None:
             http_settings = HttpSettings(source.open(), source.settings)
             sizes = http_settings.planned(self._http)
             if on_limit != "report" and not http_settings.has_robot:
@@ -112,14 +213,15 @@ class Loader:
             if http_settings.not_for_other_ports:
                 logger.warning("--http-port: %s", http_settings.not_for_other_ports)
             source = replace(source, checkpoint=http_settings.checkpoint, settings=http_settings.main_overrides)
-        if self._world.world_model:
+        if has_world := is_default and self._world.world_model:
             geometries, source = self._world.planned(), replace(source, checkpoint=source.open())
             if no_policy := source.open().why_no_policy(source.settings):
                 logger.info("serving only the world model, because %s", no_policy)
         with ExitStack() as on_failure:
             if not no_policy:
                 policy = on_failure.enter_context(closing(self._load_policy(source, observer)))
-            if self._world.world_model:
+                limits.apply(policy.policy.robot.spec)  # here, where a refusal closes it
+            if has_world:
                 from evenstep_engines.cosmos3.world.loading import load_world
 
                 world = load_world(

@@ -1,13 +1,13 @@
-"""The models in service, by name, and those that a swap has replaced but that requests still use."""
+"""The models in service, by name, and those that have been replaced or unloaded but that requests still use."""
 
 import asyncio
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from evenstep_client.protocol.messages import Request
+from evenstep_client.protocol.messages import DEFAULT_NAME, POLICY, Request
 from evenstep_policy.robots.base import RobotSpec
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.errors import ServingError, shutting_down
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from evenstep_engines.cosmos3.world.loading import LoadedWorld
     from evenstep_engines.startup.policy import LoadedPolicy
 
-DEFAULT_NAME = "default"
-
 
 class ServedPolicy(NamedTuple):
     """All that answers one request."""
@@ -31,6 +29,8 @@ class ServedPolicy(NamedTuple):
     robot: RobotSpec  # with the limits in effect in its columns
     estimates: Estimates
     is_eager: bool = False  # an image size that has no engine
+    name: str = DEFAULT_NAME
+    on_limit: str = "report"
 
 
 class DerivedPolicies(Protocol):
@@ -45,10 +45,13 @@ class DerivedPolicies(Protocol):
 class ServedModel:
     """One checkpoint: as a policy, a world model, or both."""
 
+    name: str
+    limits: LimitChoice
     policy: ServedPolicy | None
     world: "LoadedWorld | None"
     derived: DerivedPolicies | None
     in_flight: int = 0  # requests and jobs that keep it open after a swap
+    drained: asyncio.Event = field(default_factory=asyncio.Event)  # its closing is queued on the device's thread
 
     @property
     def loaded(self) -> "LoadedPolicy | None":
@@ -63,16 +66,29 @@ class ServedModel:
             raise ServingError("NOT_A_POLICY", "this server has a world model, but its checkpoint cannot drive a robot")
         return self.policy
 
+    def policy_for(self, request: Request) -> ServedPolicy | Future[ServedPolicy]:
+        """Returns the policy that answers `request`, or a future if it has yet to be made. Any thread may call it."""
+        return self.derived.policy_for(request, self.as_policy()) if self.derived else self.as_policy()
+
     def close(self) -> None:
         for part in (self.derived, self.world, self.loaded):
             if part is not None:
                 part.close()
 
 
-def find_policy(models: Mapping[str, ServedModel], request: Request) -> ServedPolicy | Future[ServedPolicy]:
-    """Returns the policy that answers `request`, or a future if it has yet to be made. Any thread may call it."""
-    model = models[DEFAULT_NAME]
-    return model.derived.policy_for(request, model.as_policy()) if model.derived else model.as_policy()
+class Routes(NamedTuple):
+    """The models in service at one moment. Any thread may use it."""
+
+    models: Mapping[str, ServedModel]
+    default: str | None
+
+    def get(self, name: str | None) -> ServedModel:
+        if (wanted := name or self.default) in self.models:
+            return self.models[wanted]
+        need = f"need one of {', '.join(sorted(self.models))}" if self.models else "no policy is loaded"
+        if wanted is None:
+            raise ServingError("INVALID_INPUT", f"missing, and this server has no default; {need}", POLICY)
+        raise ServingError("UNKNOWN_POLICY", f"{wanted!r} is not served here; {need}", POLICY)
 
 
 class ServedModels:
@@ -81,7 +97,8 @@ class ServedModels:
     def __init__(self, scheduler: Scheduler, metrics: Metrics, options: ServingOptions) -> None:
         self._scheduler, self._metrics, self.limits = scheduler, metrics, LimitChoice(options)
         self.current: dict[str, ServedModel] = {}
-        self.started = asyncio.Event()  # the first model is installed, or the server has given up on that
+        self.default: str | None = DEFAULT_NAME  # answers a request that names no policy
+        self.started = asyncio.Event()  # the first models are installed, or the server has given up on that
         self.stopping = asyncio.Event()
 
     def install(
@@ -90,35 +107,52 @@ class ServedModels:
         world: "LoadedWorld | None" = None,
         derived: DerivedPolicies | None = None,
         name: str = DEFAULT_NAME,
-    ) -> None:
+        limits: LimitChoice | None = None,
+    ) -> ServedModel:
         """Sends later requests for `name` to these, which must be warm, and takes over closing them."""
-        policy = None
+        policy, limits = None, limits or self.limits
         if loaded is not None:
-            robot = self.limits.apply(loaded.policy.robot.spec)
+            robot = limits.apply(loaded.policy.robot.spec)
             seconds = loaded.costs or loaded.graphs.warmup_seconds
-            policy = ServedPolicy(loaded, robot, Estimates(seconds, loaded.costs is not None, loaded.graphs.timer))
+            estimates = Estimates(seconds, loaded.costs is not None, loaded.graphs.timer)
+            policy = ServedPolicy(loaded, robot, estimates, name=name, on_limit=limits.on_limit)
             self._metrics.describe_policy(loaded)
-        old, self.current[name] = self.current.get(name), ServedModel(policy, world, derived)
+        old, self.current[name] = self.current.get(name), ServedModel(name, limits, policy, world, derived)
         if old is not None:
             self._close_if_unused(old)
         self.started.set()
-
-    def get(self, name: str = DEFAULT_NAME) -> ServedModel:
-        """Returns the model in service. Raises `ServingError` unless the server is ready."""
-        if self.stopping.is_set():
-            raise shutting_down()
-        if not self.current:
-            raise ServingError("NOT_READY", "the server is still loading the policy; wait for health to report SERVING")
         return self.current[name]
 
+    def remove(self, name: str) -> ServedModel:
+        """Refuses later requests for `name`. The model is closed once those in flight have ended."""
+        self._close_if_unused(model := self.current.pop(self.get(name).name))
+        return model
+
+    def require_ready(self) -> None:
+        if self.stopping.is_set():
+            raise shutting_down()
+        if not self.started.is_set():
+            raise ServingError("NOT_READY", "the server is still loading the policy; wait for health to report SERVING")
+
+    def get(self, name: str | None = None) -> ServedModel:
+        """Returns the model of that name, or the default. Raises `ServingError` unless the server is ready with it."""
+        self.require_ready()
+        return Routes(self.current, self.default).get(name)
+
+    def policies(self) -> list[ServedPolicy]:
+        """Lists those that a request could be for. Raises unless the server is ready, or if none can drive a robot."""
+        self.require_ready()
+        models = self.current.values()
+        return [model.policy for model in models if model.policy] or [model.as_policy() for model in models]
+
     @contextmanager
-    def hold(self) -> Iterator[Mapping[str, ServedModel]]:
+    def hold(self, only: ServedModel | None = None) -> Iterator[Routes]:
         """Keeps the current models open until the block ends. Which one a request needs shows only once it is read."""
-        models = dict(self.current)
+        models = {only.name: only} if only else dict(self.current)
         for model in models.values():
             model.in_flight += 1
         try:
-            yield models
+            yield Routes(models, self.default)
         finally:
             for model in models.values():
                 model.in_flight -= 1
@@ -129,3 +163,4 @@ class ServedModels:
             with suppress(ServingError):  # the server is exiting
                 self._scheduler.call_when_idle(model.close)
                 self._scheduler.call_when_idle(return_freed_memory)
+            model.drained.set()

@@ -22,7 +22,7 @@ class LimitChoice:
     """Reads `--limits` at once, so that a bad file is refused before the policy loads."""
 
     def __init__(self, options: ServingOptions) -> None:
-        self._name, self._on_limit = options.limits, options.on_limit
+        self._name, self.on_limit = options.limits, options.on_limit
         self._chosen = None if options.limits is None else load_limits(options.limits)
 
     def name_for(self, robot: RobotSpec) -> str:
@@ -43,8 +43,8 @@ class LimitChoice:
             robot = _with_arm(robot, self._chosen)
         elif self._name is not None:  # none
             robot = replace(robot, columns=tuple(Column(c.name, c.width, c.unit, c.flip) for c in robot.columns))
-        if cause := why_not(self._on_limit, robot):
-            raise SettingsError(f"--on-limit {self._on_limit}: {cause}")
+        if cause := why_not(self.on_limit, robot):
+            raise SettingsError(f"--on-limit {self.on_limit}: {cause}")
         return robot
 
     def _check_fit(self, robot: RobotSpec, arm: Column) -> None:

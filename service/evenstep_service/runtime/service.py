@@ -5,7 +5,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ from evenstep_service.observability.terminal import one_line
 from evenstep_service.runtime.action_limits import check_samples, spread_of
 from evenstep_service.runtime.admission import Admission, QueueSlot
 from evenstep_service.runtime.batching import ScheduledRequest, fail
-from evenstep_service.runtime.models import ServedModel, ServedModels, ServedPolicy, find_policy
+from evenstep_service.runtime.models import Routes, ServedModels, ServedPolicy
 from evenstep_service.runtime.priority import robots
 from evenstep_service.runtime.rollout import Rollouts, check_rollout
 from evenstep_service.runtime.scheduler import Scheduler
@@ -66,6 +66,7 @@ class _Call:
         self.robot_id: Hashable = None  # set for as long as it seems default-sized
         self.request: Request | None = None  # while it is postponed
         self.policy: ServedPolicy | Future[ServedPolicy] | None = None  # once it is read
+        self.name = ""  # of that policy
         self.sample_bytes = 0  # of its samples after the first, once it is read
         self.result: Future[ScheduledRequest] = Future()
         self.timer: asyncio.TimerHandle | None = None
@@ -100,7 +101,7 @@ class InferenceService:
 
     @property
     def ready(self) -> bool:
-        return bool(self.models.current) and not self.stopping.is_set() and not self.scheduler.device_lost.done()
+        return self.models.started.is_set() and not self.stopping.is_set() and not self.scheduler.device_lost.done()
 
     async def infer(
         self,
@@ -176,7 +177,7 @@ class InferenceService:
 
     def _admit(self, requests: int, size: int, wait: bool, is_robot: bool) -> AbstractAsyncContextManager[QueueSlot]:
         # A small JPEG becomes a model's input and a block of noise, of several megabytes.
-        job_bytes = self.models.get().as_policy().loaded.policy.job_bytes
+        job_bytes = max((each.loaded.policy.job_bytes for each in self.models.policies()), default=0)
         return self.admission.hold(requests, size + requests * job_bytes, wait, is_robot)
 
     async def _serve(
@@ -214,7 +215,7 @@ class InferenceService:
                 call.settled.set()
 
     async def _compute(
-        self, models: Mapping[str, ServedModel], call: _Call, slot: QueueSlot, as_robot: ExitStack, room: AsyncExitStack
+        self, models: Routes, call: _Call, slot: QueueSlot, as_robot: ExitStack, room: AsyncExitStack
     ) -> ScheduledRequest:
         """Robots and bulk work have threads of their own, and a request's size shows only once it has been read."""
         loop = asyncio.get_running_loop()
@@ -239,9 +240,7 @@ class InferenceService:
             if call.sample_bytes:
                 await room.enter_async_context(self.admission.sampling(call.sample_bytes))
 
-    def _schedule(
-        self, models: Mapping[str, ServedModel], call: _Call, loop: asyncio.AbstractEventLoop, as_robot: bool
-    ) -> None:
+    def _schedule(self, models: Routes, call: _Call, loop: asyncio.AbstractEventLoop, as_robot: bool) -> None:
         """Reads, prepares and queues. A detour through the event loop between them would cost a thread's waking."""
         try:
             if call.result.cancelled():
@@ -254,11 +253,12 @@ class InferenceService:
         except Exception as error:
             fail(call.result, error)
 
-    def _prepare(self, models: Mapping[str, ServedModel], call: _Call, as_robot: bool) -> ScheduledRequest:
+    def _prepare(self, models: Routes, call: _Call, as_robot: bool) -> ScheduledRequest:
         started = time.monotonic()
         request = call.request = call.request or call.read()
         call.labels = request.labels
-        served = call.policy = call.policy or find_policy(models, request)
+        call.name = (model := models.get(request.policy)).name
+        served = call.policy = call.policy or model.policy_for(request)
         if isinstance(served, Future):
             raise _Postponed
         _check_request(call, request, served)
@@ -299,9 +299,7 @@ class InferenceService:
 
     def _check(self, call: _Call, work: ScheduledRequest, served: ServedPolicy) -> tuple[Sample, ...]:
         try:
-            return check_samples(
-                work.chunk, work.request, served.robot, self.options.on_limit, self.metrics.count_violation
-            )
+            return check_samples(work.chunk, work.request, served.robot, served.on_limit, self.metrics.count_violation)
         except (ServingError, NonFiniteOutput) as error:
             timings = {**work.seconds, "total": time.monotonic() - call.arrived}
             failure = describe(error, call.request_id)  # a copy, without the traceback's policy
@@ -331,6 +329,7 @@ class InferenceService:
             prompt_tokens=work.job.prompt_tokens,
             forward_passes=work.job.forward_passes,
             policy_fingerprint=served.loaded.fingerprint,
+            policy=served.name,
             policy_id=served.loaded.policy_id,
             columns=reply_columns(served.robot),
             request_id=call.request_id,
@@ -345,7 +344,7 @@ class InferenceService:
 
     def _record(self, served: ServedPolicy, exchange: Exchange) -> None:
         if self._recorder is not None:
-            self._recorder.record(served.loaded, served.robot, exchange)
+            self._recorder.record(served.name, served.loaded, served.robot, served.on_limit, exchange)
 
 
 def _check_request(call: _Call, request: Request, served: ServedPolicy) -> None:

@@ -36,8 +36,9 @@ def test_the_shipped_config_is_valid():
 
 def test_flags_are_read_as_serve_reads_them():
     options, _ = read_args({"flags": "--checkpoint-path 'my policy' --guidance-interval 960 1001 --use_state False"})
-    assert options.source.checkpoint == "my policy"
-    assert options.source.settings == {"guidance_interval": (960, 1001), "use_state": False}
+    [source] = options.policies.sources.values()
+    assert source.checkpoint == "my policy"
+    assert source.settings == {"guidance_interval": (960, 1001), "use_state": False}
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_nothing_is_exposed_that_was_not_asked_for(monkeypatch, tls, message):
     monkeypatch.setattr(local, "_prepare_environment", lambda *_: pytest.fail("Ray would have started"))
     options, access = local_options(), SimpleNamespace(tls_cert="server.pem") if tls else Access()
     with pytest.raises(SettingsError, match=message):
-        local.run_cluster(options.source, Listening(), access, options.serving, options.logs, Scaling(2))
+        local.run_cluster(options.policies, Listening(), access, options.serving, options.logs, Scaling(2))
 
 
 def test_each_replica_gets_a_gpu_or_else_a_share_of_the_cores():
@@ -92,12 +93,12 @@ def test_a_replica_whose_device_is_lost_fails_its_health_checks():
         replica = Replica(local_options(require_token=False))
         replica.service.models.install(SleepingPolicy(1, 0).loaded())
         await replica.check_health()
-        assert (answer := await replica.Check(b"")).status == answer.SERVING
+        assert [each.policy for each in (await replica.Check(b"")).policies] == ["default"]
         replica.service.scheduler.check_device(SimpleNamespace(synchronize=lambda: 1 / 0))
         await until(replica.service.scheduler.device_lost.done)
         with pytest.raises(RuntimeError, match="device is lost"):
             await replica.check_health()
-        assert (await replica.Check(b"")).status == answer.NOT_SERVING
+        assert not (await replica.Check(b"")).policies
         await replica.close()
 
     asyncio.run(scenario())

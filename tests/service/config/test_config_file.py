@@ -69,7 +69,7 @@ def run(monkeypatch):
             assert {name: value for name, value in os.environ.items() if name.startswith("EVENSTEP_")} == variables
         return reached.value.args
 
-    monkeypatch.setattr(server, "run_server", lambda *arguments, **_: stop(*arguments))
+    monkeypatch.setattr(server, "run_server", lambda policies, *rest, **_: stop(policies.sources["default"], *rest))
     monkeypatch.setattr(serve, "configure_logging", lambda options: None)
     return run
 
@@ -148,7 +148,8 @@ def test_ray_replicas_get_the_file(config, monkeypatch):
     monkeypatch.setattr("os.environ", environment())
     config.write_text('checkpoint = "a/b"\nnum-steps = 2\non-limit = "refuse"\nreplicas = 3\nmax-frames = 9')
     options, scaling = read_args({"flags": ["--config", config]})
-    assert (options.source.settings, options.serving.on_limit, scaling.replicas) == ({"num_steps": 2}, "refuse", 3)
+    source = options.policies.sources["default"]
+    assert (source.settings, options.serving.on_limit, scaling.replicas) == ({"num_steps": 2}, "refuse", 3)
     config.write_text('checkpoint = "a/b"\ntoken = "secret"')
     with pytest.raises(SettingsError, match="--config: --token: .*set EVENSTEP_TOKEN on every node"):
         read_args({"flags": ["--config", config]})

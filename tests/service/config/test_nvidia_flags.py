@@ -16,8 +16,8 @@ def parse(monkeypatch):
     """What the server would be started with: (source, listening, access, serving)."""
     started = []
 
-    async def record(*arguments, **_):
-        started.append(arguments)
+    async def record(policies, *rest, **_):
+        started.append((policies.sources["default"], *rest))
 
     def parse(line, **variables):
         monkeypatch.setattr("os.environ", environment(variables))

@@ -14,7 +14,7 @@ from evenstep_policy.errors import SettingsError
 from evenstep_policy.observation import ActionChunk
 from evenstep_service.cluster.options import ReplicaOptions
 from evenstep_service.config.options import ServingOptions
-from evenstep_service.config.source import PolicySource
+from evenstep_service.config.source import PolicySet, PolicySource
 from evenstep_service.errors import ServingError
 from evenstep_service.runtime.action_limits import check_actions
 from evenstep_service.runtime.robot_limits import LimitChoice
@@ -217,7 +217,8 @@ def test_replicas_get_the_robot_and_its_statistics_as_content(tmp_path):
     (tmp_path / "stats.json").write_text(json.dumps({"min": [-1] * 14, "max": [2] * 14}))
     flags = {"robot": str(tmp_path / "robot.json"), "action_stats_path": tmp_path / "stats.json", "num_steps": 3}
     wanted = resolve_settings("edge", {}, flags)
-    options = ReplicaOptions(PolicySource("", None, flags, None), None, None, "", 0, False).with_robot_inline()
+    policies = PolicySet.of(PolicySource("", None, flags, None))
+    options = ReplicaOptions(policies, None, None, "", 0, False).with_robot_inline()
     for file in tmp_path.iterdir():
         file.unlink()
-    assert resolve_settings("edge", {}, options.source.settings) == wanted
+    assert resolve_settings("edge", {}, options.policies.sources["default"].settings) == wanted

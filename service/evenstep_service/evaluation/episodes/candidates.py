@@ -84,7 +84,7 @@ class ServerCandidate:
         self.name, self._address, self._credentials, self._sampling = name, address, credentials, sampling
         self._warned: set[str] = set()
         with self._credentials.connected(self._address) as client:
-            info = client.info(_SECONDS_TO_CONNECT)
+            info = client.info(_SECONDS_TO_CONNECT, sampling.get("policy"))
         if not info.get("robot"):
             raise EvenstepError(f"the server at {address} describes no robot, since it has no policy")
         robot, settings, self._fingerprint = info["robot"], info["settings"], info["policy_fingerprint"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from evenstep_client.protocol.messages import MAX_BATCH_SIZE, InputError, Reply, Request
+from evenstep_client.protocol.messages import MAX_BATCH_SIZE, InputError, Reply, Request, read_policy_name
 from evenstep_client.protocol.openpi import proto_field
 from evenstep_client.protocol.proto import reply_to_proto, request_from_proto
 from evenstep_client.v1 import policy_pb2 as pb
@@ -15,6 +15,7 @@ from evenstep_service.errors import ServingError, shutting_down
 from evenstep_service.frontends.grpc.parsing import M, parse
 from evenstep_service.frontends.intake import let_go
 from evenstep_service.messages import policy_info
+from evenstep_service.runtime.models import ServedModel
 from evenstep_service.runtime.service import InferenceService, StreamState
 
 _MAX_DETAILS_CHARACTERS = 600  # escaped for a header, that still fits the 8 KiB of metadata that clients accept
@@ -48,7 +49,7 @@ class PolicyRpcs:
     async def stream(
         self, messages: AsyncIterable[bytes], connection: Hashable = None
     ) -> AsyncIterator[pb.StreamResponse]:
-        self._service.models.get().as_policy()
+        self._service.models.policies()
         room = asyncio.Semaphore(_MAX_UNREAD_RESPONSES)
         responses: asyncio.Queue[pb.StreamResponse | None] = asyncio.Queue()
         serving = asyncio.create_task(self._serve_stream(messages, responses, room, connection))
@@ -65,8 +66,20 @@ class PolicyRpcs:
     async def get_policy_info(
         self, message: bytes, timeout: float | None, _: Hashable = None
     ) -> pb.GetPolicyInfoResponse:
-        model = self._service.models.get()
-        info = policy_info(model.loaded, model.world, self._service.options.on_limit, model.robot)
+        name = (await self.parse(pb.GetPolicyInfoRequest, message)).policy
+        try:
+            return self._info(self._service.models.get(read_policy_name(name or None)))
+        except InputError as error:
+            raise self._service.refusal(error) from None
+
+    async def list_policies(self, message: bytes, timeout: float | None, _: Hashable = None) -> pb.ListPoliciesResponse:
+        (models := self._service.models).require_ready()
+        policies = [self._info(models.current[name]) for name in sorted(models.current)]
+        default = models.default if models.default in models.current else None
+        return pb.ListPoliciesResponse(policies=policies, default_policy=default)
+
+    def _info(self, model: ServedModel) -> pb.GetPolicyInfoResponse:
+        info = policy_info(model.loaded, model.world, model.limits.on_limit, model.robot, model.name)
         info.limits.max_message_bytes = self._max_bytes
         return info
 

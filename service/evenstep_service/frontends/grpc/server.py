@@ -3,7 +3,7 @@
 import asyncio
 import os
 from codecs import BOM_UTF8
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import grpc
 from grpc_health.v1 import health, health_pb2
 
-from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, REASON_METADATA_KEY, InputError
+from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, POLICY_HEALTH, REASON_METADATA_KEY, InputError
 from evenstep_client.protocol.world import SERVICE as WORLD_SERVICE
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_service.config.access import Access
@@ -27,6 +27,7 @@ from evenstep_service.observability.logs import peer
 from evenstep_service.runtime.service import InferenceService
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PolicyService"].full_name
+_Health = health_pb2.HealthCheckResponse
 _READS_AT_ONCE = 2  # of each connection's single requests, and at most of all batches and jobs together
 _STALL_SECONDS = 120  # a client that stops sending or reading must not keep its turn, or its place among the jobs
 _OPTIONS = {
@@ -49,6 +50,7 @@ class GrpcFrontend:
     def __init__(self, service: InferenceService, access: Access, world: WorldRpcs | None = None) -> None:
         self._service, self._access = service, access
         self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()  # by connection
+        self._policies: set[str] = set()  # every name that health has been told of
         self._bulk_turns = asyncio.Semaphore(min(_READS_AT_ONCE, count_turns(service.options)))
         limits = {
             "grpc.max_receive_message_length": service.options.max_message_bytes,
@@ -63,6 +65,7 @@ class GrpcFrontend:
             "InferBatch": grpc.stream_unary_rpc_method_handler(partial(self._handle, self._answer_batch)),
             "Stream": self._stream(rpcs.stream),
             "GetPolicyInfo": self._unary(rpcs.get_policy_info),
+            "ListPolicies": self._unary(rpcs.list_policies),
         }
         self._services = {SERVICE_NAME: methods}
         if world is not None:
@@ -71,19 +74,22 @@ class GrpcFrontend:
         services = self._services | self._public.services
         self._server.add_generic_rpc_handlers(list(starmap(grpc.method_handlers_generic_handler, services.items())))
 
-    async def start(self, host: str, port: int) -> int:
-        """Listens, with health NOT_SERVING. Returns the port that was bound."""
+    async def start(self, host: str, port: int, policies: Iterable[str] = ()) -> int:
+        """Listens, with health NOT_SERVING for the server and `policies`. Returns the port that was bound."""
         address = sockets.check_free("--grpc-port", host, port)
         if self._access.tls_cert is None:
             port = self._server.add_insecure_port(address)
         else:
             port = self._server.add_secure_port(address, _credentials(self._access))
-        await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+        self._policies.update(policies)
+        await self._set_health(_Health.NOT_SERVING)
         await self._server.start()
         return port
 
     async def set_serving(self) -> None:
-        await self._set_health(health_pb2.HealthCheckResponse.SERVING)
+        """Call it again whenever a policy comes or goes."""
+        self._policies.update(self._service.models.current)
+        await self._set_health(_Health.SERVING)
 
     async def stop(self, grace_seconds: float) -> None:
         await self._public.health.enter_graceful_shutdown()
@@ -92,6 +98,9 @@ class GrpcFrontend:
     async def _set_health(self, status: int) -> None:
         for service in (health.OVERALL_HEALTH, *self._services):
             await self._public.health.set(service, status)
+        for name in list(self._policies):
+            is_loaded = name in self._service.models.current
+            await self._public.health.set(POLICY_HEALTH + name, status if is_loaded else _Health.NOT_SERVING)
 
     def _unary(self, rpc: Callable[[bytes, float | None, str], Awaitable[Any]]) -> Any:
         """A handler that gives `rpc` bytes, which it parses off the event loop.

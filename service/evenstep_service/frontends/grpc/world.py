@@ -82,7 +82,7 @@ class WorldRpcs:
     async def _work(self, rpc: str, message: bytes, request_id: str, outbox: Outbox) -> None:
         stopped, model = threading.Event(), self._service.models.get()
         assert model.world is not None
-        with self._service.models.hold():
+        with self._service.models.hold(model):
             job = await in_thread(partial(self._accept, rpc, message, model.world, stopped), stopped.set)
             async with self._place(outbox):
                 await job.run_beside_robots(

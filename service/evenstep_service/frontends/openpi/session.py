@@ -1,6 +1,7 @@
 """One OpenPI connection, whatever carries it: a frame of metadata, then exactly one reply to each request."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -8,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from evenstep_client.protocol.messages import InputError, Request
+from evenstep_client.protocol.messages import POLICY, InputError, Request, read_policy_name
 from evenstep_client.protocol.openpi import prompt_key, reply_to_dict, request_from_dict
 from evenstep_client.protocol.options import stated_options
 from evenstep_client.protocol.proto import robot_to_dict
@@ -20,6 +21,7 @@ from evenstep_service.messages import robot_to_proto
 from evenstep_service.runtime.service import InferenceService
 
 VLLM_OMNI_PATH = "/v1/realtime/robot/openpi"
+_NAMED_PATH = re.compile(rf"/policies(?:/|$)(.*?)({VLLM_OMNI_PATH})?$", re.DOTALL)
 # DROID's greeting. RoboArena builds a dataclass from this, so one more key would break it.
 METADATA = {
     "image_resolution": [360, 640],
@@ -50,12 +52,13 @@ async def serve_connection(
 
     The caller checks access first, and closes the connection afterwards. `answering` surrounds the work on a message.
     """
-    bare = path.partition("?")[0].rstrip("/") == VLLM_OMNI_PATH
+    named = _NAMED_PATH.search(path := path.partition("?")[0].rstrip("/"))
+    name, bare = (named[1], bool(named[2])) if named else (None, path == VLLM_OMNI_PATH)
     connection = object()
     stopping = asyncio.ensure_future(service.stopping.wait())
     incoming = asyncio.ensure_future(receive())  # always reading is what notices a disconnect at once
     try:
-        outgoing = await _unless_gone(_greeting(service), incoming)
+        outgoing = await _unless_gone(_greeting(service, name), incoming)
         while outgoing is not None:
             await send(outgoing)
             del outgoing  # it may hold a video
@@ -66,7 +69,7 @@ async def serve_connection(
                 return
             incoming = asyncio.ensure_future(receive())
             with answering():
-                outgoing = await _unless_gone(_answer(service, frame, bare, connection), incoming)
+                outgoing = await _unless_gone(_answer(service, frame, name, bare, connection), incoming)
             del frame  # an idle connection should not hold its last image
     finally:
         stopping.cancel()
@@ -82,11 +85,14 @@ async def _unless_gone(work: Awaitable[Frame | None], incoming: "asyncio.Future[
         task.cancel()
 
 
-async def _greeting(service: InferenceService) -> bytes | None:
+async def _greeting(service: InferenceService, name: str | None) -> bytes | None:
     await service.models.started.wait()
     if not service.ready:
         return None
-    model = service.models.get()
+    try:
+        model = service.models.get(read_policy_name(name))
+    except (ServingError, InputError):  # OpenPI's client shows why a request was refused, but not a handshake
+        return pack({"policies": sorted(service.models.current)})
     if model.loaded is None or (settings := model.loaded.policy.settings).action_space == "joint_pos":
         return pack(METADATA)
     if settings.action_space == "midtrain":
@@ -101,7 +107,7 @@ async def _greeting(service: InferenceService) -> bytes | None:
     )
 
 
-async def _answer(service: InferenceService, frame: Frame, bare: bool, connection: object) -> Frame:
+async def _answer(service: InferenceService, frame: Frame, name: str | None, bare: bool, connection: object) -> Frame:
     try:
         message = await _decode(frame, service.options.max_message_bytes)
         if _endpoint(message) == "reset":  # the policy keeps nothing between requests
@@ -111,7 +117,7 @@ async def _answer(service: InferenceService, frame: Frame, bare: bool, connectio
         return _error_frame(str(refusal), bare)
     with_video = service.options.decode_video and not bare  # a bare array has no place for it
     try:
-        read = partial(_read_request, message, with_video)
+        read = partial(_read_request, message, name, with_video)
         reply = await service.infer(read, len(frame), wait=True, connection=connection)
     except ServingError as failure:
         let_go(failure)
@@ -143,12 +149,14 @@ def _endpoint(message: dict[Any, Any]) -> str:
     raise InputError("endpoint", f"got {got}, need infer or reset")
 
 
-def _read_request(message: dict[Any, Any], with_video: bool) -> Request:
+def _read_request(message: dict[Any, Any], name: str | None, with_video: bool) -> Request:
     prompt = message.get(key := prompt_key(message))
     if isinstance(prompt, bytes) and len(prompt) > MAX_PROMPT_BYTES:  # decoding could make it four times as large
         raise InputError(key, f"got {len(prompt)} bytes, need at most {MAX_PROMPT_BYTES}")
     request = request_from_dict(message)
-    return replace(request, return_video=True) if with_video else request
+    if read_policy_name(name) and request.policy not in (None, name):
+        raise InputError(POLICY, f"got {request.policy!r}, and {name!r} in the connection's path; need one of them")
+    return replace(request, policy=name or request.policy, return_video=with_video)
 
 
 def _in_the_clients_terms(failure: ServingError, message: dict[Any, Any]) -> str:

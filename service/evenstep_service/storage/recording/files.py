@@ -41,9 +41,11 @@ class RotatingFiles:
     def write(self, policy: RecordedPolicy, request: bytes, arrived_ns: int, answered_ns: int) -> None:
         version, max_file_bytes = format_version_for(policy), min(self._max_bytes // _FILES_PER_CAP, _MAX_FILE_BYTES)
         try:
-            if self._file is not None and (self._file.version != version or self._file.is_spent(max_file_bytes)):
+            # A later version also holds an earlier one's policies, so that two kinds of robot can share a file.
+            if self._file is not None and (self._file.version < version or self._file.is_spent(max_file_bytes)):
                 self.close()
-            self._reserve(len(request) + len(request) // 128 + 2 * _REQUEST_OVERHEAD_BYTES)  # LZ4 can grow noise
+            size = len(request) + (policy.ByteSize() if self._file and self._file.lacks(policy) else 0)
+            self._reserve(size + size // 128 + 2 * _REQUEST_OVERHEAD_BYTES)  # LZ4 can grow noise
             self._file = self._file or _File(self._folder, version)
             self._file.add(policy, request, arrived_ns, answered_ns)
         except OSError:
@@ -80,7 +82,7 @@ class _File:
         stamp = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(seconds))}.{nanoseconds // 1000:06}Z"
         self._path = folder / f"evenstep-{stamp}-{secrets.token_hex(4)}.mcap"
         self._stream = os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
-        self._fingerprint: str | None = None
+        self._written: dict[str, RecordedPolicy] = {}  # the latest, by name
         self.version, self.requests = version, 0
         try:
             fcntl.flock(self._stream, fcntl.LOCK_EX)  # while it is empty, nobody takes it for a recording
@@ -98,10 +100,13 @@ class _File:
         deleted = not os.fstat(self._stream.fileno()).st_nlink
         return deleted or self._stream.tell() >= max_bytes or self.requests >= _MAX_FILE_REQUESTS
 
+    def lacks(self, policy: RecordedPolicy) -> bool:
+        return self._written.get(policy.info.policy) is not policy
+
     def add(self, policy: RecordedPolicy, request: bytes, arrived_ns: int, answered_ns: int) -> None:
-        if policy.info.policy_fingerprint != self._fingerprint:
+        if self.lacks(policy):
             self._writer.add_message(self._policies, answered_ns, policy.SerializeToString(), answered_ns)
-            self._fingerprint = policy.info.policy_fingerprint
+            self._written[policy.info.policy] = policy
         self._writer.add_message(self._requests, answered_ns, request, arrived_ns, self.requests)
         self._stream.flush()
         self.requests += 1

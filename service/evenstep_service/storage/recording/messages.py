@@ -47,10 +47,10 @@ class Exchange:
     shared_call: bool
 
 
-def policy_to_proto(loaded: "LoadedPolicy", robot: RobotSpec, on_limit: str) -> recording_pb2.RecordedPolicy:
+def policy_to_proto(name: str, loaded: "LoadedPolicy", robot: RobotSpec, on_limit: str) -> recording_pb2.RecordedPolicy:
     """Describes a policy for its recordings. `robot` has the limits in effect."""
     return recording_pb2.RecordedPolicy(
-        info=policy_info(loaded, None, on_limit, robot),
+        info=policy_info(loaded, None, on_limit, robot, name),
         checkpoint=loaded.checkpoint.origin.encode(errors="replace").decode(),  # a path need not be UTF-8
         settings_json=json.dumps(loaded.policy.settings.as_json()),
         identities_json=json.dumps(dict(loaded.identities)),
@@ -80,7 +80,7 @@ def _joint_limits(droid: RobotSpec) -> list[recording_pb2.JointLimits]:
     ]
 
 
-def exchange_to_proto(exchange: Exchange, fingerprint: str) -> recording_pb2.RecordedRequest:
+def exchange_to_proto(exchange: Exchange, policy: policy_pb2.GetPolicyInfoResponse) -> recording_pb2.RecordedRequest:
     request, chunk, outcome = exchange.request, exchange.chunk, exchange.outcome
     if request.time_budget_s is not None:
         request = replace(request, time_budget_s=min(request.time_budget_s, _LONGEST_BUDGET_SECONDS))
@@ -94,7 +94,8 @@ def exchange_to_proto(exchange: Exchange, fingerprint: str) -> recording_pb2.Rec
         result = policy_pb2.InferResult(response=reply_to_proto(outcome))
     return recording_pb2.RecordedRequest(
         request_id=exchange.request_id,
-        policy_fingerprint=fingerprint,
+        policy=policy.policy,
+        policy_fingerprint=policy.policy_fingerprint,
         request=request_to_proto(request),
         seed=chunk.seed,
         model_actions=model.actions,

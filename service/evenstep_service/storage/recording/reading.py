@@ -80,7 +80,7 @@ class Recording:
     def timed_entries(self) -> Iterator[tuple[RecordedPolicy, RecordedRequest, int]]:
         """With each request's arrival, in nanoseconds since 1970."""
         self.read_bytes, self.requests, self.damaged_records, self.complete = 0, 0, 0, False
-        topics, policies = dict[int, str](), dict[str, RecordedPolicy]()
+        topics, policies = dict[int, str](), dict[tuple[str, str], RecordedPolicy]()
         for record in self._records():
             if isinstance(record, Channel):
                 topics[record.id] = record.topic
@@ -88,12 +88,12 @@ class Recording:
                 topic = topics.get(record.channel_id)
                 if topic == POLICY_TOPIC:
                     policy = RecordedPolicy.FromString(record.data)
-                    policies[policy.info.policy_fingerprint] = policy
+                    policies[policy.info.policy, policy.info.policy_fingerprint] = policy
                     continue
                 request = RecordedRequest.FromString(record.data) if topic == REQUEST_TOPIC else None
-                if request is not None and request.policy_fingerprint in policies:
+                if request is not None and (key := (request.policy, request.policy_fingerprint)) in policies:
                     self.requests += 1
-                    yield policies[request.policy_fingerprint], request, record.publish_time
+                    yield policies[key], request, record.publish_time
                 elif topic in (None, REQUEST_TOPIC):  # what explains it was lost
                     self.damaged_records += 1
 

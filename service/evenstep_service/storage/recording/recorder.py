@@ -43,24 +43,25 @@ class Recorder:
     def __init__(self, options: ServingOptions, metrics: Metrics) -> None:
         assert options.record is not None
         self._files = RotatingFiles(_writable(Path(options.record)), options.record_max_bytes)
-        self._on_limit, self._metrics = options.on_limit, metrics
-        self._policy = RecordedPolicy()
+        self._metrics = metrics
+        self._policies: dict[str, tuple[RobotSpec, RecordedPolicy]] = {}  # the latest, by name
         self._queue: SimpleQueue[_Waiting | None] = SimpleQueue()
         self._accepted_bytes = self._released_bytes = 0  # one thread writes each, so they need no lock
         self._next_warning = 0.0
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)  # a disk may hang for good
         self._thread.start()
 
-    def record(self, loaded: "LoadedPolicy", robot: RobotSpec, exchange: Exchange) -> None:
+    def record(self, name: str, loaded: "LoadedPolicy", robot: RobotSpec, on_limit: str, exchange: Exchange) -> None:
         """Call it from one thread. It does no I/O, and keeps no hold on `loaded`."""
         size = _EXCHANGE_BYTES + _held_bytes(exchange.request)
         if self._accepted_bytes - self._released_bytes + size > MAX_WAITING_BYTES:
             self._metrics.dropped_records.labels("queue_full").inc()
             return
-        if self._policy.info.policy_fingerprint != loaded.fingerprint:
-            self._policy = policy_to_proto(loaded, robot, self._on_limit)
+        described, policy = self._policies.get(name) or (None, RecordedPolicy())
+        if described is not robot or policy.info.policy_fingerprint != loaded.fingerprint:
+            self._policies[name] = robot, (policy := policy_to_proto(name, loaded, robot, on_limit))
         self._accepted_bytes += size
-        self._queue.put(_Waiting(self._policy, exchange, time.time_ns(), size))
+        self._queue.put(_Waiting(policy, exchange, time.time_ns(), size))
 
     def close(self) -> None:
         self._queue.put(None)
@@ -81,7 +82,7 @@ class Recorder:
     def _write(self, waiting: _Waiting) -> None:
         policy, exchange, answered_ns, _ = waiting
         try:
-            request = exchange_to_proto(exchange, policy.info.policy_fingerprint).SerializeToString()
+            request = exchange_to_proto(exchange, policy.info).SerializeToString()
             self._files.write(policy, request, answered_ns - round(exchange.timings_s["total"] * 1e9), answered_ns)
         except OverSizeCap:
             self._drop("size_cap", "--record-max-bytes leaves no room beside the files that are being written")

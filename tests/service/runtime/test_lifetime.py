@@ -1,0 +1,129 @@
+"""Loading, swapping and unloading by name, and one scheduler for all, with policies that only sleep."""
+
+import asyncio
+import threading
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from evenstep_engines.options import EngineOptions
+from evenstep_policy.errors import CheckpointError, SettingsError
+from evenstep_service.config.http import HttpOptions
+from evenstep_service.config.source import PolicySet, PolicySource
+from evenstep_service.errors import ServingError
+from evenstep_service.observability.metrics import Metrics
+from evenstep_service.runtime import loader as loading
+from evenstep_service.runtime.service import InferenceService
+from tests.support.held_service import in_loop, plain, running
+from tests.support.sleeping import SleepingPolicy, until
+
+
+def source(checkpoint, **more):
+    return PolicySource(checkpoint, None, {}, EngineOptions(), **more)
+
+
+@asynccontextmanager
+async def serving(monkeypatch, *names, default=None):
+    """Each policy's id is its checkpoint. Loads and steps wait while `rig.loads` and `rig.steps` are clear."""
+    service = InferenceService(Metrics())
+    rig = SimpleNamespace(service=service, closed=[], loads=threading.Event(), steps=threading.Event())
+
+    def load_source(source, *_, **__):
+        rig.loads.wait()
+        if source.checkpoint == "broken":
+            raise CheckpointError("it is broken")
+        loaded = SleepingPolicy(1, 0.001, 1, lambda _: rig.steps.wait()).loaded()
+        loaded.policy_id, loaded.close = source.checkpoint, lambda: rig.closed.append(source.checkpoint)
+        return loaded
+
+    async def ask(policy=None):
+        try:
+            return (await service.infer(lambda: plain("task", policy=policy))).policy_id
+        except ServingError as failure:
+            return failure.reason
+
+    monkeypatch.setattr(loading, "load_source", load_source)
+    rig.ask, policies = ask, PolicySet({name: source(name) for name in names}, default, source(""))
+    rig.loader = loading.Loader(service, policies)
+    try:
+        rig.loads.set(), rig.steps.set()
+        await rig.loader.load_first()
+        yield rig
+    finally:
+        rig.loads.set(), rig.steps.set()
+        service.close()
+
+
+@pytest.mark.parametrize(
+    ("default", "answers"), [(None, ["a", "INVALID_INPUT", "INVALID_INPUT"]), ("a", ["a", "a", "UNKNOWN_POLICY"])]
+)
+@in_loop
+async def test_no_other_policy_ever_takes_the_defaults_place(monkeypatch, default, answers):
+    async with serving(monkeypatch, "a", default=default) as rig:
+        alone = await rig.ask()
+        await rig.loader.load("b", source("b"))
+        beside_another = await rig.ask()
+        await rig.loader.unload("a")
+        assert [alone, beside_another, await rig.ask()] == answers and await rig.ask("b") == "b"
+
+
+@in_loop
+async def test_an_unload_answers_the_request_in_flight_before_it_closes(monkeypatch):
+    async with serving(monkeypatch, "a", "b") as rig:
+        rig.steps.clear()
+        in_flight = asyncio.create_task(rig.ask("a"))
+        await until(lambda: rig.service.models.get("a").in_flight)
+        unloading = asyncio.create_task(rig.loader.unload("a"))
+        await until(lambda: "a" not in rig.service.models.current)
+        assert await rig.ask("a") == "UNKNOWN_POLICY" and not unloading.done() and not rig.closed
+        rig.steps.set()
+        await unloading
+        assert rig.closed == ["a"] and [await in_flight, await rig.ask("b")] == ["a", "b"]
+
+
+@in_loop
+async def test_a_failed_change_gives_its_reason_and_leaves_nothing_behind(monkeypatch):
+    async with serving(monkeypatch, "a") as rig:
+        failing = [
+            (rig.loader.load("b", source("broken")), "LOAD_FAILED", "it is broken"),
+            (rig.loader.load("b", source("b", limits="absent.json")), "LOAD_FAILED", "absent.json"),
+            (rig.loader.load("../b", source("b")), "INVALID_INPUT", "need a name"),
+            (rig.loader.reload("b"), "UNKNOWN_POLICY", "need one of a"),
+            (rig.loader.unload("b"), "UNKNOWN_POLICY", "need one of a"),
+        ]
+        for change, reason, cause in failing:
+            with pytest.raises(ServingError, match=cause) as failure:
+                await change
+            assert failure.value.reason == reason
+        assert await rig.ask() == "a" and list(rig.loader.sources) == ["a"]
+
+
+@in_loop
+async def test_changes_take_turns_and_outlast_their_callers(monkeypatch):
+    async with serving(monkeypatch, "a") as rig:
+        rig.loads.clear()
+        changes = [asyncio.create_task(each) for each in (rig.loader.load("b", source("b")), rig.loader.unload("b"))]
+        assert await rig.ask("a") == "a"
+        changes[0].cancel()
+        rig.loads.set()
+        await changes[1]
+        assert rig.closed == ["b"]
+
+
+def test_the_http_port_needs_a_default():
+    policies = PolicySet({name: source(name) for name in "ab"}, None, source(""))
+    with pytest.raises(SettingsError, match="--default-policy with one of a, b"):
+        loading.Loader(InferenceService(Metrics()), policies, http=HttpOptions(http_port=0))
+
+
+@in_loop
+async def test_one_policys_robot_comes_before_anothers_bulk_work():
+    async with running(steps=3) as rig:
+        other = SleepingPolicy(3, 0.001, 1)
+        other.calls = rig.policy.calls
+        rig.service.models.install(other.loaded("cuda"), name="other")
+        calls = [await rig.send("bulk", num_steps=50), await rig.send("robot", policy="other")]
+        rig.release()
+        assert [reply.policy for reply in await asyncio.gather(*calls)] == ["default", "other"]
+        assert rig.order.startswith("bulk robot robot robot bulk")
