@@ -1,6 +1,6 @@
 """Turns a checkpoint and the user's options into exactly what to build, on which backend."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from evenstep_engines.backends.base import Backend
@@ -21,6 +21,11 @@ class BuildSpec:
     precision: str
     specs: list[GraphSpec]
     identities: dict[str, Identity]  # by `GraphSpec.name`
+
+    def without(self, names: Collection[str]) -> "BuildSpec":
+        specs = [spec for spec in self.specs if spec.name not in names]
+        identities = {name: each for name, each in self.identities.items() if name not in names}
+        return BuildSpec(self.options, self.backend, self.precision, specs, identities)
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,9 @@ def memory_needs(specs: Sequence[GraphSpec], on_gpu: bool) -> MemoryBytes:
 def free_memory(on_gpu: bool) -> MemoryBytes:
     host = available_host_bytes()
     # A Jetson's driver does not count the page cache as free, though it can have it.
-    return MemoryBytes(host, 0 if not on_gpu else host if cuda.shares_host_memory() else cuda.free_bytes())
+    if not on_gpu or cuda.shares_host_memory():
+        return MemoryBytes(host, host if on_gpu else 0)
+    return MemoryBytes(host, cuda.unclaimed_bytes(torch.device("cuda", torch.cuda.current_device())))
 
 
 def require_memory(specs: Sequence[GraphSpec], on_gpu: bool) -> None:

@@ -1,7 +1,7 @@
 """What a policy sees of a backend: checked calls, and a count of every one that was not warm."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 
@@ -13,6 +13,7 @@ from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.observer import Observer
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.graphs import Shape, Tensors
+from evenstep_policy.prompt_store import PromptStore
 
 
 class GraphRunner:
@@ -21,6 +22,7 @@ class GraphRunner:
         self.observers = [observer]  # others may join and leave between calls
         self.plan, self.dtype, self.device = specs[0].plan, specs[0].dtype, engine.device
         self.warmup_seconds: dict[Shape, float] = {}
+        self.prompts = PromptStore()  # for a policy that keeps what `prefill` gave
         self.timer = CallTimer() if self.device.type == "cuda" else None
         self._seen: set[Shape] = set()
         by_name = self.specs
@@ -38,6 +40,11 @@ class GraphRunner:
         self._seen.add(shape)
         if not all(tensor.isfinite().all() for tensor in result.values()):
             raise CheckpointError(f"the weights give NaN or infinity in the {shape.graph} graph")
+
+    def count_as_warm(self, seconds: Mapping[Shape, float]) -> None:
+        """Takes over the timings of shapes that another policy has warmed."""
+        self.warmup_seconds |= seconds
+        self._seen.update(seconds)
 
     def run(self, shape: Shape, feed: Tensors) -> Tensors:
         self._check(shape, feed)

@@ -134,7 +134,8 @@ def test_on_the_smallest_card_that_takes_a_job_robots_are_served_between_its_tur
 def test_the_graphs_pool_is_not_taken_for_free_memory(policy):
     pooled = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
     idle = sum(each["total_size"] - each["allocated_size"] for each in pooled)
-    assert idle > 2**27 and cuda.unclaimed_bytes(GPU) <= cuda.free_bytes() - idle
+    unallocated = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    assert idle > 2**27 and cuda.unclaimed_bytes(GPU) <= unallocated - idle
 
 
 def test_two_cards_share_a_jobs_guided_step(tmp_path):

@@ -34,6 +34,9 @@ class Engine:
     def synchronize(self) -> None:
         pass
 
+    def drop(self, name: str) -> None:
+        """Frees the graph with this `Shape.name`. The others go on working, and another thread may be running them."""
+
     def close(self) -> None:
         pass
 

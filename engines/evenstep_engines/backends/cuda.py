@@ -66,11 +66,6 @@ def shares_host_memory() -> bool:
     return bool(torch.cuda.get_device_properties().is_integrated)
 
 
-def free_bytes() -> int:
-    """Counts what torch's allocator keeps but does not use."""
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-
-
 def unclaimed_bytes(device: torch.device) -> int:
     """What new work can have while graphs are loaded. Their pools, and blocks that are partly used, are not free."""
     idle = (

@@ -87,6 +87,13 @@ class OffloadingEngine(Engine):
     def synchronize(self) -> None:
         self._engine.synchronize()
 
+    def drop(self, name: str) -> None:
+        if name == self._graph:
+            self._engine.synchronize()
+            self._tower.close()
+        else:
+            self._engine.drop(name)
+
     def close(self) -> None:
         with closing(self._engine), closing(self._tower):
             self._engine.synchronize()  # queued copies still read the host's weights

@@ -51,6 +51,9 @@ class OnnxEngine(Engine):
         results = session.run(names, {name: tensor.numpy() for name, tensor in feed.items()})
         return {name: torch.from_numpy(result) for name, result in zip(names, results, strict=True)}
 
+    def drop(self, name: str) -> None:
+        del self._sessions[name]
+
     def close(self) -> None:
         self._sessions.clear()
 

@@ -72,7 +72,7 @@ class Cosmos3Family(Family):
         return [EncodeSpec(*common, geometry=geometry), prefill, *denoise.values()]
 
     def make_policy(self, graphs: GraphRunner, options: EngineOptions) -> Cosmos3Policy:
-        cache = PromptCache(_prompt_cache_bytes(options.prompt_cache_bytes, graphs.device))
+        cache = PromptCache(_prompt_cache_bytes(options.prompt_cache_bytes, graphs.device), graphs.prompts)
         budget = MemoryBudget(graphs.device, list(graphs.specs.values()), cache)
         codecs = DiffusersCodecs(self.checkpoint, graphs.device, graphs.dtype, budget)
         return Cosmos3Policy(self.checkpoint.config, self.settings, self.tokenizer, graphs, cache, codecs)

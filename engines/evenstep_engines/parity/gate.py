@@ -1,7 +1,7 @@
 """Decides whether engines may serve, from their stored verdicts where those still hold."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,37 +26,41 @@ def judge(
     observer: Observer,
     on_device: OnDevice,
     again: bool = False,
+    borrowed: Collection[str] = (),
 ) -> dict[str, Verdict]:
     """Returns a verdict for each graph. `again` ignores those that are stored.
 
     One graph's shapes can spoil another's, so verdicts hold only for the engines that were measured together: all are
-    trusted, or all are measured again.
+    trusted, or all are measured again. `borrowed` graphs run in another engine's memory and were judged there, so they
+    only take part in the whole requests.
     """
     build = replace(build, identities=build.identities | {entry.graph: entry.identity for entry in entries})
-    paths, driver = _paths(build, entries), cuda.driver_version() if engine.device.type == "cuda" else None
+    own = build.without(borrowed)
+    paths, driver = _paths(own, entries), cuda.driver_version() if engine.device.type == "cuda" else None
     card = [engine.device.index] if engine.device.index else []  # each further GPU is judged for itself
     # An identity holds only the ends of a range of buckets, and one engine serves any buckets between them.
-    shapes = [str(shape) for spec in build.specs for shape in spec.plan.shapes(spec.name)]
-    context = digest(build.identities, shapes, *card)[:20]
-    stored = {} if again else _stored(build, paths, context, driver)
+    shapes = [str(shape) for spec in own.specs for shape in spec.plan.shapes(spec.name)]
+    context = digest(own.identities, shapes, *card)[:20]
+    stored = {} if again else _stored(own, paths, context, driver)
     if stored:
         verdicts = {graph: contexts[context] for graph, contexts in stored.items()}
     else:
-        verdicts = compare_graphs(engine, build.specs, observer, on_device)
+        verdicts = compare_graphs(engine, own.specs, observer, on_device)
         for graph, verdict in verdicts.items():
             write_verdict(paths[graph], build.identities[graph], verdict, context, driver)
     if not isinstance(build, PolicyBuildSpec):
-        return _by_graph(build, verdicts)
+        return _by_graph(own, verdicts)
     # Other settings need only the requests again.
     context += f"/{digest(build.family.settings.as_json(), build.family.tokenizer_digest)[:20]}"
     context += "".join(f"/{spec.steps}" for spec in build.specs if spec.steps)
+    context += f"/{digest(build.identities)[:20]}" if borrowed else ""
     whole = stored.get("denoise", {}).get(context)
     if whole is None:
         if stored:
             prepare_shapes(engine, build.specs, observer, on_device)
         whole = Verdict([*verdicts["denoise"].checks, compare_requests(build, engine, observer, on_device)])
         write_verdict(paths["denoise"], build.identities["denoise"], whole, context, driver)
-    return _by_graph(build, verdicts | {"denoise": whole})
+    return _by_graph(own, verdicts | {"denoise": whole})
 
 
 def require_passed(build: BuildSpec, verdicts: Mapping[str, Verdict]) -> None:

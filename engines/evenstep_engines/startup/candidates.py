@@ -19,6 +19,7 @@ from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.fallback import Candidate
 from evenstep_engines.startup.kernel_choice import reject_choice, with_asked_kernels, with_chosen_kernels
+from evenstep_engines.startup.sharing import Shared
 from evenstep_policy.observation import Observation
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,10 @@ class PolicyCandidate(Candidate):
     @property
     def largest_specs(self) -> list[GraphSpec]:
         return self.family.largest_specs(self.options, self.backend)
+
+    def specs_to_load(self, shared: Shared | None) -> list[GraphSpec]:
+        """Lists what it must have memory for, which leaves out what it can borrow."""
+        return shared.lacking(self.largest_specs, self.options, self.backend) if shared else self.largest_specs
 
     def build_spec(
         self,
@@ -62,6 +67,7 @@ def candidates(
     options: EngineOptions,
     backends: Sequence[Backend],
     by_free_memory: bool = True,
+    shared: Shared | None = None,
 ) -> Iterator[PolicyCandidate]:
     """Yields each backend with the chosen kernels and then the stock ones, and then all again with the text offloaded.
 
@@ -77,7 +83,7 @@ def candidates(
     may_offload = options.offload_text is None and "offload_text" in family.options
     if may_offload and backends[0].uses_gpu and not cuda.shares_host_memory():
         rounds.append(replace(options, offload_text=True))
-        if by_free_memory and not _fits_the_gpu(on(backends[0], options)):
+        if by_free_memory and not _fits_the_gpu(on(backends[0], options).specs_to_load(shared)):
             logger.warning("the GPU cannot hold the whole model, so the text tower stays on the host (--offload-text)")
             del rounds[0]
     for each in rounds:
@@ -91,5 +97,5 @@ def candidates(
             return
 
 
-def _fits_the_gpu(candidate: PolicyCandidate) -> bool:
-    return memory_needs(candidate.largest_specs, on_gpu=True).device <= free_memory(on_gpu=True).device
+def _fits_the_gpu(specs: Sequence[GraphSpec]) -> bool:
+    return memory_needs(specs, on_gpu=True).device <= free_memory(on_gpu=True).device

@@ -27,6 +27,7 @@ from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
 from evenstep_engines.startup.devices import on_selected, other_devices, with_checks_of
 from evenstep_engines.startup.fallback import blamed_on
+from evenstep_engines.startup.sharing import Shared, SharingEngine
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Launcher:
     observer: Observer
     warm: bool = True
     on_device: OnDevice = run_here
+    shared: Shared | None = None
     seconds: dict[str, float] = field(default_factory=dict)  # by phase, over all of its launches
 
     def launch(self, build: BuildSpec, together: Plan | None = None) -> tuple[GraphRunner, dict[str, Verdict]]:
@@ -49,7 +51,8 @@ class Launcher:
                 "--devices: this backend runs on the CPU, so its engines take turns and are no faster than one"
             )
         with ExitStack() as stack:
-            engine, verdicts = self._verified(build, self.on_device, stack)
+            sharing = SharingEngine(self.shared, build) if self.shared else None
+            engine, verdicts = self._verified(build, self.on_device, stack, sharing)
             engines = [engine]
             for device, part in others:
                 with selected(device):
@@ -59,14 +62,19 @@ class Launcher:
             if others:
                 engine, specs = SpreadEngine(engines), [replace(spec, plan=together or spec.plan) for spec in specs]
             graphs = GraphRunner(engine, specs, self.observer)
+            if sharing:
+                sharing.pass_on(graphs)
             with self.timed("warm"), blamed_on(backend, "warm up"):
                 shapes = [shape for spec in specs for shape in spec.plan.shapes(spec.name)] if self.warm else []
+                shapes = [shape for shape in shapes if shape not in graphs.warmup_seconds]
                 for done, shape in enumerate(shapes, 1):
                     self.on_device(partial(graphs.warm, shape))
                     self.observer.progress("warming shapes", done, len(shapes))
             if backend.uses_gpu:
                 # Small requests would cut up the longest prompt's blocks, and a small card could never get them back.
                 self.on_device(torch.cuda.empty_cache)
+            if sharing and self.warm:
+                sharing.lend(verdicts, graphs.warmup_seconds)
         return graphs, verdicts
 
     @contextmanager
@@ -77,18 +85,27 @@ class Launcher:
         finally:
             self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - started
 
-    def _verified(self, build: BuildSpec, on_device: OnDevice, stack: ExitStack) -> tuple[Engine, dict[str, Verdict]]:
+    def _verified(
+        self, build: BuildSpec, on_device: OnDevice, stack: ExitStack, sharing: SharingEngine | None = None
+    ) -> tuple[Engine, dict[str, Verdict]]:
         """Loads and judges the current device's engine, which `stack` closes after a failure."""
-        backend = build.backend
-        require_memory(build.specs, backend.uses_gpu)
+        backend, borrowed = build.backend, sharing.borrowed if sharing else {}
+        own = build.without(borrowed)
+        if sharing:
+            stack.enter_context(closed_on_failure(sharing))
+        require_memory(own.specs, backend.uses_gpu)
         with self.timed("engines"), blamed_on(backend, "build its engines"):
-            entries = fetch_engines(build, self.observer)
+            entries = fetch_engines(own, self.observer)
         with self.timed("load"):
-            engine = load_engine(build, entries)
-        stack.enter_context(closed_on_failure(engine))
+            engine = load_engine(own, entries)
+        if sharing:
+            engine = sharing.around(engine, own.specs)
+        else:
+            stack.enter_context(closed_on_failure(engine))
+        verdicts = dict(sharing.verdicts if sharing else {})
         with self.timed("verify"), blamed_on(backend, "get through the parity gate"):
-            is_reference = backend.is_eager and build.precision == "fp32"
-            verdicts = {} if is_reference else judge(build, engine, entries, self.observer, on_device)
+            if not backend.is_eager or build.precision != "fp32":  # which is the reference itself
+                verdicts |= judge(build, engine, entries, self.observer, on_device, borrowed=borrowed)
             require_passed(build, verdicts)
         return engine, verdicts
 

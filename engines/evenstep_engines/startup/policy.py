@@ -27,6 +27,7 @@ from evenstep_engines.startup.devices import other_devices, with_checks_of
 from evenstep_engines.startup.fallback import blamed_on, candidate_backends, runnable, start_first
 from evenstep_engines.startup.kernel_choice import kernels_in
 from evenstep_engines.startup.launch import Launcher, fetch_engines, load_engine
+from evenstep_engines.startup.sharing import Shared
 from evenstep_policy.checkpoint import Checkpoint, open_checkpoint
 from evenstep_policy.observation import Observation
 from evenstep_policy.policy import Policy
@@ -77,13 +78,15 @@ def load_policy(
     on_device: OnDevice = run_here,
     base: str | None = None,
     time_kernels: bool = True,
+    shared: Shared | None = None,
 ) -> LoadedPolicy:
     """Starts the first of the policy's `candidates` that works. `settings` override the checkpoint's.
 
     Without `warm`, the first call of each shape counts as a recompile. All computing on the device goes through
-    `on_device` in short pieces, so another policy can serve meanwhile. Turn `time_kernels` off if one does.
+    `on_device` in short pieces, so another policy can serve meanwhile. Turn `time_kernels` off if one does. Policies
+    that are loaded with one `shared` hold their equal graphs and prompts once, and each of them must be closed.
     """
-    backends, launcher = candidate_backends(options), Launcher(observer, warm, on_device)
+    backends, launcher = candidate_backends(options), Launcher(observer, warm, on_device, shared)
     runnable(backends[0])
     with launcher.timed("open"):
         family = open_family(_open(checkpoint, revision, base), settings)
@@ -94,7 +97,7 @@ def load_policy(
     def start(candidate: PolicyCandidate) -> LoadedPolicy:
         # Hashing the weights takes minutes, so refuse first. FP8's needs are known only once its scales are.
         if options.precision != "fp8":
-            require_memory(candidate.largest_specs, candidate.backend.uses_gpu)
+            require_memory(candidate.specs_to_load(shared), candidate.backend.uses_gpu)
         with launcher.timed("identity"):
             build = candidate.build_spec(calibration, observer, on_device, time_kernels and warm)
         loaded = _load(build, tokenizer_digest, launcher)
@@ -102,7 +105,7 @@ def load_policy(
             candidate.instead_of.reject_kernels()
         return loaded
 
-    return start_first(candidates(family, options, backends), start, observer)
+    return start_first(candidates(family, options, backends, shared=shared), start, observer)
 
 
 def build_engines(

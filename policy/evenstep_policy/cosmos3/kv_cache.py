@@ -1,6 +1,5 @@
 """A prompt's keys and values: computed a chunk at a time, and kept across requests."""
 
-from collections import OrderedDict
 from typing import NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from evenstep_policy.cosmos3.graphs import TextPlan
 from evenstep_policy.cosmos3.rope import Rope
 from evenstep_policy.cosmos3.tokenizer import Tokens
 from evenstep_policy.graphs import Graphs, Shape
+from evenstep_policy.prompt_store import PromptStore
 
 _MAX_CACHED_PROMPTS = 128  # so that a small model's cache also stops growing soon
 
@@ -72,33 +72,67 @@ class Prefill:
 
 
 class PromptCache:
-    """Drops the least recently used. A job that holds a dropped prompt can still use it."""
+    """Drops the least recently used. A job that holds a dropped prompt can still use it.
 
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._prompts: OrderedDict[Tokens, PromptKV] = OrderedDict()
-        self.nbytes = 0
+    The caches of one `store` together stay within the smallest of their limits, and those of one tower share prompts.
+    """
+
+    def __init__(self, max_bytes: int, store: PromptStore | None = None) -> None:
+        self._store = store = store or PromptStore()
+        with store.lock:
+            store.limits[store.tower, id(self)] = max_bytes
+            self._trim()
+
+    @property
+    def nbytes(self) -> int:
+        """Of its own tower's prompts."""
+        return self._store.nbytes[self._store.tower]
 
     @property
     def unfilled_bytes(self) -> int:
-        return max(self._max_bytes - self.nbytes, 0)
+        with self._store.lock:
+            return max(self._max_bytes - self._store.nbytes.total(), 0)
 
     def __contains__(self, tokens: Tokens) -> bool:
-        return tokens in self._prompts
+        return (self._store.tower, tokens) in self._store.prompts
 
     def get(self, tokens: Tokens) -> PromptKV | None:
-        if tokens in self._prompts:
-            self._prompts.move_to_end(tokens)
-        return self._prompts.get(tokens)
-
-    def clear(self) -> None:
-        self._prompts.clear()
-        self.nbytes = 0
+        store = self._store
+        with store.lock:
+            if tokens in self:
+                store.prompts.move_to_end((store.tower, tokens))
+            return store.prompts.get((store.tower, tokens))
 
     def put(self, tokens: Tokens, kv: PromptKV) -> None:
-        if tokens in self._prompts or kv.nbytes > self._max_bytes:
-            return
-        self._prompts[tokens] = kv
-        self.nbytes += kv.nbytes
-        while self.nbytes > self._max_bytes or len(self._prompts) > _MAX_CACHED_PROMPTS:
-            self.nbytes -= self._prompts.popitem(last=False)[1].nbytes
+        store = self._store
+        with store.lock:
+            if tokens not in self and kv.nbytes <= self._max_bytes:
+                store.prompts[store.tower, tokens] = kv
+                store.nbytes[store.tower] += kv.nbytes
+                self._trim()
+
+    def clear(self) -> None:
+        store = self._store
+        with store.lock:
+            for key in [key for key in store.prompts if key[0] is store.tower]:
+                del store.prompts[key]
+            del store.nbytes[store.tower]
+
+    def close(self) -> None:
+        """Withdraws its limit. The prompts go with the last cache of their tower."""
+        store = self._store
+        with store.lock:
+            store.limits.pop((store.tower, id(self)), None)
+            is_last = all(tower is not store.tower for tower, _ in store.limits)
+        if is_last:
+            self.clear()
+
+    @property
+    def _max_bytes(self) -> int:
+        return min(self._store.limits.values(), default=0)
+
+    def _trim(self) -> None:
+        store = self._store
+        while store.nbytes.total() > self._max_bytes or len(store.prompts) > _MAX_CACHED_PROMPTS:
+            (tower, _), kv = store.prompts.popitem(last=False)
+            store.nbytes[tower] -= kv.nbytes

@@ -208,7 +208,7 @@ class Cosmos3Policy(Policy[Cosmos3Job]):
         return self.cache.nbytes
 
     def close(self) -> None:
-        self.cache.clear()
+        self.cache.close()
         if self.codecs:
             self.codecs.close()
 

@@ -103,6 +103,17 @@ def test_memory_is_one_scratch_and_the_largest_shape_of_each_tensor(gpu, trt, lo
     engine.close()
 
 
+def test_dropping_a_graph_frees_only_its_own_once_its_work_has_finished(gpu, trt, load):
+    engine, kept = load(trt.specs["prefill"], trt.specs["denoise"]), PLAN.shapes("prefill")[0]
+    engine.prepare(kept)
+    engine.run(HOT, toy_feed(HOT))
+    engine.drop("denoise")
+    assert gpu.finished == gpu.launched and len(trt.contexts) == len(PLAN.profiles("prefill"))
+    free, total = gpu.mem_get_info()
+    assert total - free == max(SCRATCH_BYTES.values()) + 2 * 4099 * 2 + 4099 * 4 + 8
+    assert torch.equal(engine.run(kept, toy_feed(kept))["sums"], toy_compute(kept, toy_feed(kept))["sums"])
+
+
 def test_close_waits_for_queued_work_and_frees_everything(gpu, trt, load):
     engine = load()
     engine.run(HOT, toy_feed(HOT))

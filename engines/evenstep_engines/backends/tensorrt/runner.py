@@ -58,6 +58,14 @@ class TensorRTEngine(Engine):
         with self._bindings.attempting("finish its work"):  # where the fault of a kernel shows
             self._gpu.synchronize()
 
+    def drop(self, name: str) -> None:
+        self._gpu.synchronize()
+        for shape in list(self._calls):
+            if shape.name == name:
+                del self._calls[shape]
+        del self._graphs[name]  # the others keep the scratch area
+        self._gpu.release_memory()
+
     def close(self) -> None:
         try:
             self._gpu.synchronize()  # queued work still uses the contexts and the buffers

@@ -21,6 +21,9 @@ class EagerEngine(Engine):
     def run(self, shape: Shape, feed: Tensors) -> Tensors:
         return self._modules[shape.name](feed)
 
+    def drop(self, name: str) -> None:
+        del self._modules[name]
+
     def close(self) -> None:
         self._modules.clear()
 
@@ -72,6 +75,13 @@ class CudaGraphEngine(Engine):
 
     def synchronize(self) -> None:
         self._gpu.synchronize()
+
+    def drop(self, name: str) -> None:
+        self._gpu.synchronize()
+        for shape in self._specs[name].plan.shapes(name):
+            self._prepared.pop(shape, None)
+        del self._modules[name], self._buffers[name]
+        self._gpu.release_memory()
 
     def close(self) -> None:
         try:
