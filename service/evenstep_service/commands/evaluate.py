@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def evaluate(
     policy: PolicyFlags,
     credentials: Credentials,
-    dataset: Annotated[str, flag("A LeRobot dataset (v3.0 or v2.1): a folder, or a Hub id as OWNER/NAME[@REVISION].")],
+    dataset: Annotated[str, flag("A LeRobot dataset (v2.0 to v3.0): a folder, or a Hub id as OWNER/NAME[@REVISION].")],
     server: Server = None,
     episodes: Annotated[str | None, flag("Only these episodes, such as 0-9,40. Default: all.")] = None,
     stride: Annotated[int, flag("Evaluate one frame in this many.", min=1)] = 8,
@@ -59,7 +59,7 @@ def evaluate(
         else:
             first = ServerCandidate(server, server, credentials, request_settings(policy, "dataset_features"))
         second = None if compare is None else _second(policy, credentials, server, compare, dataset)
-        moments = Moments(opened, first.robot, policy.options.dataset_features)
+        moments = Moments(opened, first.robot, policy.options.dataset_features, episodes=chosen)
         frames = FrameIndices(chosen, stride, sample)
         with StartupProgress() as progress:
             result = run.evaluate(first, second, moments, frames, seed, diagnose, progress)

@@ -116,7 +116,7 @@ def diagnosed(folder, images=lambda views: views, values=lambda rows: rows):
         views, state = random.integers(0, 256, (2, 1, 4, 4, 3), np.uint8), random.uniform(0.2, 0.6, (1, 3))
         action = np.c_[views[:, :, 0, 0, 0].T / 100, state[:, 2] + 0.3]
         rows = {"observation.state": values(state), "action": values(action)}
-        episodes.append(Episode("", rows, dict(zip(ARM.cameras, images(views), strict=True))))
+        episodes.append(Episode("reach", rows, dict(zip(ARM.cameras, images(views), strict=True))))
     with closing(Dataset(str(write_dataset(folder, episodes, videos=False)))) as dataset:
         moments, places = Moments(dataset, ARM, None), FrameIndices(dataset.episodes)
         return diagnose(Running("", reading_policy), moments, places, 0, Observer()).findings

@@ -1,24 +1,27 @@
 """Decides which of a dataset's features are a robot's cameras, its state and its actions."""
 
-from collections.abc import Mapping
+import logging
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from scipy.spatial.transform import Rotation
-
-from evenstep_policy.robots.base import Array, Column, column_parts
+from evenstep_policy.robots.base import Column, column_parts
 from evenstep_policy.robots.registry import robot_for
 from evenstep_policy.settings import PolicySettings
 from evenstep_service.storage.datasets.files import DatasetError
+from evenstep_service.storage.datasets.sources import CAMERAS, CONVERSIONS, POSE, POSE_COLUMNS, Source
 
 if TYPE_CHECKING:
-    from evenstep_service.storage.datasets.lerobot import Dataset
+    from evenstep_service.storage.datasets.lerobot import Dataset, Episode
+
+logger = logging.getLogger(__name__)
 
 FLAG = "--dataset-features"
 _STEMS = {"state": "observation.state", "action": "action"}
-_POSE = "observation.state.cartesian_position"  # DROID's: x, y and z, then roll, pitch and yaw about fixed axes
-_POSE_COLUMNS = ("eef_pos", "eef_quat")
+_OPENPI_STEMS = {"state": "state", "action": "actions"}
+_NVIDIA_FILTERS = ("droid", "pillow")  # the resize filter is all that tells which trainer a policy is from
+_PART = re.compile(r"(.+)\[([0-9]{1,4})(?::([0-9]{1,4}))?\]")
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,21 @@ class Robot:
     absolute: bool | None
     rate_hz: float
     chunk: int
+    one_wording: bool = False  # of a task "a | b | c", as NVIDIA's trainer shows; LeRobot's shows the whole text
 
     @classmethod
     def of(cls, settings: PolicySettings) -> "Robot":
-        spec, history = robot_for(settings).spec, settings.history_length
-        rows, rate = history and history + (not settings.use_state), settings.conditioning_fps
-        return cls(spec.name, spec.cameras.names, spec.columns, rows, spec.absolute, rate, settings.action_chunk_size)
+        spec, timing = robot_for(settings).spec, (settings.conditioning_fps, settings.action_chunk_size)
+        is_nvidias = spec.cameras.resize in _NVIDIA_FILTERS
+        return cls(spec.name, spec.cameras.names, spec.columns, settings.state_rows, spec.absolute, *timing, is_nvidias)
+
+    @classmethod
+    def served(cls, info: Mapping[str, Any]) -> "Robot":
+        """Reads what `PolicyClient.info` gives."""
+        robot, timing = info["robot"], (info["settings"]["rate_hz"], info["settings"]["action_chunk_size"])
+        cameras, columns = tuple(each["name"] for each in robot["cameras"]), tuple(map(_column, robot["columns"]))
+        is_nvidias = robot["resize"] in _NVIDIA_FILTERS
+        return cls(robot["name"], cameras, columns, robot["state_rows"], robot["absolute"], *timing, is_nvidias)
 
     @property
     def width(self) -> int:
@@ -52,19 +64,9 @@ class Robot:
         return ", ".join(f"{each.name} ({each.width}{each.unit and f', {each.unit}'})" for each in self.columns)
 
 
-class Source(NamedTuple):
-    """The feature behind some adjacent values of a row."""
-
-    key: str
-    pose_part: str = ""  # one of _POSE_COLUMNS, where the feature is DROID's pose
-    ahead: int = 0  # frames
-
-    def rows(self, values: Mapping[str, Array]) -> Array:
-        rows = values[self.key]
-        rows = rows[np.minimum(np.arange(len(rows)) + self.ahead, len(rows) - 1)]
-        if self.pose_part == "eef_quat":
-            return Rotation.from_euler("xyz", rows[:, 3:]).as_quat()
-        return rows[:, :3] if self.pose_part else rows
+def _column(column: Mapping[str, Any]) -> Column:
+    limits = (tuple(column["lowest"]), tuple(column["highest"])) if column["lowest"] else None
+    return Column(column["name"], column["width"], column["unit"], limits=limits)
 
 
 @dataclass(frozen=True)
@@ -72,19 +74,27 @@ class FeatureMap:
     cameras: dict[str, str]  # the robot's name: the feature
     state: list[Source]  # side by side; empty where the dataset has none and the policy needs none
     action: list[Source]
+    labels: list[str]  # for each value of an action: the policy's name for its motor, or else the dataset's
 
     def describe(self) -> dict[str, str]:
         rows = {"state": self.state, "action": self.action}
-        keys = {name: "+".join(dict.fromkeys(each.key for each in sources)) for name, sources in rows.items()}
+        keys = {name: "+".join(dict.fromkeys(map(str, sources))) for name, sources in rows.items()}
         return self.cameras | {name: key for name, key in keys.items() if key}
 
 
-def map_features(dataset: "Dataset", robot: Robot, flag: str | None, with_actions: bool) -> FeatureMap:
-    """Pairs the robot's names with features, as `flag`'s NAME=FEATURE says. One error names every problem."""
+def map_features(
+    dataset: "Dataset", robot: Robot, flag: str | None, with_actions: bool, episodes: Sequence["Episode"]
+) -> FeatureMap:
+    """Pairs the robot's names with features, as `flag`'s NAME=FEATURE says. One error names every problem.
+
+    `episodes` are those whose videos must be there.
+    """
     matcher = _Matcher(dataset, robot, flag or "")
     cameras = {name: key for name in robot.cameras if (key := matcher.camera(name))}
-    matcher.check_videos(list(dict.fromkeys(cameras.values())))
-    needs_state = bool(robot.state_rows) or robot.columns[0].name in _POSE_COLUMNS  # poses start from the present one
+    if missing := dataset.missing_videos(episodes, list(cameras.values())):
+        more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
+        matcher.problems.append(f"videos are missing: {', '.join(missing[:4])}{more}")
+    needs_state = bool(robot.state_rows) or robot.columns[0].name in POSE_COLUMNS  # poses start from the present one
     # A motion's columns say nothing of where the robot is, so such a state would be of no use as a baseline.
     state = matcher.row("state", needs_state) if needs_state or robot.absolute is not False else []
     action = matcher.row("action", True) if with_actions else []
@@ -94,9 +104,24 @@ def map_features(dataset: "Dataset", robot: Robot, flag: str | None, with_action
             f"{dataset.name} does not fit {robot.name}: {'; '.join(matcher.problems)}. "
             f"The robot has the cameras {', '.join(robot.cameras)} and the columns {robot.layout}. "
             f"The dataset has the cameras {', '.join(dataset.cameras) or 'none':.1000} "
-            f"and the values {widths or 'none':.2000}. Pair them with {FLAG} 'NAME=FEATURE ...'"
+            f"and the values {widths or 'none':.2000}. Pair them with {FLAG} 'NAME=FEATURE ...', "
+            "where FEATURE[START:END] is a part of one"
         )
-    return FeatureMap(cameras, state, action)
+    return FeatureMap(cameras, state, action, matcher.labels(action))
+
+
+def _motor(name: str) -> str:
+    """LeRobot has called one motor `main_elbow_flex` and `elbow_flex.pos`."""
+    return name.strip().lower().removeprefix("main_").removesuffix(".pos")
+
+
+def _given_sources(text: str) -> list[Source]:
+    def source(name: str) -> Source:
+        if not (found := _PART.fullmatch(name)):
+            return Source(name)
+        return Source(found[1], range(start := int(found[2]), int(found[3] or start + 1)))
+
+    return list(map(source, text.split("+")))
 
 
 class _Matcher:
@@ -113,55 +138,108 @@ class _Matcher:
 
     def camera(self, name: str) -> str | None:
         wanted, cameras = self._given.get(name, name), self._dataset.cameras
-        found = [key for key in cameras if key == wanted] or [key for key in cameras if key.endswith(f".{wanted}")]
-        if not found and name not in self._given and len(cameras) == len(self._robot.cameras) == 1:
-            found = cameras
+        colour = [key for key in cameras if "depth" not in key.lower()]  # few datasets mark their depth maps
+        found = [key for key in cameras if key == wanted] or _ending(colour, wanted) or _ending(cameras, wanted)
+        if not found and name not in self._given:
+            is_only = len(colour) == len(self._robot.cameras) == 1
+            found = colour if is_only else _ending(colour, CAMERAS.get((self._robot.name, name), name))
         if len(found) != 1:
             self.problems.append(f"{'several cameras are' if found else 'no camera is'} named {wanted}")
         return found[0] if len(found) == 1 else None
 
-    def check_videos(self, keys: list[str]) -> None:
-        episodes, lacks = self._dataset.episodes, self._dataset.files.lacks
-        files = dict.fromkeys(each.videos[key][0] for each in episodes for key in keys if key in each.videos)
-        if missing := list(filter(lacks, files)):
-            more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
-            self.problems.append(f"videos are missing: {', '.join(missing[:4])}{more}")
-
     def row(self, kind: str, required: bool) -> list[Source]:
         """Features named after the columns say what they hold, so they beat the one for the whole row."""
-        robot, widths, stem = self._robot, self._dataset.widths, _STEMS[kind]
+        robot, widths = self._robot, self._dataset.widths
+        whole = [Source(key) for key in (_STEMS[kind], _OPENPI_STEMS[kind]) if key in widths][:1]
         by_column = [(f"{kind}.{each.name}", each.width, self._column(kind, each)) for each in robot.columns]
         any_given = any(name in self._given for name, _, _ in by_column)
         named = [bool(found) for _, _, found in by_column]
         if kind in self._given and any_given:
             raise DatasetError(f"{FLAG}: got {kind} and a column of it too; name either the whole or its columns")
         if kind in self._given:
-            parts = [(kind, robot.width, [Source(key) for key in self._given[kind].split("+")])]
-        elif any_given or all(named) or (any(named) and stem not in widths):
+            parts = [(kind, robot.width, self._arranged(kind, _given_sources(self._given[kind])))]
+        elif any_given or all(named) or (any(named) and not whole):
             parts = by_column
         else:
-            parts = [(kind, robot.width, [Source(stem)] if stem in widths else [])]
+            parts = [(kind, robot.width, self._arranged(kind, whole))]
         problems = list(filter(None, (self._problem(*part) for part in parts)))
         if required or any_given or kind in self._given:
             self.problems += problems
         return [] if problems else [source for _, _, sources in parts for source in sources]
 
+    def labels(self, action: list[Source]) -> list[str]:
+        own, theirs = [label for column in self._robot.columns for label in column.labels], self._names(action)
+        # DROID's joints are counted from 1 in every other message.
+        if self._robot.name == "droid" or len(set(theirs) - {""}) != len(own):
+            return own
+        return [name for each, part in self._robot.parts for name in (theirs if each.width > 1 else own)[part]]
+
     def _column(self, kind: str, column: Column) -> list[Source]:
         if given := self._given.get(f"{kind}.{column.name}"):
-            return [Source(key) for key in given.split("+")]
+            return _given_sources(given)
         widths, key = self._dataset.widths, f"{_STEMS[kind]}.{column.name}"
         if found := [Source(each) for each in (key, f"{key}s") if each in widths]:  # DROID's joint_positions
             return found[:1]
-        if column.name in _POSE_COLUMNS and widths.get(_POSE) == 6:  # an action is the pose that was reached next
-            return [Source(_POSE, column.name, ahead=int(kind == "action"))]
+        if key in self._dataset.parts:
+            return [self._dataset.parts[key]]
+        if column.name in POSE_COLUMNS and widths.get(POSE) == 6:  # an action is the pose that was reached next
+            return [Source(POSE, None, POSE_COLUMNS[column.name], ahead=int(kind == "action"))]
         return []
 
-    def _problem(self, name: str, width: int, sources: list[Source]) -> str | None:
+    def _arranged(self, kind: str, sources: list[Source]) -> list[Source]:
+        """Turns the features of a whole row into the robot's columns. Parts that a user picked stay in their order."""
+        widths, robot = self._dataset.widths, self._robot
+        if not sources or any(self._problem(kind, None, [each]) for each in sources):
+            return sources
+        conversion = CONVERSIONS.get((robot.name, kind))
+        if conversion and [self._width(each) for each in sources] == [conversion.stored]:
+            return [sources[0]._replace(conversion=conversion)]
+        names = self._names(sources)
+        if any(each.part is not None for each in sources) or not any(names):
+            return sources
+        theirs = list(map(_motor, names))
+        ours = {part.start: _motor(each.name) for each, part in robot.parts if each.width == 1}
+        places = {index: theirs.index(motor) for index, motor in ours.items() if theirs.count(motor) == 1}
+        values = [Source(each.key, range(index, index + 1)) for each in sources for index in range(widths[each.key])]
+        if len(set(places.values())) == robot.width:
+            if (arranged := [values[place] for place in places.values()]) == values:
+                return sources
+            logger.warning("the dataset's %s is not in the policy's order, so motors are matched by their names", kind)
+            return arranged
+        if len(names) == robot.width:
+            both = f"{kind} has the motors {', '.join(names):.1000}, and the policy has other names or another order"
+            if any(index != place for index, place in places.items()):
+                self.problems.append(both)
+            elif len(ours) == robot.width > 1:
+                logger.warning("the dataset's %s, so they are matched by position", both)
+        return sources
+
+    def _names(self, sources: list[Source]) -> list[str]:
+        """Gives each value's name in the dataset, or an empty one."""
+        names = []
+        for each in sources:
+            stored = None if each.conversion else self._dataset.names.get(each.key)
+            names += [stored[i] for i in each.part or range(len(stored))] if stored else [""] * self._width(each)
+        return names
+
+    def _width(self, source: Source) -> int:
+        if source.conversion:
+            return source.conversion.width
+        return self._dataset.widths[source.key] if source.part is None else len(source.part)
+
+    def _problem(self, name: str, width: int | None, sources: list[Source]) -> str | None:
         widths = self._dataset.widths
         if not sources:
             return f"no feature is named for {name}"
-        if unknown := [each.key for each in sources if each.key not in widths]:
-            return f"no feature is named {unknown[0]}"
-        if not sources[0].pose_part and (got := sum(widths[each.key] for each in sources)) != width:
-            return f"{'+'.join(each.key for each in sources)} has width {got}, and {name} needs {width}"
+        for each in sources:
+            if each.key not in widths:
+                return f"no feature is named {each.key}"
+            if each.part is not None and not 0 <= each.part.start < each.part.stop <= widths[each.key]:
+                return f"{each} is no part of {each.key}[0:{widths[each.key]}]"
+        if width not in (None, got := sum(map(self._width, sources))):
+            return f"{'+'.join(map(str, sources))} has width {got}, and {name} needs {width}"
         return None
+
+
+def _ending(keys: list[str], name: str) -> list[str]:
+    return [key for key in keys if key == name or key.endswith(f".{name}")]

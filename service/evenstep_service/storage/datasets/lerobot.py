@@ -1,9 +1,9 @@
-"""LeRobot's layouts. In v3.0 episodes share their files, and in v2.1 each has its own."""
+"""LeRobot's layouts. In v3.0 episodes share their files, and in v2.0 and v2.1 each has its own."""
 
 import json
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from evenstep_client.protocol.images import decode_image
 from evenstep_policy.robots.base import Array
-from evenstep_service.storage.datasets.files import INFO, DatasetError, locate
+from evenstep_service.storage.datasets.files import INFO, VERSIONS, DatasetError, MissingFile, locate
+from evenstep_service.storage.datasets.sources import Source
 from evenstep_service.storage.datasets.video import Video
 from evenstep_service.storage.user_files import read_json_object
 
@@ -21,7 +22,7 @@ try:
 except ImportError:
     raise DatasetError("reading a dataset needs pyarrow: pip install '.[datasets]'") from None
 
-VERSIONS = ("v3.0", "v2.1")
+_MODALITY = "meta/modality.json"
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
 
@@ -30,6 +31,7 @@ class Episode(NamedTuple):
     length: int
     data_file: str
     videos: dict[str, tuple[str, float]]  # by feature: the file, and the second in it at which the episode starts
+    next_data_file: str | None = None  # LeRobot's converter from v2.1 listed the file before an episode's own
 
 
 class Dataset:
@@ -38,29 +40,45 @@ class Dataset:
     def __init__(self, name: str) -> None:
         self.name, self.files = name, locate(name)
         self._videos: dict[str, Video] = {}
+        self._data_files: dict[int, str] = {}  # by episode: where its rows were found
         self._indexed: tuple[str, Any, Array, Array] | None = None
         self._last_read: dict[tuple[str, ...], tuple[Any, Any]] = {}  # by columns: which row groups, and their table
         with self._reading(INFO):
             self._info = info = read_json_object(self.files.path(INFO), "dataset", "codebase_version")
             if (version := info["codebase_version"]) not in VERSIONS:
                 raise DatasetError(f"{name} has the format {version!r:.20}, need LeRobot's {' or '.join(VERSIONS)}")
+            if (storage := info.get("storage_format")) not in (None, "lerobot"):
+                raise DatasetError(f"{name} has the storage_format {storage!r:.20}, need Parquet and MP4 files")
             self.fps = float(info["fps"])
             if not 0 < self.fps < math.inf:
                 raise ValueError(f"fps is {self.fps}")
             features = {key: each for key, each in info["features"].items() if key not in _BOOKKEEPING}
-            self.cameras = [key for key, each in features.items() if each["dtype"] in ("video", "image")]
+            self.cameras = [key for key, each in features.items() if _is_camera(each)]
             self._video_keys = [key for key in self.cameras if features[key]["dtype"] == "video"]
             numeric = ("float", "int", "uint", "bool")
             self.widths = {
                 key: math.prod(each["shape"]) for key, each in features.items() if each["dtype"].startswith(numeric)
             }
+            names = {key: _flat_names(features[key].get("names")) for key in self.widths}
+            self.names = {key: each for key, each in names.items() if len(each) == self.widths[key]}  # of its values
+            counted = int(info.get("total_episodes") or 0)
+        with self._reading(_MODALITY):
+            self.parts = self._named_parts()
         with self._reading("meta/tasks"):
             self._tasks = self._tasks_v3() if version == "v3.0" else self._tasks_v2()
         with self._reading("meta/episodes"):
             found = self._episodes_v3() if version == "v3.0" else self._episodes_v2()
-            self.episodes = sorted((each for each in found if each.length > 0), key=lambda each: each.number)
+            listed = {each.number: each for each in found}
+            self.episodes = [each for _, each in sorted(listed.items()) if each.length > 0]
         if not self.episodes:
             raise DatasetError(f"{name} has no episode under meta/; was its recording finalized?")
+        if len(listed) < counted:
+            problem = f"meta/episodes lists {len(listed)} episodes, and {INFO} counts {counted}"
+            raise DatasetError(f"{name}: {problem}; copy all of meta/, or correct total_episodes")
+
+    def missing_videos(self, episodes: Sequence[Episode], keys: Sequence[str]) -> list[str]:
+        files = dict.fromkeys(each.videos[key][0] for each in episodes for key in keys if key in each.videos)
+        return list(filter(self.files.lacks, files))
 
     def values(self, episode: Episode, keys: Sequence[str]) -> dict[str, Array]:
         """Reads an episode's numeric features, each as float64 [length, width]."""
@@ -76,9 +94,10 @@ class Dataset:
             return values
 
     def task(self, number: int) -> str:
+        """Returns a task's text, which is empty if it has none."""
         if number not in self._tasks:
             raise DatasetError(f"{self.name}: a frame has the task_index {number}, which meta/tasks does not list")
-        return self._tasks[number]
+        return text if isinstance(text := self._tasks[number], str) else ""
 
     def image(self, episode: Episode, key: str, frame: int, timestamp: float) -> Array:
         """Reads one frame of a camera, as uint8 RGB [H, W, 3]."""
@@ -97,31 +116,64 @@ class Dataset:
         while self._videos:
             self._videos.popitem()[1].close()
 
-    def _rows(self, episode: Episode, keys: Sequence[str]) -> Any:
-        if self._indexed is None or self._indexed[0] != episode.data_file:
-            file = parquet.ParquetFile(self.files.path(episode.data_file))
+    def _index(self, name: str) -> tuple[Any, Array, Array]:
+        """Opens a data file. Returns it, each row's episode, and the row at which each row group starts."""
+        if self._indexed is None or self._indexed[0] != name:
+            file = parquet.ParquetFile(self.files.path(name))
             sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
             numbers = file.read(["episode_index"], use_threads=False)["episode_index"].to_numpy()
-            self._indexed, self._last_read = (episode.data_file, file, numbers, np.cumsum([0, *sizes])), {}
-        _, file, numbers, starts = self._indexed
+            self._indexed, self._last_read = (name, file, numbers, np.cumsum([0, *sizes])), {}
+        return self._indexed[1:]
+
+    def _find(self, episode: Episode) -> str:
+        """Returns the file with an episode's rows. In v3.0 LeRobot looks in all, so the listed one may be wrong."""
+
+        def candidates() -> Iterator[str]:
+            yield episode.data_file
+            if episode.next_data_file:
+                yield episode.next_data_file  # which the Hub may have yet to provide
+                folder = self.files.folder
+                yield from sorted(each.relative_to(folder).as_posix() for each in folder.glob("data/*/[!.]*.parquet"))
+
+        for name in candidates():
+            with suppress(MissingFile):
+                if episode.number in self._index(name)[1]:
+                    return name
+        return episode.data_file
+
+    def _rows(self, episode: Episode, keys: Sequence[str]) -> Any:
+        if episode.number not in self._data_files:
+            self._data_files[episode.number] = self._find(episode)
+        file, numbers, starts = self._index(name := self._data_files[episode.number])
         rows = np.flatnonzero(numbers == episode.number)
         if len(rows) != episode.length or rows[-1] - rows[0] != len(rows) - 1:
             problem = f"has {len(rows)} rows of episode {episode.number}, need its {episode.length} in one run"
-            raise DatasetError(f"{self.name}: {episode.data_file} {problem}")
+            raise DatasetError(f"{self.name}: {name} {problem}")
         first, last = np.searchsorted(starts, rows[[0, -1]], "right") - 1
         groups, columns = list(range(first, last + 1)), tuple(dict.fromkeys(keys))
         if self._last_read.get(columns, [None])[0] != groups:
             self._last_read[columns] = groups, file.read_row_groups(groups, columns, use_threads=False)
         return self._last_read[columns][1].slice(rows[0] - starts[first], episode.length)
 
-    def _tasks_v3(self) -> dict[int, str]:
+    def _named_parts(self) -> dict[str, Source]:
+        """Reads GR00T's names for parts of the state and the action, as if each were a feature `STEM.NAME`."""
+        if not (path := self.files.folder / _MODALITY).is_file():
+            return {}
+        modality = read_json_object(path, "dataset", "state")
+        return {
+            f"{stem}.{name}": Source(each.get("original_key") or stem, range(each["start"], each["end"]))
+            for kind, stem in (("state", "observation.state"), ("action", "action"))
+            for name, each in modality.get(kind, {}).items()
+        }
+
+    def _tasks_v3(self) -> dict[int, Any]:
         tasks = parquet.ParquetFile(self.files.path("meta/tasks.parquet")).read().to_pydict()
         # Older releases of LeRobot keep the sentences in pandas' unnamed index.
         sentences = tasks["__index_level_0__" if "task" not in tasks and "__index_level_0__" in tasks else "task"]
-        return dict(zip(tasks["task_index"], map(str, sentences), strict=True))
+        return dict(zip(tasks["task_index"], sentences, strict=True))
 
-    def _tasks_v2(self) -> dict[int, str]:
-        return {each["task_index"]: str(each["task"]) for each in _json_lines(self.files.path("meta/tasks.jsonl"))}
+    def _tasks_v2(self) -> dict[int, Any]:
+        return {each["task_index"]: each["task"] for each in _json_lines(self.files.path("meta/tasks.jsonl"))}
 
     def _episodes_v3(self) -> Iterator[Episode]:
         for path in self.files.folder.glob("meta/episodes/chunk-*/file-*.parquet"):
@@ -133,11 +185,14 @@ class Dataset:
                     start = row.get(f"videos/{key}/from_timestamp")
                     start = row["dataset_from_index"] / self.fps if start is None else start
                     videos[key] = self._shared_file("video_path", row, f"videos/{key}", key), float(start)
-                yield Episode(row["episode_index"], row["length"], self._shared_file("data_path", row, "data"), videos)
+                data, following = (self._shared_file("data_path", row, "data", later=later) for later in (False, True))
+                yield Episode(row["episode_index"], row["length"], data, videos, following)
 
-    def _shared_file(self, template: str, row: dict[str, Any], stem: str, key: str = "") -> str:
+    def _shared_file(self, template: str, row: dict[str, Any], stem: str, key: str = "", later: bool = False) -> str:
         """NVIDIA's example has other names in its templates, and lists no files because it has one of each."""
         chunk, file = row.get(f"{stem}/chunk_index", 0), row.get(f"{stem}/file_index", 0)
+        if later:
+            chunk, file = (chunk + 1, 0) if file + 1 == self._info.get("chunks_size") else (chunk, file + 1)
         return self._info[template].format(
             video_key=key, chunk_index=chunk, file_index=file, episode_chunk=chunk, episode_file=file
         )
@@ -158,6 +213,23 @@ class Dataset:
             raise DatasetError(f"{self.name}: {file} lacks {error.args[0]!s:.200}") from None
         except (pyarrow.ArrowException, OSError, ValueError, TypeError, AttributeError, IndexError) as error:
             raise DatasetError(f"{self.name}: {file} is not as LeRobot writes it: {error!s:.300}") from None
+
+
+def _is_camera(feature: dict[str, Any]) -> bool:
+    """LeRobot has marked depth maps in three ways."""
+    details = (feature.get("video_info") or {}) | (feature.get("info") or {})
+    is_depth = details.get("is_depth_map") or details.get("video.is_depth_map")
+    return feature["dtype"] in ("video", "image") and not is_depth
+
+
+def _flat_names(names: Any) -> list[str]:
+    """Reads a feature's `names`: a list, lists by group, or each name with its index."""
+    if isinstance(names, dict):
+        is_indexed = all(type(each) is int for each in names.values())
+        names = sorted(names, key=names.__getitem__) if is_indexed else list(names.values())
+    if isinstance(names, list):
+        return [name for each in names for name in _flat_names(each)]
+    return [] if names is None else [str(names)]
 
 
 def _json_lines(path: Path) -> Iterator[dict[str, Any]]:

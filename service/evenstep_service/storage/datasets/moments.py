@@ -13,13 +13,15 @@ from evenstep_engines.options import CalibrationSample
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.base import WHOLE_STATE, Array
 from evenstep_service.config.source import PolicySource
-from evenstep_service.storage.datasets.features import Robot, Source, map_features
+from evenstep_service.storage.datasets.features import Robot, map_features
 from evenstep_service.storage.datasets.files import DatasetError
 from evenstep_service.storage.datasets.lerobot import Dataset, Episode
+from evenstep_service.storage.datasets.sources import Source
 
 logger = logging.getLogger(__name__)
 
 _RATE_TOLERANCE = 0.005  # 29.97 is 30
+_WORDINGS = " | "  # joins those of one task
 
 
 class FrameIndex(NamedTuple):
@@ -50,10 +52,22 @@ class _Rows(NamedTuple):
 
 
 class Moments:
-    def __init__(self, dataset: Dataset, robot: Robot, features: str | None, with_actions: bool = True) -> None:
-        self.dataset, self.robot = dataset, robot
-        self.features = map_features(dataset, robot, features, with_actions)
+    """`episodes` are those that will be read, by default all. A folder needs no other's videos."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        robot: Robot,
+        features: str | None,
+        with_actions: bool = True,
+        episodes: Sequence[Episode] | None = None,
+    ) -> None:
+        self.dataset, self.robot, self._with_actions = dataset, robot, with_actions
+        chosen = dataset.episodes if episodes is None else episodes
+        self.features = map_features(dataset, robot, features, with_actions, chosen)
+        self.labels = self.features.labels
         self._rows: _Rows | None = None
+        self._blank_tasks: set[int] = set()
         if abs(dataset.fps / robot.rate_hz - 1) > _RATE_TOLERANCE:
             problem = f"{dataset.name} has {dataset.fps:g} frames a second, and the policy acts at {robot.rate_hz:g} Hz"
             if with_actions:
@@ -72,12 +86,25 @@ class Moments:
             }
             history = np.arange(frame + 1 - max(self.robot.state_rows, 1), frame + 1).clip(0)
             observation = Observation(
-                self.dataset.task(int(rows.tasks[frame])),
+                self._prompt(place, int(rows.tasks[frame])),
                 images={name: images[key] for name, key in cameras.items()},
                 state={} if rows.state is None else {WHOLE_STATE: rows.state[history]},
             )
             ahead = np.arange(frame, min(frame + self.robot.chunk, episode.length))
             yield Moment(place, observation, rows.actions[(ahead + action_shift).clip(0, last)], rows.still[frame])
+
+    def _prompt(self, place: FrameIndex, task: int) -> str:
+        """NVIDIA's trainer draws one of a task's wordings. The first is as likely as any, and the same in every run."""
+        text = self.dataset.task(task)
+        if not text.strip() and self._with_actions:
+            problem = f"the task {task} of episode {place.episode.number} has no text in meta/tasks"
+            raise DatasetError(f"{self.dataset.name}: {problem}; write one, or choose other --episodes")
+        if self.robot.one_wording and _WORDINGS in text:
+            text = next(filter(None, map(str.strip, text.split(_WORDINGS))), "")
+            if not text and task not in self._blank_tasks:  # DROID's episodes that nobody described
+                self._blank_tasks.add(task)
+                logger.warning("every wording of the task %d is blank, so its prompt is empty, as in training", task)
+        return text
 
     def _episode(self, episode: Episode) -> _Rows:
         if self._rows is None or self._rows.episode is not episode:
@@ -137,12 +164,13 @@ class FrameIndices:
 
 
 def sample_dataset(path: Path, source: PolicySource, count: int) -> list[Observation]:
-    """Up to `count` observations, evenly spaced, for the robot that `source` drives."""
-
+    """Up to `count` observations, evenly spaced, for the robot that `source` drives, from the videos that are there."""
     robot = Robot.of(source.open().resolve_settings(source.settings))
     with closing(Dataset(str(path))) as dataset:
-        moments = Moments(dataset, robot, source.options.dataset_features, with_actions=False)
+        moments = Moments(dataset, robot, source.options.dataset_features, with_actions=False, episodes=())
+        cameras = list(moments.features.cameras.values())
+        present = [each for each in dataset.episodes if not dataset.missing_videos([each], cameras)]
         return [
             CalibrationSample(**vars(moment.observation), origin=f"{path}, {moment.place}")
-            for moment in moments.read(FrameIndices(dataset.episodes, most=count))
+            for moment in moments.read(FrameIndices(present or dataset.episodes, most=count))
         ]
