@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from evenstep_client.protocol.messages import DEFAULT_NAME, InputError, Request
@@ -24,7 +25,7 @@ from evenstep_policy.robots.description import parse_robot
 from evenstep_service.config.source import PolicySource, about
 from evenstep_service.errors import ServingError
 from evenstep_service.messages import observation_of, sampling_of
-from evenstep_service.runtime.action_limits import check_actions
+from evenstep_service.runtime.action_limits import check_samples
 from evenstep_service.runtime.loader import load_source
 from evenstep_service.storage.recording import messages
 from evenstep_service.storage.recording.reading import Entry, Recording
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from evenstep_policy.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
+Samples = Sequence[NDArray[Any]]  # one request's chunks
 
 # The settings that follow from a robot's description.
 _DESCRIBED = (
@@ -103,13 +105,14 @@ class Replay:
         names = record.request_id, record.policy_fingerprint
         self.comparisons.append(Comparison(*names, record.shared_call, before, outcome, **found))
 
-    def measure(
-        self, record: RecordedRequest, outcome: str, actions: NDArray[Any], recorded: NDArray[Any], robot: RobotSpec
-    ) -> None:
-        """Notes a request that was answered again, with how far its `actions` are from the `recorded` ones."""
+    def measure(self, record: RecordedRequest, outcome: str, now: Samples, before: Samples, robot: RobotSpec) -> None:
+        """Notes a request that was answered again, with how far its samples are `now` from those `before`."""
         if messages.ended_in_nan(record):
             return self.add(record, outcome)
-        replayed = with_nearest_signs(robot.columns, actions, recorded)
+        if len(now) != len(before):  # a server from before `num_samples` ignores it
+            return self.add(record, None, error=f"cannot compare {len(now)} samples with {len(before)}")
+        recorded = np.concatenate(before)
+        replayed = with_nearest_signs(robot.columns, np.concatenate(now), recorded)
         sizes = {name: float(abs(replayed - recorded)[:, part].max()) for name, part in robot.slices.items()}
         arm = max((size for name, size in sizes.items() if "gripper" not in name), default=None)
         gripper = max((size for name, size in sizes.items() if "gripper" in name), default=None)
@@ -199,20 +202,20 @@ def _replay_one(result: Replay, loaded: "LoadedPolicy", policy: RecordedPolicy, 
     fingerprint = record.policy_fingerprint
     if fingerprint not in result.pairings:
         result.pairings[fingerprint] = Pairing(fingerprint, loaded.fingerprint, _changes(policy, loaded))
-    recorded, own = messages.model_actions(record, policy), loaded.policy.robot.spec
+    recorded, own = messages.model_samples(record, policy), loaded.policy.robot.spec
     robot = messages.recorded_robot(policy)
     try:
         request = request_from_proto(record.request)
         sampling = sampling_of(request, loaded.policy)
         chunk = loaded.policy.infer(observation_of(request, own), record.seed, sampling)
-        check_comparable(chunk, own.columns, recorded, policy, robot)
+        check_comparable(chunk, own.columns, recorded[0], policy, robot)
     except NonFiniteOutput:
         result.add(record, "NaN")
     except (EvenstepError, InputError) as error:
         result.add(record, None, error=str(error))
     else:
         outcome = _outcome(chunk, request, robot, messages.on_limit(policy))
-        result.measure(record, outcome, chunk.actions, recorded, robot)
+        result.measure(record, outcome, chunk.samples, recorded, robot)
 
 
 def check_comparable(
@@ -232,10 +235,10 @@ def _layout(columns: Sequence[Column]) -> str:
 
 def _outcome(chunk: ActionChunk, request: Request, robot: RobotSpec, on_limit: str) -> str:
     try:
-        *_, clamped = check_actions(chunk, request, robot, on_limit, count=lambda kind: None)
+        first, *_ = check_samples(chunk, request, robot, on_limit, count=lambda kind: None)
     except ServingError:
         return "refused"
-    return "clamped" if clamped else "sent"
+    return "clamped" if first.clamped else "sent"
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

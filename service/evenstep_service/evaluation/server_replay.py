@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 from google.protobuf.json_format import MessageToDict
 
-from evenstep_client.protocol.messages import DEFAULT_NAME, REASON_METADATA_KEY
+from evenstep_client.protocol.messages import DEFAULT_NAME, REASON_METADATA_KEY, Reply, Sample
 from evenstep_client.protocol.proto import reply_from_proto
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
@@ -78,17 +78,23 @@ def _compare(
         raise EvenstepError("the server's policy changed during the replay; run it again")
     reply, robot = reply_from_proto(response), messages.recorded_robot(policy)
     chunk = ActionChunk(reply.actions, reply.action_space, reply.rate_hz, reply.seed)
-    both_clamped = reply.clamped and record.result.response.clamped
-    recorded = (
-        reply_from_proto(record.result.response).actions if both_clamped else messages.model_actions(record, policy)
-    )
+    samples, recorded = _samples(reply), messages.model_samples(record, policy)
+    sent = _samples(reply_from_proto(record.result.response)) if record.result.HasField("response") else ()
+    for index, (now, before) in enumerate(zip(samples, sent, strict=False)):
+        if now.clamped and before.clamped:
+            recorded[index] = before.actions
     columns = [Column(each.name, each.width, each.unit) for each in info.robot.columns]
     try:
-        check_comparable(chunk, columns, recorded, policy, robot)
+        check_comparable(chunk, columns, recorded[0], policy, robot)
     except EvenstepError as error:
         result.add(record, None, error=str(error))
     else:
-        result.measure(record, "clamped" if reply.clamped else "sent", chunk.actions, recorded, robot)
+        outcome = "clamped" if reply.clamped else "sent"
+        result.measure(record, outcome, [each.actions for each in samples], recorded, robot)
+
+
+def _samples(reply: Reply) -> tuple[Sample, ...]:
+    return reply.samples or (Sample(reply.actions, clamped=reply.clamped),)
 
 
 def _note_refusal(result: Replay, record: RecordedRequest, error: Any) -> None:
