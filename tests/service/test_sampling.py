@@ -18,9 +18,9 @@ from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.built_in import DROIDS
 from evenstep_service.commands import app
 from evenstep_service.config.options import ServingOptions
-from evenstep_service.runtime.robot_limits import LimitChoice
 from evenstep_service.errors import ServingError
 from evenstep_service.runtime.action_limits import check_samples, spread_of
+from evenstep_service.runtime.robot_limits import LimitChoice
 from evenstep_service.storage.recording.messages import model_samples
 from tests.support.cases import TINY_EDGE, TOLERANCE, relative_error
 from tests.support.held_service import in_loop, plain, request, running
@@ -39,10 +39,10 @@ OTHER_NOISE = np.random.default_rng(1).standard_normal((3, 32, 64))
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, engine_cache):
     folder = tmp_path_factory.mktemp("recordings")
-    with Server("--checkpoint", TINY_EDGE, *SMALL, *QUICK_TORCH, "--record", folder, cache_dir=engine_cache) as server:
-        with PolicyClient(server.grpc_address) as server.client:
-            server.folder = folder
-            yield server
+    flags = "--checkpoint", TINY_EDGE, *SMALL, *QUICK_TORCH, "--record", folder
+    with Server(*flags, cache_dir=engine_cache) as server, PolicyClient(server.grpc_address) as server.client:
+        server.folder = folder
+        yield server
 
 
 def test_every_sample_is_recorded_and_replayed(server, engine_cache, monkeypatch, tmp_path):

@@ -4,19 +4,17 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
 from evenstep_policy.errors import SettingsError
-from evenstep_policy.settings import Sampling
 from evenstep_service.config.flags import PolicyFlags, flag, flag_name, option
 from evenstep_service.config.options import LIMITS_HELP
 
 Server = Annotated[str | None, flag("Ask the server at HOST:PORT instead of a checkpoint.")]
 Limits = Annotated[str | None, option("limits", LIMITS_HELP)]
 USUAL = "--checkpoint --policy --config --robot --preset --backend --precision"  # in `--help`, where a policy is run
-PER_REQUEST = tuple(field.name for field in fields(Sampling))
+PER_REQUEST = ("num_steps", "guidance", "shift")  # the settings that a request may change
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
