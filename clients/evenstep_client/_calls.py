@@ -11,7 +11,7 @@ from evenstep_client._channel import HEALTH_CHECK, SERVICE
 from evenstep_client._encoding import Encoder, InferOptions, Pieces, Wanted, nest, refusal
 from evenstep_client._errors import PolicyError
 from evenstep_client.protocol.messages import DEFAULT_NAME, PINNED, POLICY, REASON_METADATA_KEY, InputError
-from evenstep_client.protocol.openpi import reply_to_dict
+from evenstep_client.protocol.openpi import reply_to_dict, with_keys_that_came
 from evenstep_client.protocol.proto import ACTION_SPACE_NAMES, ON_LIMIT, reply_from_proto, robot_to_dict
 from evenstep_client.v1 import policy_pb2 as pb
 
@@ -103,7 +103,12 @@ class Infer(Call):
         overrides = encoder.overrides(options)
         super().__init__(None, overrides.get("time_budget_s"))
         self.message = b"".join(encoder.request(observation, overrides))
-        self._wanted = encoder.wanted(observation, overrides)
+        self._wanted, self._keys = encoder.wanted(observation, overrides), list(observation)
+
+    def pause_after(self, failure: grpc.RpcError) -> float:
+        error = policy_error(failure)
+        details = with_keys_that_came(error.details(), self._keys)
+        return super().pause_after(PolicyError(error.code(), details, error.reason))
 
     def read(self, answer: bytes) -> Result:
         outcome = _read_response(pb.InferResponse.FromString(answer), self._wanted)

@@ -5,8 +5,10 @@ Ordinary variations give the same request as a clean one; ambiguous ones are ref
 
 import json
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,7 @@ from evenstep_client.protocol.options import stated_options
 from evenstep_client.protocol.proto import ACTION_SPACES, ON_LIMIT, SCHEDULES
 
 _LONE_IMAGE = "observation.image"  # LeRobot's key for a robot's only camera, which we name "image"
+_MISSING_CAMERA = re.compile(r"observation[./]\S*image\S*( \(\S+\))?: missing")  # gRPC adds the field in the proto
 _MAX_UINT32 = 2**32 - 1
 PROTO_FIELDS = {
     "prompt": "observation.prompt",
@@ -113,6 +116,14 @@ def read_option(option: str, key: str, value: Any) -> Any:
     if option in ("seed", "num_steps", "num_samples", "inference_delay", "execution_horizon"):
         return whole_number(key, value, lowest=int(option.startswith("num_")))
     return real_number(key, value)
+
+
+def with_keys_that_came(refusal: str, keys: Iterable[Any]) -> str:
+    """Adds a dict's keys to the refusal of a missing camera. The policy cannot name those that were not read."""
+    if not _MISSING_CAMERA.match(refusal):
+        return refusal
+    names = [repr(key[:60]) for key in islice(keys, 32) if isinstance(key, str | bytes)]
+    return f"{refusal}. The observation's keys are {', '.join(names)}"
 
 
 def is_depth(key: str) -> bool:

@@ -11,7 +11,7 @@ import typer
 from evenstep_client import PolicyError
 from evenstep_client.protocol import droid
 from evenstep_client.protocol.messages import IMAGE, STATE, InputError, image_key
-from evenstep_client.protocol.openpi import reply_to_dict, request_from_dict
+from evenstep_client.protocol.openpi import reply_to_dict, request_from_dict, with_keys_that_came
 from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_policy.robots.base import Column
 from evenstep_policy.settings import MAX_SEED
@@ -19,6 +19,7 @@ from evenstep_service.commands._shared import PER_REQUEST, USUAL, Server, check_
 from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.flags import NUMBER_LIST, PolicyFlags, flag, parse_numbers, with_flags
 from evenstep_service.config.source import PolicySource
+from evenstep_service.errors import ServingError
 from evenstep_service.messages import observation_of
 from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.metrics import Metrics
@@ -89,6 +90,8 @@ def infer(
                 result, shown = client.infer(values, **request_settings(policy)), None
     except (PolicyError, InputError) as error:
         raise EvenstepError(str(error)) from None
+    except ServingError as error:
+        raise EvenstepError(with_keys_that_came(str(error), values)) from None
     if as_json:
         result |= {"input": shown.as_json()} if shown else {}
         typer.echo(json.dumps(result | {"actions": result["actions"].tolist()}))

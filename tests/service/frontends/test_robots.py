@@ -132,3 +132,11 @@ def test_a_wrong_observation_is_refused_with_the_names_expected(clients, change,
     with pytest.raises(RuntimeError) as failed:
         openpi().infer(SEEN | change)
     assert f"{key}: " in str(failed.value) and problem in str(failed.value)
+
+
+def test_a_missing_cameras_refusal_names_the_keys_that_came(clients):
+    client, openpi = clients
+    seen = {key.replace("observation.images.head", "head_rgb"): value for key, value in SEEN.items()}
+    for each, kind in ((client, PolicyError), (openpi(), RuntimeError)):
+        with pytest.raises(kind, match=r"head\S*: missing.*keys are 'task', 'observation.state', 'seed', 'head_rgb', "):
+            each.infer(seen)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from evenstep_client.protocol.messages import POLICY, InputError, Request, read_policy_name
-from evenstep_client.protocol.openpi import prompt_key, reply_to_dict, request_from_dict
+from evenstep_client.protocol.openpi import prompt_key, reply_to_dict, request_from_dict, with_keys_that_came
 from evenstep_client.protocol.options import stated_options
 from evenstep_client.protocol.proto import robot_to_dict
 from evenstep_policy.settings import MAX_PROMPT_BYTES
@@ -164,7 +164,7 @@ def _in_the_clients_terms(failure: ServingError, message: dict[Any, Any]) -> str
     with suppress(InputError):  # which is then the failure itself
         keys |= {stated.option: stated.key for stated in stated_options(message)}
     field = failure.field and keys.get(failure.field, failure.field)
-    return str(ServingError(failure.reason, failure.problem, field))
+    return with_keys_that_came(str(ServingError(failure.reason, failure.problem, field)), message)
 
 
 def _error_frame(text: str, bare: bool) -> Frame:

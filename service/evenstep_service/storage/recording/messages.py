@@ -122,7 +122,10 @@ def ended_in_nan(record: recording_pb2.RecordedRequest) -> bool:
 
 def recorded_settings(policy: recording_pb2.RecordedPolicy) -> dict[str, Any]:
     """Gives the settings as they were served. Their `robot` is a description, or a built-in robot's name."""
-    return {"robot": "droid"} | json.loads(policy.settings_json)
+    settings: dict[str, Any] = {"robot": "droid"} | json.loads(policy.settings_json)
+    if policy.robot_json and isinstance(settings["robot"], dict):  # only it has the statistics' extremes
+        settings["robot"] |= {part: json.loads(policy.robot_json)[part] for part in ("state", "actions")}
+    return settings
 
 
 def recorded_robot(policy: recording_pb2.RecordedPolicy) -> RobotSpec:

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 from safetensors.torch import load_file, save_file
 
 from evenstep_client import PolicyClient
+from evenstep_client.v1.recording_pb2 import RecordedPolicy
 from evenstep_engines.cache.identity import weights_digest
 from evenstep_engines.cosmos3.world.video_codecs import DiffusersCodecs
 from evenstep_engines.options import EngineOptions
@@ -23,6 +24,7 @@ from evenstep_policy.observation import Observation
 from evenstep_policy.robots.built_in import BUILT_IN
 from evenstep_policy.robots.description import describe_robot, parse_robot
 from evenstep_policy.robots.registry import robot_for
+from evenstep_service.storage.recording.messages import recorded_settings
 from tests.support.cases import CONFORMANCE, TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
 from tests.support.datasets import REACH
 from tests.support.hub import Hub, Repository, hub_client
@@ -174,7 +176,8 @@ def test_the_training_datas_extremes_are_in_reach_and_change_no_fingerprint(so10
         with pytest.raises(InvalidInput, match="state 5.*need the training data's units"):
             seen(settings, value)
     assert wide.as_json() == narrow.as_json()
-    assert parse_robot(describe_robot(wide.robot), so101) == wide.robot
+    stored = RecordedPolicy(settings_json=json.dumps(wide.as_json()), robot_json=json.dumps(describe_robot(wide.robot)))
+    assert parse_robot(recorded_settings(stored)["robot"], so101) == wide.robot  # so that a replay answers it too
 
 
 def test_a_datasets_statistics_file_serves_for_the_state_and_the_actions(tmp_path):
