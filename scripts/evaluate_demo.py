@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from evenstep_sim.cameras import VIEW_KEYS
 from evenstep_sim.connection import open_policy
 from evenstep_sim.controllers import CONTROLLERS, Policy
 from evenstep_sim.env import named_colour
-from evenstep_sim.episodes import Conditions, run_episode
+from evenstep_sim.episodes import Conditions, Episode, run_episode
 from evenstep_sim.report import Report
 from evenstep_sim.scene import COLOURS
 from evenstep_sim.servo import run_trial
@@ -46,9 +46,13 @@ def blank_image(observation: Observation) -> Observation:
 
 
 def measure(policy: Policy, scenes: int, conditions: Conditions) -> dict[str, Any]:
+    return summary_of(run_episode(policy, seed, conditions) for seed in range(FIRST_SEED, FIRST_SEED + scenes))
+
+
+def summary_of(episodes: Iterable[Episode]) -> dict[str, Any]:
     report = Report()
-    for seed in range(FIRST_SEED, FIRST_SEED + scenes):
-        report.add(run_episode(policy, seed, conditions))
+    for episode in episodes:
+        report.add(episode)
     return report.summary()
 
 
@@ -67,14 +71,20 @@ def print_success(policy: Policy, openpi_url: str, scenes: int) -> None:
 
 
 def print_delays(policy: Policy, scenes: int) -> None:
-    print("| Delay | Controller | Success | Time to success | Idle ticks an episode | Largest jump at a seam |")
-    print("|---|---|---|---|---|---|")
+    """The jerk is the mean of the scenes' means. Its change is from the plain runner's on the same scenes."""
+    heads = ["Delay", "Controller", "Success", "Time to success", "Idle ticks", "Largest jump", "Jerk", "Change"]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    seeds = range(FIRST_SEED, FIRST_SEED + scenes)
     for delay in DELAYS_MS:
-        for controller in CONTROLLERS:
-            found = measure(policy, scenes, Conditions(controller, delay))
+        runs = {name: [run_episode(policy, seed, Conditions(name, delay)) for seed in seeds] for name in CONTROLLERS}
+        jerks = {name: np.array([np.mean(each.seam_jerks()) for each in runs[name]]) for name in CONTROLLERS}
+        for controller, episodes in runs.items():
+            found, change = summary_of(episodes), jerks[controller] - jerks["runner"]
             seconds = f"{found['mean_seconds_to_success']:.2f} s" if found["successes"] else "none"
             cells = [f"{delay} ms", f"`{controller}`", f"{found['successes']} of {scenes}", seconds]
             cells += [f"{found['idle_ticks'] / scenes:.1f}", f"{found['max_seam_jump_rad']:.3f} rad"]
+            cells.append(f"{jerks[controller].mean():.1f} rad/s³")
+            cells.append(f"{change.mean():+.1f} ± {2 * change.std(ddof=1) / scenes**0.5:.1f}")  # two standard errors
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -18,7 +18,7 @@ from evenstep_client._caller import Caller, Policy, checked_chunk, may_pass, sna
 from evenstep_client._errors import PolicyError
 from evenstep_client._guards import Pace, check_cameras, check_range, cut_motions
 from evenstep_client._limits import Column, layout_of, measured_pose, read_columns, row_limits, stated_columns
-from evenstep_client.protocol.messages import COMMITTED, TARGET_SPACES
+from evenstep_client.protocol.messages import COMMITTED, PREVIOUS, TARGET_SPACES
 from evenstep_client.protocol.proto import ACTION_SPACES
 
 _Observation = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
@@ -77,8 +77,9 @@ class ChunkRunner:
 
     `blend_ticks` is the length of the fade from one chunk to the next.
     `replan_ticks` asks again after that many rows, rather than only as the chunk nears its end. `commit`
-    sends the rows that will run during the wait, for the answer to continue. `action_space` and `rate_hz` are what
-    every reply must be; left out, the episode's first chunk decides.
+    sends the rows that will run during the wait, for the answer to continue. `guide` is guided real-time chunking,
+    which instead draws the answer toward those rows, and ever less toward those of the fade. `action_space` and
+    `rate_hz` are what every reply must be; left out, the episode's first chunk decides.
 
     Nothing is used that is more than `max_age_ticks` late, counted in calls of `step` or by `clock`; None accepts any
     age. After `hold_after_ticks` without a new row, nothing moves until `resume()`. `reconnect` makes a policy to
@@ -103,7 +104,10 @@ class ChunkRunner:
         reconnect: Callable[[], Policy] | None = None,
         clock: Callable[[], float] | None = None,
         concurrent: bool | None = None,
+        guide: bool = False,
     ) -> None:
+        if commit and guide:
+            raise ValueError("guide: got it and commit, need only one of the two")
         _check_ticks("blend_ticks", blend_ticks, 0)
         optional = {"replan_ticks": replan_ticks, "max_age_ticks": max_age_ticks, "hold_after_ticks": hold_after_ticks}
         for name, ticks in optional.items():
@@ -112,7 +116,7 @@ class ChunkRunner:
         _check_kind(
             _USUAL_SPACE if action_space is None else action_space, _USUAL_RATE_HZ if rate_hz is None else rate_hz
         )
-        self._blend_ticks, self._replan_ticks, self._commit = blend_ticks, replan_ticks, commit
+        self._blend_ticks, self._replan_ticks, self._commit, self._guide = blend_ticks, replan_ticks, commit, guide
         self._max_age_ticks, self._hold_after_ticks = max_age_ticks or math.inf, hold_after_ticks or math.inf
         self._given_space, self._given_rate_hz, self._given_columns = action_space, rate_hz, read_columns(limits)
         self._space, self._rate_hz = action_space or _USUAL_SPACE, rate_hz or _USUAL_RATE_HZ
@@ -269,9 +273,12 @@ class ChunkRunner:
         if self._replan_ticks is not None and self._chunk_size - len(self._plan) >= self._replan_ticks:
             return True
         # Rows executed during a wait are cut from its answer, so asking before half way only shortens the next plan.
+        return len(self._plan) <= min(self._hand_over_ticks(), self._chunk_size // 2)
+
+    def _hand_over_ticks(self) -> int:
+        """From a request until its answer has surely been faded in."""
         fade = self._blend_ticks if self._space in TARGET_SPACES else 0
-        lead = min(max(self._delays, default=0) + _SPARE_TICKS + fade, self._chunk_size // 2)
-        return len(self._plan) <= lead
+        return max(self._delays, default=0) + _SPARE_TICKS + fade
 
     def _ask(self, observation: _Observation) -> None:
         try:
@@ -280,9 +287,14 @@ class ChunkRunner:
         except Exception as error:
             return self._fail(error)
         request = snapshot(observation() if callable(observation) else observation)
-        committed = self._plan[: max(self._delays, default=0)]  # never padded: ticks spent holding use up no row
-        if self._commit and len(committed) and not self._outdated:  # they would draw the answer towards the old task
-            request |= {COMMITTED: committed.copy(), "committed_action_space": self._space}
+        # An outdated plan would draw the answer towards the old task.
+        rows = _NO_PLAN if self._outdated else self._plan[: self._hand_over_ticks()].copy()
+        delay = min(max(self._delays, default=0), len(rows))  # ticks spent holding use up no row
+        if self._commit and delay:
+            request |= {COMMITTED: rows[:delay], "committed_action_space": self._space}
+        if self._guide and len(rows):
+            request |= {PREVIOUS: rows, "committed_action_space": self._space}
+            request |= {"inference_delay": delay, "execution_horizon": len(rows)}
         self._prompt = _prompt_of(request)
         self._request = _Request(self._caller.start(dict(request)), request, self._now, self._executed)
 

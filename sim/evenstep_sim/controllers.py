@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from evenstep_client import ChunkRunner, Tick
 from evenstep_sim.panda import Array
 
-CONTROLLERS = ("wait", "runner", "committed")
+CONTROLLERS = ("wait", "runner", "committed", "guided")
 
 
 class Policy(Protocol):
@@ -43,7 +43,7 @@ class WaitingController:
 def make_controller(name: str, policy: Policy, executor: Executor) -> WaitingController | ChunkRunner:
     if name == "wait":
         return WaitingController(policy, executor)
-    return ChunkRunner(policy, commit=name == "committed", executor=executor)
+    return ChunkRunner(policy, commit=name == "committed", guide=name == "guided", executor=executor)
 
 
 class TickExecutor(Executor):

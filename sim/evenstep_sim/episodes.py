@@ -44,10 +44,16 @@ class Episode:
     failed_requests: int = 0
     idle_ticks: int = 0  # without a new row, after the first chunk came
     seam_jump_rad: float = 0  # the most that a joint's target moved in one tick, just after a change of chunk
+    seams: list[int] = field(default_factory=list)  # where in `poses` each chunk after the first begins
 
     @property
     def seconds(self) -> float:
         return len(self.poses) / RATE_HZ
+
+    def seam_jerks(self) -> list[float]:
+        """Gives the largest jerk of any joint at each change of chunk, in rad/s³, by third differences of the poses."""
+        jerks = np.abs(np.diff(np.array(self.poses)[:, :7], 3, axis=0)).max(1) * RATE_HZ**3  # [i] ends at pose i + 3
+        return [float(jerks[max(seam - 3, 0) : seam + _SEAM_TICKS].max()) for seam in self.seams]
 
 
 class Stopped(Exception):
@@ -75,6 +81,8 @@ def run_episode(policy: Policy, seed: int, conditions: Conditions, stop: Event |
                 raise tick.error
             if previous is not None and tick.action is not None:
                 episode.idle_ticks += tick.holding
+                if tick.new_chunk:
+                    episode.seams.append(len(episode.poses))
                 since_seam = 0 if tick.new_chunk else since_seam + 1
                 if since_seam < _SEAM_TICKS:
                     episode.seam_jump_rad = max(episode.seam_jump_rad, float(abs(tick.action - previous)[:7].max()))

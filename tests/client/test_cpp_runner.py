@@ -94,6 +94,7 @@ def test_what_does_not_fit_is_fatal(folder, sizes, pose, message):
     ("options", "message"),
     [
         ({"blend_ticks": 33}, "blend_ticks: got 33, need at least 0 and at most 32"),
+        ({"commit": True, "guide": True}, "guide: got it and commit"),
         ({"max_age_ticks": 0}, "max_age_ticks: got 0, need at least 1"),
         ({"limits": [{"max_velocity": [0]}]}, "limits: got 0 for max_velocity, need numbers above 0"),
         ({"limits": [{"lowest": [0], "highest": [1, 1]}]}, "limits: got 1 numbers for lowest, need 2"),

@@ -87,7 +87,7 @@ def test_the_same_scenes_succeed_through_openpi_client(server):
     assert measure(policy, 4, Conditions())["successes"] == 4
 
 
-@pytest.mark.parametrize("controller", ["runner", "committed"])
+@pytest.mark.parametrize("controller", ["runner", "committed", "guided"])
 def test_the_runner_succeeds_without_idling_under_delay(client, controller):
     found = measure(client, 3, Conditions(controller, 600))
     assert (found["successes"], found["idle_ticks"]) == (3, 0)

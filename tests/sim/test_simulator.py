@@ -11,7 +11,7 @@ from gymnasium.utils.env_checker import check_env
 from evenstep_sim import panda
 from evenstep_sim.cameras import VIEW_KEYS
 from evenstep_sim.env import DWELL_TICKS, ENV_ID, MAX_TICKS, ReachEnv
-from evenstep_sim.episodes import Conditions, run_episode
+from evenstep_sim.episodes import Conditions, Episode, run_episode
 from evenstep_sim.scene import COLOURS
 
 READY = np.array([0, -1, 0, -3, 0, 2, 1]) * math.pi / 4
@@ -82,12 +82,13 @@ def test_waiting_idles_for_the_delay_at_each_seam(delay_ms, ticks):
     assert episode.idle_ticks == ticks * (len(episode.calls) - 1)
 
 
-@pytest.mark.parametrize("controller", ["runner", "committed"])
-def test_the_runner_never_idles_and_commits_only_when_told(controller):
+@pytest.mark.parametrize("controller", ["runner", "committed", "guided"])
+def test_the_runner_never_idles_and_commits_or_guides_only_when_told(controller):
     expert = Expert(0)
     episode = run_episode(expert, 0, Conditions(controller, 600))
     assert episode.success and episode.idle_ticks == 0
     assert len(expert.asked[1].get("committed_actions", ())) == (9 if controller == "committed" else 0)
+    assert len(expert.asked[1].get("previous_actions", ())) == (9 + 2 + 4 if controller == "guided" else 0)
 
 
 def test_a_jump_between_chunks_is_measured():
@@ -98,6 +99,13 @@ def test_a_jump_between_chunks_is_measured():
 
     assert run_episode(Jumping(0), 0, Conditions("wait")).seam_jump_rad == pytest.approx(0.25)
     assert 0.25 / 5 - 1e-6 < run_episode(Jumping(0), 0, Conditions("runner")).seam_jump_rad < 0.25 / 2
+
+
+def test_jerk_counts_only_at_a_seam():
+    """A step of 0.01 has the third differences 0.01, -0.02 and 0.01."""
+    poses = [np.full(8, 0.01 * (tick >= 10) + (tick >= 25)) for tick in range(50)]
+    episode = Episode(0, "", None, poses=poses, seams=[10, 40])
+    assert episode.seam_jerks() == pytest.approx([0.02 * 15**3, 0])
 
 
 def test_a_slow_server_does_not_change_simulated_time():

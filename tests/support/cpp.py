@@ -90,19 +90,19 @@ def play_in_cpp(folder, scenario, **sizes):
         if kind == "step":
             outcomes.append(Outcome(set(words), *values))
         else:
-            requests[int(words[0])] = values[0]
-    for tick, committed in requests.items():
+            requests[int(words[0])] = values
+    for tick, sent in requests.items():
         outcomes[tick].flags.add("ask")
-        outcomes[tick].commit = committed
+        outcomes[tick].commit, outcomes[tick].previous, outcomes[tick].guide = sent
     return outcomes, counts, done.stderr
 
 
 def _script(scenario, max_rows=32, max_width=8):
     """Words in the order that play.cc reads them. A list is its length, then its items; -1 is none."""
     options = {"blend_ticks": 4, "replan_ticks": None, "max_age_ticks": 75, "hold_after_ticks": None, "commit": False}
-    options |= scenario.options
+    options |= {"guide": False} | scenario.options
     limits = options.pop("limits", [])
-    assert len(options) == 5, options
+    assert len(options) == 6, options
     yield len(scenario.answers)
     for answer in scenario.answers:
         code, reason = answer.error or ("OK", "-")

@@ -11,10 +11,11 @@ import numpy as np
 
 from evenstep_client import ChunkRunner, PolicyError
 from evenstep_client.protocol.droid import EEF_POS, EEF_QUAT, JOINTS
-from evenstep_client.protocol.messages import ALL_BLANK, COMMITTED, STATE
+from evenstep_client.protocol.messages import ALL_BLANK, COMMITTED, PREVIOUS, STATE
 
 FILE = Path(__file__).parents[1] / "data/runner/scenarios.toml"
 LIMITS = ("lowest", "highest", "max_velocity", "max_jump")
+SENT = ("commit", "previous", "guide")
 METHODS = ("skip", "replan", "stop", "resume", "reset")
 
 
@@ -44,6 +45,8 @@ class Outcome:
     action: list = field(default_factory=list)
     ahead: list | None = field(default_factory=list)
     commit: list = field(default_factory=list)
+    previous: list = field(default_factory=list)
+    guide: list = field(default_factory=list)  # the delay and the horizon
 
 
 @dataclass
@@ -72,11 +75,11 @@ def _read_scenario(name, answers, ticks, space="absolute", options=None):
         assert before.keys() <= {*METHODS, "pose", "wait", f"x{repeats}"}, line
         pose = _numbers(before["pose"]) if "pose" in before else pose
         ahead = _numbers(after.pop("ahead")) if "ahead" in after else None
-        commit = _numbers(after.pop("commit", ""))
+        sent = [_numbers(after.pop(name, "")) for name in SENT]
         for _ in range(repeats):
             seconds += float(before.get("wait", 0))
             scenario.steps.append(Step(seconds, [word for word in before if word in METHODS], pose))
-            scenario.expected.append(Outcome(set(after), _numbers(action), ahead, commit))
+            scenario.expected.append(Outcome(set(after), _numbers(action), ahead, *sent))
     return scenario
 
 
@@ -124,6 +127,7 @@ def random_scenario(seed, length=250):
         "max_age_ticks": pick(None, 12, 75),
         "hold_after_ticks": pick(None, None, 15),
         "limits": limited(layout()),
+        "guide": not options["commit"] and seed % 3 > 0,
     }
     steps, seconds, pose = [], 0.0, pick([], *[random.normal(0, 0.7, width).tolist()] * 3)
     hurry = pick(0, 100)
@@ -181,6 +185,8 @@ def play_in_python(scenario):
     for tick, request in server.requests.items():
         outcomes[tick].flags.add("ask")
         outcomes[tick].commit = np.ravel(request.get(COMMITTED, []))
+        outcomes[tick].previous = np.ravel(request.get(PREVIOUS, []))
+        outcomes[tick].guide = [request[key] for key in ("inference_delay", "execution_horizon") if key in request]
     return outcomes
 
 
@@ -205,6 +211,6 @@ def assert_same(outcomes, expected, name):
     for tick, (got, wanted) in enumerate(zip(outcomes, expected, strict=True), 1):
         where = f"{name}, tick {tick}: got {got}, expected {wanted}"
         assert got.flags == wanted.flags, where
-        for part in ("action", "commit", *(() if wanted.ahead is None else ("ahead",))):
+        for part in ("action", *SENT, *(() if wanted.ahead is None else ("ahead",))):
             ours, theirs = getattr(got, part), getattr(wanted, part)
             assert len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-6, atol=1e-5), where

@@ -57,7 +57,7 @@ Caller::Caller(Policy& policy, Observe observe, const RunnerOptions& options)
     for (Worker& worker : workers_) {
       // Filled rather than reserved, so that the control thread is not the first to touch the pages.
       worker.call.pose.resize(options.max_width);
-      worker.call.committed.values.resize(options.commit ? options.max_rows * options.max_width : 0);
+      worker.call.planned.values.resize(options.commit || options.guide ? options.max_rows * options.max_width : 0);
       worker.run = [this, &worker] { Run(worker.call); };
       if (!options.executor) worker.thread = std::thread([this, &worker] { Serve(worker); });
     }
@@ -80,13 +80,14 @@ void Caller::Close() {
   }
 }
 
-Call& Caller::Start(const double* pose, std::size_t size, Rows committed, ActionSpace space) noexcept {
+Call& Caller::Start(const double* pose, std::size_t size, Rows planned, ActionSpace space, std::size_t delay) noexcept {
   Worker& worker = *std::find_if(workers_.begin(), workers_.end(), [](Worker& each) { return !each.call.running; });
   Call& call = worker.call;
   call.pose.assign(pose, pose + size);
-  call.committed.space = space;
-  call.committed.width = committed.width;
-  call.committed.values.assign(committed[0], committed[committed.count]);
+  call.planned.space = space;
+  call.planned.width = planned.width;
+  call.planned.values.assign(planned[0], planned[planned.count]);
+  call.delay = delay;
   call.cancel = false;
   call.running = true;
   if (options_.executor) {
@@ -127,7 +128,12 @@ void Caller::Infer(Call& call) {
   const Observation observation = observe_(call.pose);
   lock.unlock();
   InferOptions options = options_.infer;
-  options.committed_actions = call.committed;
+  options.committed_actions = options.previous_actions = {};
+  (options_.guide ? options.previous_actions : options.committed_actions) = call.planned;
+  if (options.previous_actions.rows()) {
+    options.inference_delay = call.delay;
+    options.execution_horizon = call.planned.rows();
+  }
   options.cancel = &call.cancel;
   call.chunk = policy_.Infer(observation, options);
   CheckChunk(call.chunk, options_);

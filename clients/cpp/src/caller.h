@@ -20,7 +20,8 @@ struct Call {
   std::atomic<bool> running{false}, cancel{false};
 
   std::vector<double> pose;  // these two have their capacity from the start
-  Actions committed;
+  Actions planned;           // to commit, or to guide by
+  std::size_t delay = 0;     // how many of those rows will run during the wait
 
   std::optional<Failure> failure;  // or else:
   Chunk chunk;                     // sound in itself, and of the size and kind that the options allow
@@ -36,7 +37,7 @@ class Caller {
   ~Caller();
 
   // At most `kMaxLeftCalls` may be running. The caller must be done with every call that is not.
-  Call& Start(const double* pose, std::size_t size, Rows committed, ActionSpace space) noexcept;
+  Call& Start(const double* pose, std::size_t size, Rows planned, ActionSpace space, std::size_t delay) noexcept;
 
   // How many calls besides this one are running.
   int OthersRunning(const Call& call) const noexcept;

@@ -81,6 +81,9 @@ RunnerOptions Checked(RunnerOptions options) {
   if (options.rate_hz && !(*options.rate_hz > 0 && std::isfinite(*options.rate_hz))) {
     throw std::invalid_argument(internal::Text("rate_hz: got ", *options.rate_hz, ", need a number above 0"));
   }
+  if (options.commit && options.guide) {
+    throw std::invalid_argument("guide: got it and commit, need only one of the two");
+  }
   options.limits = internal::CheckedColumns(std::move(options.limits));
   return options;
 }
@@ -275,9 +278,11 @@ class ChunkRunner::State : Episode {
     if (request_ && !(request_->call->cancel && LeaveBehind(internal::Caller::kMaxLeftCalls))) return false;
     if (outdated || chunk_size - RowsLeft() >= OrNever(options_.replan_ticks)) return true;
     // Rows executed during a wait are cut from its answer, so asking before half way only shortens the next plan.
-    const Ticks fade = AreTargets(space_) ? options_.blend_ticks : 0;
-    return RowsLeft() <= std::min(LongestDelay() + kSpareTicks + fade, chunk_size / 2);
+    return RowsLeft() <= std::min(HandOverTicks(), chunk_size / 2);
   }
+
+  // From a request until its answer has surely been faded in.
+  Ticks HandOverTicks() const { return LongestDelay() + kSpareTicks + (AreTargets(space_) ? options_.blend_ticks : 0); }
 
   void Ask() {
     if (pose_size_ > options_.max_width) {
@@ -285,9 +290,10 @@ class ChunkRunner::State : Episode {
                          pose_size_, options_.max_width));
     }
     // Never padded: ticks spent holding use up no row. An outdated plan would draw the answer towards the old task.
-    Rows committed = plan;
-    committed.count = options_.commit && !outdated ? std::min(RowsLeft(), LongestDelay()) : 0;
-    request_ = {&caller_.Start(pose_, pose_size_, committed, space_), now_, executed};
+    const Ticks left = outdated ? 0 : RowsLeft(), delay = std::min(left, LongestDelay());
+    Rows sent = plan;
+    sent.count = options_.guide ? std::min(left, HandOverTicks()) : options_.commit ? delay : 0;
+    request_ = {&caller_.Start(pose_, pose_size_, sent, space_, delay), now_, executed};
   }
 
   void Collect() {

@@ -44,7 +44,7 @@ def demo(
     server: Annotated[str | None, flag("Use the server at HOST:PORT (gRPC) or ws[s]://HOST:PORT (OpenPI).")] = None,
     metrics_url: Annotated[str | None, flag("With --server, its /metrics, for the recompile count.")] = None,
     robots: Annotated[int, flag("How many run at once, each on its own connection.", min=1, max=MAX_CONNECTIONS)] = 1,
-    controller: Annotated[str, flag("wait, runner (ChunkRunner) or committed.")] = "runner",
+    controller: Annotated[str, flag("wait, runner (ChunkRunner), committed or guided.")] = "runner",
     delay_ms: Annotated[int, flag("Added to each round trip.", min=0, max=_MAX_DELAY_MS)] = 0,
     realtime: Annotated[bool, flag("Tick at 15 Hz, so that true latency counts.", "--realtime")] = False,
     output: Annotated[Path, flag("The folder for demo.gif and latency.png.")] = Path("evenstep-demo"),

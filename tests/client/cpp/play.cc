@@ -101,6 +101,9 @@ class Server : public Policy {
     const Request& request = waiting_.begin()->second;
     std::printf("request %d", request.tick);
     Print(options.committed_actions.values.data(), options.committed_actions.values.size());
+    Print(options.previous_actions.values.data(), options.previous_actions.values.size());
+    std::printf(" |");
+    if (options.inference_delay) std::printf(" %u %u", *options.inference_delay, options.execution_horizon.value());
     std::printf("\n");
     if (request.answer.code != StatusCode::kOk) throw PolicyError(request.answer.code, request.answer.reason, "");
     return request.answer.chunk;
@@ -129,6 +132,7 @@ void Play() {
   options.max_age_ticks = Optional();
   options.hold_after_ticks = Optional();
   options.commit = Number();
+  options.guide = Number();
   options.limits = List(ReadColumn);
   options.max_rows = Number();
   options.max_width = Number();

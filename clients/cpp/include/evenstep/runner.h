@@ -48,11 +48,13 @@ struct RunnerOptions {
   std::optional<int> max_age_ticks = 75;    // nothing is used that is later than this; unset accepts any age
   std::optional<int> hold_after_ticks;      // after this many without a new row, nothing moves until `Resume()`
   bool commit = false;                      // send the rows that will run during the wait
+  bool guide = false;                       // instead draw the answer toward them, and ever less toward the fade's
   std::optional<ActionSpace> action_space;  // what every reply must be; unset, the episode's first chunk decides
   std::optional<double> rate_hz;            // likewise
   std::vector<Column> limits;               // besides those that replies state
 
-  InferOptions infer;  // for every request; the runner sets `committed_actions` and `cancel` itself
+  // For every request. The runner sets `cancel`, the committed and previous actions, the delay and the horizon itself.
+  InferOptions infer;
 
   // The largest chunk, for which memory is set aside at the start. A larger one is a fatal error.
   std::size_t max_rows = 256, max_width = 64;
