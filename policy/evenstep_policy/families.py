@@ -16,6 +16,7 @@ from types import ModuleType
 # The first family also takes a folder that none recognises, and says what that lacks.
 FAMILIES = {
     "cosmos3": ("evenstep_policy.cosmos3", "evenstep_engines.cosmos3"),
+    "pi05": ("evenstep_policy.pi05", "evenstep_engines.pi05"),
 }
 
 

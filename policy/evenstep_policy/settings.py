@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from evenstep_policy.errors import InvalidInput
 from evenstep_policy.robots.base import Array, RobotSpec
 from evenstep_policy.robots.description import describe_robot
 from evenstep_policy.values import check_number
@@ -75,3 +76,13 @@ class Sampling:
 
 
 AS_SET = Sampling()
+
+
+def checked_prompt(prompt: str) -> str:
+    try:
+        size = len(prompt.encode())
+    except UnicodeError:
+        raise InvalidInput("prompt", "got text that is not valid Unicode, need UTF-8") from None
+    if size > MAX_PROMPT_BYTES:
+        raise InvalidInput("prompt", f"got {size} bytes, need at most {MAX_PROMPT_BYTES}")
+    return prompt

@@ -127,6 +127,7 @@ def robot_to_proto(spec: RobotSpec, settings: PolicySettings) -> pb.Robot:
         width=spec.width,
         absolute=spec.absolute,  # type: ignore[arg-type]  # None leaves it unset
         state_rows=settings.state_rows,
+        state_width=len(spec.state_labels),
         state_normalization=spec.state_normalization.method,
         action_normalization=spec.action_normalization.method,
         view_description=spec.caption.view,
@@ -140,7 +141,14 @@ def reply_columns(spec: RobotSpec) -> tuple[dict[str, Any], ...]:
 def _cameras_to_proto(cameras: Cameras) -> list[pb.Camera]:
     sizes = cameras.tile_sizes(cameras.view_size or (0, 0))
     return [
-        pb.Camera(name=name, row=row, tile_height_px=height, tile_width_px=width, turn=cameras.turn.get(name))
+        pb.Camera(
+            name=name,
+            row=row,
+            tile_height_px=height,
+            tile_width_px=width,
+            turn=cameras.turn.get(name),
+            optional=name in (cameras.optional or ()),
+        )
         for row, names in enumerate(cameras.rows)
         for name, (height, width) in zip(names, sizes[row], strict=True)
     ]
@@ -180,9 +188,12 @@ def observation_of(request: Request, robot: RobotSpec | None = None) -> Observat
     if robot and all(key.startswith("observation/") for key in (*sent, *request.state)):
         _refuse_foreign_state(request, robot)
     images, pixels = {}, 0
+    names = {key: keys.get(usual := droid.usual_key(key, sent)) or name_of(usual) for key in sent}
+    aliases = (robot and robot.cameras.aliases) or {}
     for key, image in sent.items():
-        name = keys.get(usual := droid.usual_key(key, sent)) or name_of(usual)
-        is_used = robot is None or name in robot.cameras.names
+        if (name := aliases.get(names[key], names[key])) in names.values():  # a camera's own name beats its alias
+            name = names[key]
+        is_used = robot is None or name in robot.cameras.slots
         images[name] = _pixels(key, image) if is_used else np.empty((0, 0, 3), np.uint8)
         if (pixels := pixels + images[name].size // 3) > _MAX_DECODED_PIXELS:
             raise InputError(IMAGES, f"got more than {_MAX_DECODED_PIXELS // 10**6} megapixels in all, need fewer")

@@ -449,7 +449,7 @@ class GetPolicyInfoResponse(_message.Message):
     def __init__(self, family: _Optional[str] = ..., backend: _Optional[str] = ..., precision: _Optional[str] = ..., device: _Optional[str] = ..., policy_fingerprint: _Optional[str] = ..., settings: _Optional[_Union[PolicySettings, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ..., modes: _Optional[_Iterable[str]] = ..., failed_parity_graphs: _Optional[_Iterable[str]] = ..., checkpoint: _Optional[str] = ..., checkpoint_revision: _Optional[str] = ..., on_limit: _Optional[_Union[OnLimit, str]] = ..., robot: _Optional[_Union[Robot, _Mapping]] = ..., policy_id: _Optional[str] = ..., robot_json: _Optional[str] = ..., policy: _Optional[str] = ..., noise_shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Robot(_message.Message):
-    __slots__ = ("name", "cameras", "view_height_px", "view_width_px", "resize", "columns", "width", "state_rows", "absolute", "state_normalization", "action_normalization", "view_description")
+    __slots__ = ("name", "cameras", "view_height_px", "view_width_px", "resize", "columns", "width", "state_rows", "absolute", "state_normalization", "action_normalization", "view_description", "state_width")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CAMERAS_FIELD_NUMBER: _ClassVar[int]
     VIEW_HEIGHT_PX_FIELD_NUMBER: _ClassVar[int]
@@ -462,6 +462,7 @@ class Robot(_message.Message):
     STATE_NORMALIZATION_FIELD_NUMBER: _ClassVar[int]
     ACTION_NORMALIZATION_FIELD_NUMBER: _ClassVar[int]
     VIEW_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    STATE_WIDTH_FIELD_NUMBER: _ClassVar[int]
     name: str
     cameras: _containers.RepeatedCompositeFieldContainer[Camera]
     view_height_px: int
@@ -474,21 +475,24 @@ class Robot(_message.Message):
     state_normalization: str
     action_normalization: str
     view_description: str
-    def __init__(self, name: _Optional[str] = ..., cameras: _Optional[_Iterable[_Union[Camera, _Mapping]]] = ..., view_height_px: _Optional[int] = ..., view_width_px: _Optional[int] = ..., resize: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., width: _Optional[int] = ..., state_rows: _Optional[int] = ..., absolute: bool = ..., state_normalization: _Optional[str] = ..., action_normalization: _Optional[str] = ..., view_description: _Optional[str] = ...) -> None: ...
+    state_width: int
+    def __init__(self, name: _Optional[str] = ..., cameras: _Optional[_Iterable[_Union[Camera, _Mapping]]] = ..., view_height_px: _Optional[int] = ..., view_width_px: _Optional[int] = ..., resize: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., width: _Optional[int] = ..., state_rows: _Optional[int] = ..., absolute: bool = ..., state_normalization: _Optional[str] = ..., action_normalization: _Optional[str] = ..., view_description: _Optional[str] = ..., state_width: _Optional[int] = ...) -> None: ...
 
 class Camera(_message.Message):
-    __slots__ = ("name", "row", "tile_height_px", "tile_width_px", "turn")
+    __slots__ = ("name", "row", "tile_height_px", "tile_width_px", "turn", "optional")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROW_FIELD_NUMBER: _ClassVar[int]
     TILE_HEIGHT_PX_FIELD_NUMBER: _ClassVar[int]
     TILE_WIDTH_PX_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
+    OPTIONAL_FIELD_NUMBER: _ClassVar[int]
     name: str
     row: int
     tile_height_px: int
     tile_width_px: int
     turn: str
-    def __init__(self, name: _Optional[str] = ..., row: _Optional[int] = ..., tile_height_px: _Optional[int] = ..., tile_width_px: _Optional[int] = ..., turn: _Optional[str] = ...) -> None: ...
+    optional: bool
+    def __init__(self, name: _Optional[str] = ..., row: _Optional[int] = ..., tile_height_px: _Optional[int] = ..., tile_width_px: _Optional[int] = ..., turn: _Optional[str] = ..., optional: bool = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "start", "width", "unit", "lowest", "highest", "max_velocity", "max_acceleration", "max_jerk", "max_jump")

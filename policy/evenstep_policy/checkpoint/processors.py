@@ -50,12 +50,12 @@ def read_renames(path: Path, steps: dict[str, dict[str, Any]], with_state: bool)
     return renames
 
 
-def read_cameras(path: Path, config: dict[str, Any], renames: dict[str, Any]) -> list[str]:
+def read_cameras(path: Path, config: dict[str, Any], renames: dict[str, Any], most: int = 3) -> list[str]:
     """Reads the cameras under the names that the robot sends, which `rename_map` turns into the policy's."""
     features = object_at(path, config, "input_features")
     keys = [key for key, feature in features.items() if isinstance(feature, dict) and feature.get("type") == "VISUAL"]
-    if not 1 <= len(keys) <= 3:
-        raise CheckpointError(f"{path}: input_features has {len(keys)} cameras, need 1 to 3")
+    if not 1 <= len(keys) <= most:
+        raise CheckpointError(f"{path}: input_features has {len(keys)} cameras, need 1 to {most}")
     sent = []
     for key in keys:
         if len(sources := [source for source, target in renames.items() if target == key] or [key]) > 1:

@@ -28,7 +28,7 @@ from evenstep_policy.graphs import Graphs, Shape
 from evenstep_policy.observation import ActionChunk, Observation
 from evenstep_policy.policy import Policy, Shown, Step, Turn
 from evenstep_policy.robots.registry import robot_for
-from evenstep_policy.settings import AS_SET, MAX_PROMPT_BYTES, Sampling
+from evenstep_policy.settings import AS_SET, Sampling, checked_prompt
 
 
 class _Start(NamedTuple):
@@ -278,13 +278,3 @@ class Cosmos3Policy(Policy[Cosmos3Job]):
                 trajectory.pin(first_action, upload(start.committed_rows).flatten())
         start.other_noise.clear()
         job.canvas = None
-
-
-def checked_prompt(prompt: str) -> str:
-    try:
-        size = len(prompt.encode())
-    except UnicodeError:
-        raise InvalidInput("prompt", "got text that is not valid Unicode, need UTF-8") from None
-    if size > MAX_PROMPT_BYTES:
-        raise InvalidInput("prompt", f"got {size} bytes, need at most {MAX_PROMPT_BYTES}")
-    return prompt

@@ -141,6 +141,8 @@ def _stated(robot: RobotSpec | None, stored: Mapping[str, Any], overrides: Mappi
 
 def _checked(values: dict[str, Any]) -> Cosmos3Settings:
     robot: RobotSpec = values["robot"]
+    if robot.cameras.resize == "letterbox" or robot.state_width:
+        raise InvalidInput("robot", "Cosmos3 has neither letterbox nor state.width; need a description without them")
     for name, (low, high, whole) in _RANGES.items():
         is_rate = name == "conditioning_fps"  # NVIDIA's DROID server would cut off a fraction
         check_number(name, values[name], low, high, is_droid(robot) if is_rate else whole)

@@ -135,7 +135,7 @@ def plain_linear(role: str, source: Source, *names: str) -> nn.Module:
 class MLP(Module):
     def __init__(self, source: Source, config: TowerConfig, linear: LinearMaker = plain_linear) -> None:
         super().__init__()
-        self.gated = config.hidden_act == "silu"
+        self.gated = config.hidden_act != "relu2"
         self.up = linear("mlp.up", source, *(["gate_proj"] if self.gated else []), "up_proj")
         self.down = linear("mlp.down", source, "down_proj")
 

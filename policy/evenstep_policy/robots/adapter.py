@@ -54,7 +54,7 @@ class RobotAdapter:
         if (too_far := normalization.too_far(rows[-1])).any():
             index = int((abs(rows[-1]) * too_far).argmax())
             low, high = np.sort(self._flip(normalization.to_robot(np.array([[-1], [1]])))[:, index])
-            label = self.spec.labels[index]
+            label = self.spec.state_labels[index]
             problem = f"got {state[-1, index]:g} for {label}, where training saw about {low:.3g} to {high:.3g}"
             raise InvalidInput(_state_key(WHOLE_STATE), f"{problem}; need the training data's units")
         return rows[:count]
@@ -62,6 +62,8 @@ class RobotAdapter:
     def state(self, observation: Observation, steps: int = 1) -> Array:
         """Checks the state, and gives float64 [steps, width] in the robot's units, the present last."""
         spec, given = self.spec, observation.state
+        if spec.state_width:
+            return self._recent(given, WHOLE_STATE, spec.state_width, steps)
         if WHOLE_STATE in given or not given.keys() & spec.slices:
             whole = self._recent(given, WHOLE_STATE, spec.width, steps)
             parts = [(WHOLE_STATE, whole[:, part]) for part in spec.slices.values()]
@@ -74,6 +76,9 @@ class RobotAdapter:
 
     def resting_state(self) -> dict[str, Array]:
         """Gives a plausible `Observation.state` with enough history, for requests that are made up."""
+        if width := self.spec.state_width:
+            rows = np.zeros((self.settings.history_length + 1, width))
+            return {WHOLE_STATE: self.spec.state_normalization.to_robot(rows)}
         row = self._resting_row()
         return {
             name: np.tile(row[part], (self.settings.history_length + 1, 1)) for name, part in self.spec.slices.items()
@@ -126,7 +131,7 @@ class RobotAdapter:
         return row
 
     def _flip(self, values: Array) -> Array:
-        return np.where(self._flipped, 1 - values, values)
+        return np.where(self._flipped, 1 - values, values) if self._flipped.any() else values
 
     def _key(self, camera: str) -> str:
         return self._own_keys.get(camera, f"observation.images.{camera}")
@@ -147,9 +152,10 @@ class RobotAdapter:
 
     def _recent(self, given: Mapping[str, Array], name: str, width: int, steps: int) -> Array:
         key = self._own_keys.get(name, _state_key(name))
-        need = self.spec.layout if name == WHOLE_STATE else f"{width} values"
+        need = self.spec.layout if name == WHOLE_STATE and not self.spec.state_width else f"{width} values"
         if name not in given:
-            raise InvalidInput(key, f"missing; got {_listed(given)}, need {self.spec.layout}, whole or by those names")
+            need = need if self.spec.state_width else f"{self.spec.layout}, whole or by those names"
+            raise InvalidInput(key, f"missing; got {_listed(given)}, need {need}")
         values = given[name]
         if values.ndim != 2 or values.shape[1] != width:
             raise InvalidInput(key, f"got shape {values.shape[1:]} for each time step, need {need}")

@@ -25,14 +25,23 @@ class Cameras:
 
     rows: tuple[tuple[str, ...], ...]  # top to bottom, each left to right
     view_size: Size | None  # None keeps the first view's own
-    resize: str  # the filter that training used: droid, pillow or lerobot
+    resize: str  # the filter that training used: droid, pillow, lerobot, or letterbox for views that stay apart
     picture_size: Size | None = None  # to which the tiled image is resized
     resolution: str | None = None  # None goes by the image's shorter side
     turn: Mapping[str, str] = field(default_factory=dict)  # by camera: rotate180, or flip for upside down
+    # The rest is for a model that sees each view apart.
+    optional: tuple[str, ...] | None = None  # those of `rows` that an observation may lack
+    spare: tuple[str, ...] | None = None  # further slots, which training left empty
+    aliases: Mapping[str, str] | None = None  # another name that a robot may send: the camera's own
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(name for row in self.rows for name in row)
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """Every camera that the model is shown if it is sent."""
+        return (*self.names, *(self.spare or ()))
 
     def tile_sizes(self, view: Size) -> list[list[Size]]:
         across = len(self.rows[0])
@@ -92,7 +101,7 @@ class Column:
 
 @dataclass(frozen=True)
 class RobotSpec:
-    """The state has the same columns as an action."""
+    """The state has the same columns as an action, unless it has a `state_width`."""
 
     name: str
     domain: str  # a name, or a number in digits
@@ -104,6 +113,7 @@ class RobotSpec:
     action_normalization: Normalization = Normalization()
     absolute: bool | None = None  # whether an action is a target rather than a motion; None where nothing says
     settings: Mapping[str, Any] = field(default_factory=dict)  # defaults for sampling, chunk and rate
+    state_width: int | None = None  # of a state that is only sent whole
     # No file says the rest. It is for a built-in robot whose clients were written for another server.
     openpi_keys: Mapping[str, str] = field(default_factory=dict)  # each key that they send: its camera or column
     named_space: str | None = None  # their name for its action space
@@ -120,6 +130,10 @@ class RobotSpec:
     @property
     def labels(self) -> list[str]:
         return [label for column in self.columns for label in column.labels]
+
+    @property
+    def state_labels(self) -> list[str]:
+        return Column(WHOLE_STATE, self.state_width).labels if self.state_width else self.labels
 
     @property
     def layout(self) -> str:

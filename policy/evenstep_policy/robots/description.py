@@ -57,7 +57,7 @@ def describe_robot(spec: RobotSpec, with_extremes: bool = True) -> dict[str, Any
         "cameras": asdict(spec.cameras),
         "caption": asdict(spec.caption),
         "columns": describe_columns(spec.columns),
-        "state": {"rows": spec.state_rows} | units(spec.state_normalization),
+        "state": {"rows": spec.state_rows, "width": spec.state_width} | units(spec.state_normalization),
         "actions": {"absolute": spec.absolute} | units(spec.action_normalization),
     }
     return _plain(described) | {"settings": dict(spec.settings)}

@@ -29,10 +29,12 @@ IMPLIED: Flat = {
     "cameras.picture_size": None,
     "cameras.resolution": None,
     "cameras.turn": {},
+    "cameras.spare": None,
     "caption.view": "",
     "caption.idle_frame": False,
     "caption.style": "training",
     "state.rows": 0,
+    "state.width": None,
     "state.normalization": "none",
 }
 _PARTS = ("cameras", "caption", "state", "actions", "settings")

@@ -88,11 +88,14 @@ Columns = Annotated[list[ColumnSchema], Field(min_length=1), AfterValidator(_che
 
 class _Cameras(Schema):
     rows: Annotated[list[Annotated[list[Name], Field(min_length=1)]], Field(min_length=1)]
-    resize: Literal["droid", "pillow", "lerobot"]
+    resize: Literal["droid", "pillow", "lerobot", "letterbox"]
     view_size: Size | None = None
     picture_size: Size | None = None
     resolution: Annotated[str | None, BeforeValidator(str)] = None
     turn: dict[str, Literal["rotate180", "flip"] | None] = {}
+    optional: list[Name] = []
+    spare: list[Name] = []
+    aliases: dict[Name, Name] = {}
 
     @model_validator(mode="after")
     def _fit(self) -> Self:
@@ -100,12 +103,19 @@ class _Cameras(Schema):
         if self.view_size is None and self.picture_size is None:
             raise Fault("missing; need [height, width] as in training", "view_size")
         refuse_unknown(self.turn, names, "turn.")
+        for key in ("optional", "spare", "aliases"):
+            if getattr(self, key) and self.resize != "letterbox":
+                raise Fault("only a model that sees each camera apart has it; leave it out", key)
+        refuse_unknown(dict.fromkeys(self.optional), names, "optional.")
+        refuse_unknown(dict.fromkeys(self.aliases.values()), [*names, *self.spare], "aliases.")
+        _check_distinct([*names, *self.spare, *self.aliases], 3 * _MAX_CAMERAS, "aliases")
         return self
 
     def cameras(self) -> Cameras:
         turn = {name: turn for name, turn in self.turn.items() if turn}
         rows = tuple(map(tuple, self.rows))
-        return Cameras(rows, self.view_size, self.resize, self.picture_size, self.resolution, turn)
+        apart = tuple(dict.fromkeys(self.optional)) or None, tuple(self.spare) or None, self.aliases or None
+        return Cameras(rows, self.view_size, self.resize, self.picture_size, self.resolution, turn, *apart)
 
 
 class _Caption(Schema):
@@ -135,6 +145,7 @@ class _Units(Schema):
 
 class _State(_Units):
     rows: Annotated[int, number(0, 1024, whole=True)]
+    width: Annotated[int | None, number(1, _MAX_WIDTH, whole=True)] = None
 
 
 class _Actions(_Units):
@@ -173,8 +184,9 @@ class RobotSchema(Schema):
             caption=Caption(**vars(self.caption)),
             columns=tuple(column.column() for column in self.columns),
             state_rows=self.state.rows,
-            state_normalization=self.state.read("state", folder, width),
+            state_normalization=self.state.read("state", folder, self.state.width or width),
             action_normalization=self.actions.read("actions", folder, width),
             absolute=self.actions.absolute,
             settings=self.settings,
+            state_width=self.state.width,
         )

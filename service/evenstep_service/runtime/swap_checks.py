@@ -27,7 +27,7 @@ def check_same_robot(old: PolicySettings, new: PolicySettings) -> None:
         change = f"from {robot.action_normalization.method} to {successor.action_normalization.method}"
         raise SettingsError(f"the actions' normalisation would change {change}, so their units may differ; restart")
     _check_same_units("action", robot.labels, robot.action_normalization, successor.action_normalization)
-    _check_same_units("state", robot.labels, robot.state_normalization, successor.state_normalization)
+    _check_same_units("state", robot.state_labels, robot.state_normalization, successor.state_normalization)
 
 
 def _check_same_units(kind: str, labels: list[str], old: Normalization, new: Normalization) -> None:
@@ -55,6 +55,7 @@ def _seen_by_robots(settings: PolicySettings) -> dict[str, Any]:
     seen["domain_name"] = settings.as_json().get("domain_name")  # which not every family has
     robot = settings.robot
     seen |= {f"cameras.{name}": getattr(robot.cameras, name) for name in ("rows", "view_size", "picture_size", "turn")}
+    seen["state.width"] = robot.state_width
     seen["columns"] = [column.name for column in robot.columns]
     for column in robot.columns:
         seen |= {f"{name} of {column.name}": value for name, value in vars(column).items() if name != "flip"}

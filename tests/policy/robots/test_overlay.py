@@ -37,7 +37,6 @@ CHANGES = [
     ("cameras.picture_size", [96, 256], REFUSED),
     ("cameras.resolution", "480", REFUSED),
     ("cameras.turn", {"wrist": "rotate180"}, REFUSED),
-    ("caption.format", "plain", REFUSED),
     ("caption.view", "Two cameras.", REFUSED),
     ("caption.idle_frame", False, REFUSED),
     ("caption.style", "http", REFUSED),

@@ -23,21 +23,25 @@ triton.knobs.runtime.jit_post_compile_hook = lambda **_: cuda.specialisations.ad
 
 
 def norm(
-    stream: Tensor, added: Tensor | None, weight: Tensor, eps: float, to: Format, mean: bool = True, silu: bool = False
-) -> Tensor:
-    """RMSNorm of the last axis, after `added` is added to `stream` in place. Without `mean` it is the L2 norm."""
+    stream: Tensor, added: Tensor | None, weight: Tensor, eps: float, to: Format, mean: bool = True, silu: bool = False,
+    gate: Tensor | None = None, shift: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """RMSNorm of the last axis, after `added` is added to `stream` in place. Without `mean` it is the L2 norm.
+
+    An adaptive norm multiplies `added` by `gate`, and adds `shift` to the result.
+    """
     (result, scale), width = _empty(stream, stream.shape[-1], to), stream.shape[-1]
     rows, lanes = stream.numel() // width, triton.next_power_of_2(width)
     together = max(_NORM_CELLS // lanes, 1)
     norm_kernel[(triton.cdiv(rows, together),)](
-        stream, added, weight, result, scale, eps, rows, width, width if mean else 1, silu, together, lanes
+        stream, added, weight, result, scale, gate, shift, eps, rows, width, width if mean else 1, silu, together, lanes
     )
     return result
 
 
 def activation(x: Tensor, kind: str, to: Format, column_scales: Tensor | None = None) -> Tensor:
     """Overwrites the contiguous `x` if the result has its type."""
-    width = x.shape[-1] // 2 if kind == "silu" else x.shape[-1]
+    width = x.shape[-1] // 2 if kind in ("silu", "gelu") else x.shape[-1]
     result, scale = (x[..., :width], None) if to is x.dtype else _empty(x, width, to)
     strides = x.shape[-1], x.shape[-1] if to is x.dtype else width
     programs = x.numel() // x.shape[-1] * triton.cdiv(width, _ACTIVATION_CELLS)

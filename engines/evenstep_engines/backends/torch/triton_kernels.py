@@ -34,18 +34,23 @@ def _store(target, values, fp8_scale, inside):
 
 @triton.jit(do_not_specialize=["rows"])
 def norm_kernel(
-    stream, added, weight, result, fp8_scale, eps, rows: tl.int64,
+    stream, added, weight, result, fp8_scale, gate, shift, eps, rows: tl.int64,
     WIDTH: tl.constexpr, DIVISOR: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
-    """Adds `added` to `stream`, and divides each row by the root of its squares' sum over DIVISOR."""
+    """Adds `added` times `gate` to `stream`, and divides each row by the root of its squares' sum over DIVISOR."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes = tl.arange(0, LANES)[None, :]
     cells, inside = row * WIDTH + lanes, (row < rows) & (lanes < WIDTH)
     x = tl.load(stream + cells, inside, 0.0).to(tl.float32)
     if added is not None:
-        x += tl.load(added + cells, inside, 0.0).to(tl.float32)
+        more = tl.load(added + cells, inside, 0.0).to(tl.float32)
+        if gate is not None:
+            more *= tl.load(gate + lanes, lanes < WIDTH, 0.0)
+        x += more
         _store(stream + cells, x, None, inside)
     x = x * tl.rsqrt(tl.sum(x * x, 1) / DIVISOR + eps)[:, None] * tl.load(weight + lanes, lanes < WIDTH, 0.0)
+    if shift is not None:
+        x += tl.load(shift + lanes, lanes < WIDTH, 0.0)
     if SILU:
         x *= tl.sigmoid(x)
     _store(result + cells, x, fp8_scale, inside)
@@ -56,7 +61,7 @@ def activation_kernel(
     source, column_scales, result, fp8_scale,
     KIND: tl.constexpr, WIDTH: tl.constexpr, SOURCE_STRIDE: tl.constexpr, STRIDE: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
-    """KIND is relu2, silu (a gate, then what it multiplies), or none. `result` may be the start of `source`'s rows."""
+    """KIND is relu2, silu or gelu (a gate, then what it multiplies), or none. `result` may begin `source`'s rows."""
     blocks: tl.constexpr = (WIDTH + LANES - 1) // LANES
     row, columns = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * LANES + tl.arange(0, LANES)
     source, inside = source + row * SOURCE_STRIDE, columns < WIDTH
@@ -65,6 +70,9 @@ def activation_kernel(
         x = tl.where(x < 0, 0.0, x * x)  # unlike a maximum, this keeps NaN
     if KIND == "silu":
         x = x * tl.sigmoid(x) * _load(source, column_scales, WIDTH + columns, inside)
+    if KIND == "gelu":  # the tanh form, since (1 + tanh(y)) / 2 is sigmoid(2y)
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        x *= _load(source, column_scales, WIDTH + columns, inside)
     _store(result + row * STRIDE + columns, x, fp8_scale, inside)
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
-from evenstep_policy.cosmos3.policy import checked_prompt
 from evenstep_policy.cosmos3.world.captions import on_one_line
 from evenstep_policy.cosmos3.world.frames import segment_length, start_in
 from evenstep_policy.cosmos3.world.geometries import JobGeometry
@@ -13,6 +12,7 @@ from evenstep_policy.cosmos3.world.modes.base import Mode
 from evenstep_policy.cosmos3.world.task import Limits, Settings, Task
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.robots.domains import domain_id
+from evenstep_policy.settings import checked_prompt
 
 _WITH_ACTIONS = ("forward_dynamics", "inverse_dynamics", "policy")
 _ON_EDGE = ("text_to_image", "text_to_video", "image_to_video", *_WITH_ACTIONS)

@@ -1,0 +1,1 @@
+"""The three graphs as plain torch modules."""

@@ -1,0 +1,183 @@
+"""π0.5's policy, in three calls: the pictures, the prefix, and all of the expert's steps.
+
+The text sees the pictures and holds the state, so nothing is kept from one request to the next.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from evenstep_policy.errors import InvalidInput
+from evenstep_policy.graphs import Graphs, Shape, Tensors
+from evenstep_policy.observation import ActionChunk, Observation
+from evenstep_policy.pi05.checkpoint.schema import Pi05Config
+from evenstep_policy.pi05.model.expert import step_times, time_features
+from evenstep_policy.pi05.model.prefix import PICTURE
+from evenstep_policy.pi05.robot import Pi05Adapter
+from evenstep_policy.pi05.settings import Pi05Settings
+from evenstep_policy.pi05.tokenizer import Tokenizer
+from evenstep_policy.policy import Policy, Shown, Step
+from evenstep_policy.robots.base import Array
+from evenstep_policy.settings import AS_SET, MAX_SEED, Sampling, checked_prompt
+from evenstep_policy.values import check_number
+
+ONE_STEP = "step"  # the variant of `denoise` for a request with another number of steps than the policy's
+
+
+class Guide(NamedTuple):
+    """What the actions are drawn toward, as `Denoiser` explains."""
+
+    target: Tensor  # [1, chunk, action_dim], in the model's units
+    weights: Tensor  # [1, steps, chunk]
+
+
+@dataclass(eq=False)
+class Pi05Job:
+    seed: int
+    tokens: tuple[int, ...]
+    length: int  # of the prefix: the pictures' tokens and the text's
+    num_steps: int
+    origin: Array | None  # see `RobotAdapter.origin`
+    guide: Guide | None
+    pictures: Tensor | None  # None once they are encoded
+    actions: Tensor  # [1, chunk, action_dim], which start as noise on the host
+    seen: Tensor | None = None  # the pictures' tokens, until the prefix has read them
+    prefix: Tensors = field(default_factory=dict)  # its keys, values and length, as `denoise` takes them
+    forward_passes: int = 0
+    prompt_cached = False
+
+    @property
+    def done(self) -> bool:
+        return self.forward_passes == self.num_steps
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.tokens)
+
+
+class Pi05Policy(Policy[Pi05Job]):
+    settings: Pi05Settings
+    robot: Pi05Adapter
+    batched = ("denoise",)  # the expert waits for its weights, while one prefix keeps a GPU busy
+
+    def __init__(self, config: Pi05Config, settings: Pi05Settings, tokenizer: Tokenizer, graphs: Graphs) -> None:
+        self.config, self.settings, self.tokenizer, self.graphs = config, settings, tokenizer, graphs
+        self.robot, self.max_prompt_tokens = Pi05Adapter(settings), settings.recipe.max_tokens
+        self._chunk = chunk = (settings.action_chunk_size, config.action_dim)
+        self.job_bytes = 4 * (3 * len(settings.robot.cameras.slots) * config.image_side**2 + chunk[0] * chunk[1])
+        self._no_guide = Guide(*map(graphs.upload, self._guide(np.zeros((0, 0)), settings.num_steps)))
+
+    def prepare(
+        self, observation: Observation, seed: int, sampling: Sampling = AS_SET, actions_only: bool = False
+    ) -> Pi05Job:
+        check_number("seed", seed, 0, MAX_SEED, whole=True)
+        if sampling.shift is not None or sampling.guidance not in (None, 1):
+            raise InvalidInput("guidance" if sampling.shift is None else "shift", "pi05 has none; leave it out")
+        robot, num_steps = self.robot, int(sampling.num_steps or self.settings.num_steps)
+        pictures, tokens, origin = robot.pictures(observation), self._tokens(observation), robot.origin(observation)
+        committed = robot.committed_rows(observation, origin)
+        guide = self._guide(committed, num_steps) if len(committed) else None
+        noise = torch.from_numpy(np.random.RandomState(int(seed)).standard_normal((1, *self._chunk))).float()
+        length = len(pictures) * self.config.picture_tokens + len(tokens)
+        return Pi05Job(int(seed), tokens, length, num_steps, origin, guide, pictures, noise)
+
+    def next_step(self, jobs: Sequence[Pi05Job]) -> Step:
+        group, shape = [jobs[0]], self.remaining_shapes(jobs[0])[0]
+        for job in jobs[1:] if shape.graph == "denoise" else ():
+            if job.prefix and (shared := self.shared_shape([*group, job])):
+                group, shape = [*group, job], shared
+        return Step(shape, group)
+
+    @torch.no_grad()
+    def step(self, jobs: Sequence[Pi05Job]) -> Step:
+        step, job = self.next_step(jobs), jobs[0]
+        if job.pictures is not None:
+            job.seen = self.graphs.run(step.shape, {"pictures": self.graphs.upload(job.pictures)})["seen"]
+            job.pictures = None
+        elif job.seen is not None:
+            self._prefill(job, job.seen.flatten(0, 1), step.shape)
+        else:
+            self._denoise([each for each in jobs if each in step.jobs], step.shape)
+        return step
+
+    def shared_shape(self, jobs: Sequence[Pi05Job]) -> Shape | None:
+        plan, length = self.graphs.plan, max(job.length for job in jobs)
+        if any(job.num_steps != self.settings.num_steps for job in jobs):
+            return Shape("denoise", 1, plan.capacity(length), ONE_STEP) if len(jobs) == 1 else None
+        return Shape("denoise", len(jobs), plan.capacity(length)) if len(jobs) <= plan.rows_per_call(length) else None
+
+    def remaining_shapes(self, job: Pi05Job) -> list[Shape]:
+        denoise = self.shared_shape([job])
+        assert denoise is not None
+        shapes = [] if job.pictures is None else [Shape("encode", len(job.pictures))]
+        shapes += [] if job.prefix else [Shape("prefill", 1, denoise.capacity)]
+        return [] if job.done else shapes + [denoise] * (job.num_steps - job.forward_passes if denoise.variant else 1)
+
+    def finish(self, job: Pi05Job) -> ActionChunk:
+        return self.chunk_of(job.actions.cpu().numpy(), job.origin, job.seed)
+
+    def usual_shapes(self, prompt: str) -> list[Shape]:
+        views = dict.fromkeys(self.robot.spec.cameras.names, np.zeros((2, 2, 3), np.uint8))
+        return self.remaining_shapes(self.prepare(Observation(prompt, None, views, self.robot.resting_state()), 0))
+
+    def shown(self, observation: Observation) -> Shown:
+        image = torch.cat(list(self.robot.pictures(observation)), 1).round().clamp(0, 255).byte().numpy()
+        return Shown(image, self.robot.text(observation), self.robot.clean_rows(observation))
+
+    def with_other_format(self) -> "Pi05Policy":
+        other = replace(self.settings, old_preprocessing=not self.settings.old_preprocessing)
+        return Pi05Policy(self.config, other, self.tokenizer, self.graphs)
+
+    def _tokens(self, observation: Observation) -> tuple[int, ...]:
+        """Refuses what training would have cut, since the state comes last."""
+        checked_prompt(observation.prompt)
+        if len(tokens := self.tokenizer.encode(self.robot.text(observation))) > self.max_prompt_tokens:
+            problem = f"got {len(tokens)} tokens with the state, need at most {self.max_prompt_tokens}"
+            raise InvalidInput("prompt", f"{problem}; shorten the task, since cutting it would lose the state")
+        return tokens
+
+    def _guide(self, committed: Array, num_steps: int) -> Guide:
+        """Pins the first rows to `committed`, in the model's units. The unused columns go to 0, as in training."""
+        target, weights = torch.zeros(1, *self._chunk), torch.zeros(1, num_steps, self._chunk[0])
+        target[0, : len(committed), : committed.shape[1]] = torch.from_numpy(committed)
+        weights[0, :, : len(committed)] = 1 / torch.tensor(step_times(num_steps))[:, None]
+        return Guide(target, weights)
+
+    def _prefill(self, job: Pi05Job, seen: Tensor, shape: Shape) -> None:
+        upload, tokens = self.graphs.upload, np.zeros((1, shape.capacity), np.int64)
+        tokens[0, : len(seen)], tokens[0, len(seen) : job.length] = PICTURE, job.tokens
+        length = {"valid_length": upload(torch.tensor([job.length]))}
+        feed = {"tokens": upload(torch.from_numpy(tokens)), "seen": _padded(seen[None], shape.capacity)}
+        job.prefix, job.seen = {**self.graphs.run(shape, feed | length), **length}, None
+        job.actions = upload(job.actions)
+        job.guide = job.guide and Guide(*map(upload, job.guide))
+
+    def _denoise(self, jobs: Sequence[Pi05Job], shape: Shape) -> None:
+        rows = [self._row(job, shape) for job in jobs]
+        feed = rows[0] if len(rows) == 1 else {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+        for job, actions in zip(jobs, self.graphs.run(shape, feed)["denoised"].split(1), strict=True):
+            job.actions, job.forward_passes = actions, job.forward_passes + 1 if shape.variant else job.num_steps
+            if job.done:
+                job.prefix = {}
+
+    def _row(self, job: Pi05Job, shape: Shape) -> Tensors:
+        target, weights = job.guide or self._no_guide
+        row = {**job.prefix, "actions": job.actions, "guide": target, "guide_weights": weights}
+        row |= {name: _padded(row[name], shape.capacity) for name in ("keys", "values")}
+        if shape.variant:
+            time, index = step_times(job.num_steps)[job.forward_passes], job.forward_passes if job.guide else 0
+            step = {"time": torch.tensor([time]), "step_size": torch.tensor([1 / job.num_steps])}
+            step["time_features"] = time_features(self.config, [time])
+            row |= {name: self.graphs.upload(each) for name, each in step.items()}
+            row["guide_weights"] = weights[:, index : index + 1].clone()  # a view would move with the step
+        return row
+
+
+def _padded(tokens: Tensor, capacity: int) -> Tensor:
+    missing = capacity - tokens.shape[-2]
+    return F.pad(tokens, (0, 0, 0, missing)) if missing else tokens

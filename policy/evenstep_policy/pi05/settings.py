@@ -1,0 +1,80 @@
+"""What a π0.5 policy is asked to do, from its folder, the robot's description and the flags. No torch is imported."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from evenstep_policy.errors import InvalidInput, SettingsError
+from evenstep_policy.robots.base import RobotSpec
+from evenstep_policy.robots.choice import ROBOT_FLAGS, StoredRobot, choose_robot
+from evenstep_policy.robots.description import describe_robot
+from evenstep_policy.settings import SAMPLING_RANGES, PolicySettings
+from evenstep_policy.values import check_number, setting
+
+ASSUMED_RATE = 30.0  # LeRobot's default when it records
+ASSUMED_RATE_WARNING = (
+    f"the checkpoint does not say at which rate it was trained, so rate_hz is a guess of {ASSUMED_RATE:g}; "
+    "start the server with the dataset's fps as --conditioning-fps"
+)
+_DESCRIBED = ("action_chunk_size", "conditioning_fps", "num_steps")  # the settings that a description may state
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What training fixed besides the weights and the robot. No flag changes it."""
+
+    chunk: int
+    image_side: int
+    max_tokens: int  # of text
+    relative: tuple[bool, ...] = ()  # for each value of an action, whether the model gives it less the state's
+
+
+@dataclass(frozen=True)
+class Pi05Settings(PolicySettings):
+    robot: RobotSpec
+    recipe: Recipe
+    num_steps: int = setting(10, "Denoising steps.")
+    conditioning_fps: float = setting(ASSUMED_RATE, "Actions a second.")
+    old_preprocessing: bool = setting(False, "For pi05: it was trained with a LeRobot before 0.5.")
+    tokenizer: Path | None = setting(None, "For pi05: a tokenizer.json or its folder. Default: the checkpoint's.")
+    warnings: tuple[str, ...] = ()  # true of every answer
+
+    def __post_init__(self) -> None:
+        robot, side = self.robot, self.recipe.image_side
+        sizes = {"action_chunk_size": self.recipe.chunk, "image_height": side, "image_width": side}
+        state = {"history_length": robot.state_rows, "use_state": robot.state_rows > 0}
+        vars(self).update(sizes | state, action_space=robot.action_space)
+
+    def as_json(self) -> dict[str, Any]:
+        """The tokenizer counts by its content, and not by where it lies."""
+        chosen = {name: getattr(self, name) for name in ("num_steps", "conditioning_fps", "old_preprocessing")}
+        return chosen | {"recipe": asdict(self.recipe), "robot": describe_robot(self.robot, with_extremes=False)}
+
+    def description(self, robot: RobotSpec) -> dict[str, Any]:
+        """Leaves out a rate that was guessed, so that passing it as `--robot` does not make that a fact."""
+        stated = [name for name in _DESCRIBED if name != "conditioning_fps" or not self.warnings]
+        return describe_robot(replace(robot, settings={name: getattr(self, name) for name in stated}))
+
+
+SETTINGS = Pi05Settings
+_FLAGS = [each.name for each in fields(Pi05Settings) if "help" in each.metadata]
+
+
+def resolve_settings(stored: StoredRobot, recipe: Recipe, num_steps: int, overrides: Mapping[str, Any]) -> Pi05Settings:
+    """`overrides` beat the robot's description, which beats the folder. A recording's `recipe` is passed over."""
+    robot = choose_robot({"robot": stored}, overrides)
+    assert robot is not None
+    unknown = (overrides.keys() - {*_FLAGS, *ROBOT_FLAGS, "recipe"}) | (robot.settings.keys() - set(_DESCRIBED))
+    if unknown:
+        raise SettingsError(f"{min(unknown)}: it does not apply to pi05; leave it out")
+    stated = {"num_steps": num_steps, **robot.settings, **overrides}
+    values = {name: stated[name] for name in _FLAGS if name in stated}
+    warnings = () if "conditioning_fps" in values else (ASSUMED_RATE_WARNING,)
+    try:
+        check_number("num_steps", values["num_steps"], *SAMPLING_RANGES["num_steps"])
+        check_number("conditioning_fps", values.setdefault("conditioning_fps", ASSUMED_RATE), 1, 1000)
+    except InvalidInput as error:
+        raise SettingsError(str(error)) from None
+    values |= {"num_steps": int(values["num_steps"]), "conditioning_fps": float(values["conditioning_fps"])}
+    return Pi05Settings(replace(robot, settings={}), recipe, **values, warnings=warnings)
