@@ -54,7 +54,7 @@ class Pi05Family(Family):
             jobs.append(policy.prepare(Observation(task, None, views, policy.robot.resting_state()), seed))
         while waiting := [job for job in jobs if not job.done]:  # prefixes first, so that they share the expert's call
             policy.step(sorted(waiting, key=lambda job: -len(policy.remaining_shapes(job))))
-        return [job.actions[0, :, : policy.robot.row_width] for job in jobs], [job.length for job in jobs]
+        return [job.samples[0][0, :, : policy.robot.row_width] for job in jobs], [job.length for job in jobs]
 
 
 FAMILY = Pi05Family

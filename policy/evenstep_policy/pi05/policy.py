@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from evenstep_policy.draws import Draws, Guide
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.graphs import Graphs, Shape, Tensors
 from evenstep_policy.observation import ActionChunk, Observation
@@ -23,13 +24,12 @@ from evenstep_policy.pi05.settings import Pi05Settings
 from evenstep_policy.pi05.tokenizer import Tokenizer
 from evenstep_policy.policy import Policy, Shown, Step
 from evenstep_policy.robots.base import Array
-from evenstep_policy.settings import AS_SET, MAX_SEED, Sampling, checked_prompt
-from evenstep_policy.values import check_number
+from evenstep_policy.settings import AS_SET, Sampling, checked_prompt
 
 ONE_STEP = "step"  # the variant of `denoise` for a request with another number of steps than the policy's
 
 
-class Guide(NamedTuple):
+class Pull(NamedTuple):
     """What the actions are drawn toward, as `Denoiser` explains."""
 
     target: Tensor  # [1, chunk, action_dim], in the model's units
@@ -43,17 +43,21 @@ class Pi05Job:
     length: int  # of the prefix: the pictures' tokens and the text's
     num_steps: int
     origin: Array | None  # see `RobotAdapter.origin`
-    guide: Guide | None
+    guide: Pull | None
     pictures: Tensor | None  # None once they are encoded
-    actions: Tensor  # [1, chunk, action_dim], which start as noise on the host
+    samples: list[Tensor]  # each [1, chunk, action_dim]; they start as noise on the host, and end in order
     seen: Tensor | None = None  # the pictures' tokens, until the prefix has read them
     prefix: Tensors = field(default_factory=dict)  # its keys, values and length, as `denoise` takes them
     forward_passes: int = 0
     prompt_cached = False
 
     @property
+    def unfinished(self) -> range:
+        return range(self.forward_passes // self.num_steps, len(self.samples))
+
+    @property
     def done(self) -> bool:
-        return self.forward_passes == self.num_steps
+        return not self.unfinished
 
     @property
     def prompt_tokens(self) -> int:
@@ -63,28 +67,28 @@ class Pi05Job:
 class Pi05Policy(Policy[Pi05Job]):
     settings: Pi05Settings
     robot: Pi05Adapter
+    noise_shape: tuple[int, int]
     batched = ("denoise",)  # the expert waits for its weights, while one prefix keeps a GPU busy
 
     def __init__(self, config: Pi05Config, settings: Pi05Settings, tokenizer: Tokenizer, graphs: Graphs) -> None:
         self.config, self.settings, self.tokenizer, self.graphs = config, settings, tokenizer, graphs
         self.robot, self.max_prompt_tokens = Pi05Adapter(settings), settings.recipe.max_tokens
-        self._chunk = chunk = (settings.action_chunk_size, config.action_dim)
+        self.noise_shape = chunk = (settings.action_chunk_size, config.action_dim)
         self.job_bytes = 4 * (3 * len(settings.robot.cameras.slots) * config.image_side**2 + chunk[0] * chunk[1])
-        self._no_guide = Guide(*map(graphs.upload, self._guide(np.zeros((0, 0)), settings.num_steps)))
+        self._no_guide = Pull(*map(graphs.upload, self._pinning(np.zeros((0, 0)), settings.num_steps)))
 
     def prepare(
         self, observation: Observation, seed: int, sampling: Sampling = AS_SET, actions_only: bool = False
     ) -> Pi05Job:
-        check_number("seed", seed, 0, MAX_SEED, whole=True)
         if sampling.shift is not None or sampling.guidance not in (None, 1):
             raise InvalidInput("guidance" if sampling.shift is None else "shift", "pi05 has none; leave it out")
         robot, num_steps = self.robot, int(sampling.num_steps or self.settings.num_steps)
         pictures, tokens, origin = robot.pictures(observation), self._tokens(observation), robot.origin(observation)
         committed = robot.committed_rows(observation, origin)
-        guide = self._guide(committed, num_steps) if len(committed) else None
-        noise = torch.from_numpy(np.random.RandomState(int(seed)).standard_normal((1, *self._chunk))).float()
+        draws = self.draws(observation, seed, sampling, origin)
+        guide = self._pinning(committed, num_steps) if len(committed) else draws.guide and _pull(draws.guide, num_steps)
         length = len(pictures) * self.config.picture_tokens + len(tokens)
-        return Pi05Job(int(seed), tokens, length, num_steps, origin, guide, pictures, noise)
+        return Pi05Job(int(seed), tokens, length, num_steps, origin, guide, pictures, self._noise(draws))
 
     def next_step(self, jobs: Sequence[Pi05Job]) -> Step:
         group, shape = [jobs[0]], self.remaining_shapes(jobs[0])[0]
@@ -107,19 +111,22 @@ class Pi05Policy(Policy[Pi05Job]):
 
     def shared_shape(self, jobs: Sequence[Pi05Job]) -> Shape | None:
         plan, length = self.graphs.plan, max(job.length for job in jobs)
+        rows = sum(len(job.unfinished) for job in jobs)
         if any(job.num_steps != self.settings.num_steps for job in jobs):
-            return Shape("denoise", 1, plan.capacity(length), ONE_STEP) if len(jobs) == 1 else None
-        return Shape("denoise", len(jobs), plan.capacity(length)) if len(jobs) <= plan.rows_per_call(length) else None
+            return Shape("denoise", 1, plan.capacity(length), ONE_STEP) if rows == 1 else None
+        return Shape("denoise", rows, plan.capacity(length)) if rows <= plan.rows_per_call(length) else None
 
     def remaining_shapes(self, job: Pi05Job) -> list[Shape]:
-        denoise = self.shared_shape([job])
-        assert denoise is not None
+        capacity, most = self.graphs.plan.capacity(job.length), self.graphs.plan.rows_per_call(job.length)
         shapes = [] if job.pictures is None else [Shape("encode", len(job.pictures))]
-        shapes += [] if job.prefix else [Shape("prefill", 1, denoise.capacity)]
-        return [] if job.done else shapes + [denoise] * (job.num_steps - job.forward_passes if denoise.variant else 1)
+        shapes += [] if job.prefix or job.done else [Shape("prefill", 1, capacity)]
+        if job.num_steps != self.settings.num_steps:
+            passes = len(job.samples) * job.num_steps - job.forward_passes
+            return shapes + [Shape("denoise", 1, capacity, ONE_STEP)] * passes
+        return shapes + [Shape("denoise", min(most, left), capacity) for left in range(len(job.unfinished), 0, -most)]
 
     def finish(self, job: Pi05Job) -> ActionChunk:
-        return self.chunk_of(job.actions.cpu().numpy(), job.origin, job.seed)
+        return self.chunk_of(np.concatenate([each.cpu().numpy() for each in job.samples]), job.origin, job.seed)
 
     def usual_shapes(self, prompt: str) -> list[Shape]:
         views = dict.fromkeys(self.robot.spec.cameras.names, np.zeros((2, 2, 3), np.uint8))
@@ -141,12 +148,18 @@ class Pi05Policy(Policy[Pi05Job]):
             raise InvalidInput("prompt", f"{problem}; shorten the task, since cutting it would lose the state")
         return tokens
 
-    def _guide(self, committed: Array, num_steps: int) -> Guide:
+    def _noise(self, draws: Draws) -> list[Tensor]:
+        if draws.noise is not None:
+            return [each[None].clone() for each in draws.noise]  # a view's offset would be a new input to compile for
+        drawn = (np.random.RandomState(seed).standard_normal((1, *self.noise_shape)) for seed in draws.seeds)
+        return [torch.from_numpy(each).float() for each in drawn]
+
+    def _pinning(self, committed: Array, num_steps: int) -> Pull:
         """Pins the first rows to `committed`, in the model's units. The unused columns go to 0, as in training."""
-        target, weights = torch.zeros(1, *self._chunk), torch.zeros(1, num_steps, self._chunk[0])
+        target, weights = torch.zeros(1, *self.noise_shape), torch.zeros(1, num_steps, self.noise_shape[0])
         target[0, : len(committed), : committed.shape[1]] = torch.from_numpy(committed)
         weights[0, :, : len(committed)] = 1 / torch.tensor(step_times(num_steps))[:, None]
-        return Guide(target, weights)
+        return Pull(target, weights)
 
     def _prefill(self, job: Pi05Job, seen: Tensor, shape: Shape) -> None:
         upload, tokens = self.graphs.upload, np.zeros((1, shape.capacity), np.int64)
@@ -154,28 +167,36 @@ class Pi05Policy(Policy[Pi05Job]):
         length = {"valid_length": upload(torch.tensor([job.length]))}
         feed = {"tokens": upload(torch.from_numpy(tokens)), "seen": _padded(seen[None], shape.capacity)}
         job.prefix, job.seen = {**self.graphs.run(shape, feed | length), **length}, None
-        job.actions = upload(job.actions)
-        job.guide = job.guide and Guide(*map(upload, job.guide))
+        job.samples = list(map(upload, job.samples))
+        job.guide = job.guide and Pull(*map(upload, job.guide))
 
     def _denoise(self, jobs: Sequence[Pi05Job], shape: Shape) -> None:
-        rows = [self._row(job, shape) for job in jobs]
+        chosen = [(job, sample) for job in jobs for sample in job.unfinished][: shape.rows]
+        rows = [self._row(job, sample, shape) for job, sample in chosen]
         feed = rows[0] if len(rows) == 1 else {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
-        for job, actions in zip(jobs, self.graphs.run(shape, feed)["denoised"].split(1), strict=True):
-            job.actions, job.forward_passes = actions, job.forward_passes + 1 if shape.variant else job.num_steps
+        for (job, sample), actions in zip(chosen, self.graphs.run(shape, feed)["denoised"].split(1), strict=True):
+            job.samples[sample] = actions
+            job.forward_passes += 1 if shape.variant else job.num_steps
             if job.done:
                 job.prefix = {}
 
-    def _row(self, job: Pi05Job, shape: Shape) -> Tensors:
+    def _row(self, job: Pi05Job, sample: int, shape: Shape) -> Tensors:
         target, weights = job.guide or self._no_guide
-        row = {**job.prefix, "actions": job.actions, "guide": target, "guide_weights": weights}
+        row = {**job.prefix, "actions": job.samples[sample], "guide": target, "guide_weights": weights}
         row |= {name: _padded(row[name], shape.capacity) for name in ("keys", "values")}
         if shape.variant:
-            time, index = step_times(job.num_steps)[job.forward_passes], job.forward_passes if job.guide else 0
+            taken = job.forward_passes % job.num_steps
+            time, index = step_times(job.num_steps)[taken], taken if job.guide else 0
             step = {"time": torch.tensor([time]), "step_size": torch.tensor([1 / job.num_steps])}
             step["time_features"] = time_features(self.config, [time])
             row |= {name: self.graphs.upload(each) for name, each in step.items()}
             row["guide_weights"] = weights[:, index : index + 1].clone()  # a view would move with the step
         return row
+
+
+def _pull(guide: Guide, num_steps: int) -> Pull:
+    gains = torch.tensor([guide.gain(time) for time in step_times(num_steps)], dtype=torch.float32)
+    return Pull(guide.target[None], (gains[:, None] * guide.weights.T)[None])
 
 
 def _padded(tokens: Tensor, capacity: int) -> Tensor:

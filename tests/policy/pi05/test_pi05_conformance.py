@@ -44,7 +44,7 @@ def test_a_case_gives_lerobots_text_tokens_and_actions(name, backend, engine_cac
     assert list(job.tokens) == expected["token_ids"]
     (actions,), _ = answers(policy, [job])
     assert relative_error(actions, expected["actions"]) <= TOLERANCE
-    assert relative_error(job.actions[0, :, : actions.shape[1]], expected["normalized_actions"]) <= TOLERANCE
+    assert relative_error(job.samples[0][0, :, : actions.shape[1]], expected["normalized_actions"]) <= TOLERANCE
 
 
 @pytest.mark.parametrize("name", CUT)
