@@ -38,7 +38,7 @@ from evenstep_service.frontends import intake, sockets
 from evenstep_service.runtime.loader import Loader
 from tests.support import sleeping
 intake._STALL_SECONDS = sockets.HANDSHAKE_SECONDS = 600
-Loader._load = lambda self, source, display: (self._load_policy(source, display), None, None)
+Loader._load = lambda self, name, source, limits, display: (self._load_policy(source, display), None, None)
 sleeping.main()
 """
 COMMAND = [sys.executable, "-c", _SERVER, 1, 0.01, 1]

@@ -1,5 +1,6 @@
 """Asks an evenstep server for a robot's next actions."""
 
+from evenstep_client._admin import AdminClient
 from evenstep_client._client import AsyncPolicyClient, PolicyClient
 from evenstep_client._errors import PolicyError
 from evenstep_client._runner import ChunkRunner, Tick
@@ -8,6 +9,7 @@ from evenstep_client._stream import AsyncPolicyStream, PolicyStream
 from evenstep_client.protocol.generation import Generation
 
 __all__ = [
+    "AdminClient",
     "AsyncPolicyClient",
     "AsyncPolicyStream",
     "ChunkRunner",

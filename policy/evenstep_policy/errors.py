@@ -9,6 +9,10 @@ class CheckpointError(EvenstepError):
     """The checkpoint is missing, damaged or of no known family."""
 
 
+class NotAllowed(EvenstepError):
+    """A remote caller's checkpoint leads where it may not. No reader passes over this, as some do a damaged file."""
+
+
 class SettingsError(EvenstepError):
     """A start-up setting cannot be honoured."""
 

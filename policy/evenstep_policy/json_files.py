@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_policy.errors import CheckpointError
+from evenstep_policy.fence import check_path
 
 
 def read_json(path: Path, repeats: Callable[[str], None] = lambda key: None) -> dict[str, Any]:
@@ -19,6 +20,7 @@ def read_json(path: Path, repeats: Callable[[str], None] = lambda key: None) -> 
                 repeats(key)
         return dict(pairs)
 
+    check_path(path)
     try:
         values = json.loads(path.read_bytes(), object_pairs_hook=as_object)  # bytes, for a BOM or UTF-16
     except OSError as error:

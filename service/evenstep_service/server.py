@@ -14,6 +14,7 @@ from evenstep_service.config.http import NO_HTTP, HttpOptions
 from evenstep_service.config.options import NO_WORLD, Listening, ServingOptions, WorldOptions
 from evenstep_service.config.signals import RELOAD, STOP, has_terminal, heeded
 from evenstep_service.config.source import PolicySet
+from evenstep_service.frontends.grpc.admin import AdminRpcs
 from evenstep_service.frontends.grpc.server import GrpcFrontend
 from evenstep_service.frontends.grpc.world import WorldRpcs
 from evenstep_service.frontends.intake import Intake
@@ -65,7 +66,8 @@ async def run_server(
         monitoring = MonitoringServer(host, listening.metrics_port, metrics.registry, lambda: service.ready, table)
         stack.callback(monitoring.stop)
         intake = Intake(options, metrics)
-        frontend, openpi = GrpcFrontend(service, access, jobs), OpenPiFrontend(service, access, intake)
+        frontend = GrpcFrontend(service, access, jobs, AdminRpcs(loader, service.models, access))
+        openpi = OpenPiFrontend(service, access, intake)
         grpc_port = await frontend.start(host, listening.grpc_port, policies.sources)
         loader.on_change = frontend.set_serving
         stops = [frontend.stop, openpi.stop]
@@ -87,7 +89,8 @@ async def run_server(
         for name, address in zip(("gRPC", "OpenPI", "metrics", "HTTP"), addresses, strict=True):
             if address is not None:
                 logger.info("%s on %s", name, address)
-        logger.info("a token is required" if access.token else "no token is required")
+        access.follow_files()
+        logger.info("a token is required" if access.tokens else "no token is required")
         if warning := access.exposure(resolve(host, 0)[1][0]):
             logger.warning(warning)
 

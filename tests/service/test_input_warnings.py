@@ -71,7 +71,12 @@ def serve(checkpoint, cache, observations, **options):
 
     def counts():
         value = metrics.registry.get_sample_value
-        return np.array([value("evenstep_observation_warnings_total", {"kind": kind}) for kind in WARNING_KINDS])
+        return np.array(
+            [
+                value("evenstep_observation_warnings_total", {"policy": "default", "kind": kind})
+                for kind in WARNING_KINDS
+            ]
+        )
 
     async def ask_all():
         for observation in observations:

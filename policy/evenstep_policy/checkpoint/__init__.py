@@ -9,6 +9,7 @@ from evenstep_policy.checkpoint.base import Checkpoint as Checkpoint
 from evenstep_policy.checkpoint.base import Opening
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.families import checkpoint_readers
+from evenstep_policy.fence import check_folder
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -76,11 +77,14 @@ class _Finder:
 def _local_folder(source: str | Path, revision: str | None) -> Path | None:
     """None for a Hub id."""
     path = Path(source).expanduser()
+    is_hub_id = not path.exists() and _HUB_ID.fullmatch(str(source))
+    if not is_hub_id:
+        check_folder(path)
     if path.is_dir():
         if revision is not None:
             raise CheckpointError(f"revision {revision!r} was given, but {source} is a folder and not a Hub id")
         return path
-    if path.exists() or not _HUB_ID.fullmatch(str(source)):
+    if not is_hub_id:
         raise CheckpointError(f"{source} is not a folder or a Hub id; need the folder that holds the whole checkpoint")
     return None
 

@@ -20,6 +20,7 @@ from evenstep_policy.checkpoint import files
 from evenstep_policy.checkpoint.files import Parts
 from evenstep_policy.checkpoint.weights import shard_names
 from evenstep_policy.errors import CheckpointError
+from evenstep_policy.fence import check_repository
 
 if TYPE_CHECKING:
     from huggingface_hub.hf_api import RepoFile
@@ -82,6 +83,7 @@ class _Snapshot:
 
 def download(repository: str, revision: str | None, parts: Parts = None) -> Path:
     """Downloads what is missing, and returns the folder in the Hub's cache. Progress bars show on a terminal."""
+    check_repository(repository, _cache_of(repository))
     cached = _cached(repository, revision, parts)
     try:
         snapshot = _within(_WAIT_S if cached else _WAIT_WITHOUT_CACHE_S, lambda: _fetch_configs(repository, revision))

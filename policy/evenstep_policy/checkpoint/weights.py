@@ -19,6 +19,7 @@ import torch
 
 from evenstep_policy.checkpoint import zeros
 from evenstep_policy.errors import CheckpointError
+from evenstep_policy.fence import check_path
 from evenstep_policy.json_files import read_json
 
 SINGLE_FILE = "diffusion_pytorch_model.safetensors"
@@ -134,6 +135,8 @@ class TensorFiles:
     """The tensors of some files, unchecked. `rename` gives our name for a key, or None to leave the tensor out."""
 
     def __init__(self, paths: Sequence[Path], rename: Callable[[str], str | None]) -> None:
+        for path in paths:
+            check_path(path)
         self.files = {path: stamp(path) for path in paths}
         self.headers: dict[str, Header] = {}
         self._places: dict[str, tuple[Path, _Place]] = {}

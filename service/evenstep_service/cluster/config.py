@@ -1,6 +1,5 @@
 """The application that a Serve config file names, built from `evenstep serve`'s flags."""
 
-import os
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
@@ -10,7 +9,13 @@ from typing import Any
 import typer
 
 from evenstep_policy.errors import SettingsError
-from evenstep_service.cluster.options import TOKEN_VARIABLE, ReplicaOptions, Scaling, check_supported
+from evenstep_service.cluster.options import (
+    TOKEN_FILE_VARIABLE,
+    TOKEN_VARIABLE,
+    ReplicaOptions,
+    Scaling,
+    check_supported,
+)
 from evenstep_service.config.access import Access
 from evenstep_service.config.flags import PolicyFlags, flag_name, with_flags
 from evenstep_service.config.nvidia_flags import ServeCommand
@@ -19,6 +24,7 @@ from evenstep_service.observability.logs import LogOptions
 
 _SET_ELSEWHERE = {
     "--token": f"Ray shows its config to whoever can reach it; set {TOKEN_VARIABLE} on every node instead",
+    "--token-file": f"set {TOKEN_FILE_VARIABLE} on every node instead",
     "--host": "set http_options.host instead; gRPC and the metrics listen on every interface",
     "--grpc-port": "set grpc_options.port instead",
     "--openpi-port": "set http_options.port instead",
@@ -68,7 +74,7 @@ def read_args(args: Mapping[str, Any]) -> tuple[ReplicaOptions, Scaling]:
         scaling: Scaling,
     ) -> None:
         check_supported(policies := policy.policies(), access, serving)
-        required = require_token or TOKEN_VARIABLE in os.environ
+        required = require_token or bool(access.tokens)
         options = ReplicaOptions(policies, serving, logs, "0.0.0.0", listening.metrics_port, required)
         chosen.append((options, scaling))
 

@@ -19,7 +19,13 @@ from typing import Any
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES
 from evenstep_engines.options import CPU_BACKENDS
 from evenstep_policy.errors import EvenstepError, SettingsError
-from evenstep_service.cluster.options import TOKEN_VARIABLE, ReplicaOptions, Scaling, check_supported
+from evenstep_service.cluster.options import (
+    TOKEN_FILE_VARIABLE,
+    TOKEN_VARIABLE,
+    ReplicaOptions,
+    Scaling,
+    check_supported,
+)
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import Listening, ServingOptions
 from evenstep_service.config.signals import RELOAD, STOP, heeded
@@ -56,7 +62,7 @@ def run_cluster(
         raise SettingsError(f"--grpc-port and --openpi-port: got {ports[0]} for both, need two ports")
     if warning := access.exposure(host):
         logger.warning(warning)
-    options = ReplicaOptions(policies, serving, logs, host, listening.metrics_port, access.token is not None)
+    options = ReplicaOptions(policies, serving, logs, host, listening.metrics_port, bool(access.tokens))
     users_home = str(Path.home())
     with tempfile.TemporaryDirectory(prefix="evenstep-ray-") as home:
         _prepare_environment(Path(home), access)
@@ -89,6 +95,8 @@ def _prepare_environment(home: Path, access: Access) -> None:
     }
     if access.token is not None:
         os.environ[TOKEN_VARIABLE] = access.token
+    if access.token_file is not None:
+        os.environ[TOKEN_FILE_VARIABLE] = str(access.token_file.absolute())
 
 
 def _serve(options: ReplicaOptions, scaling: Scaling, grpc_port: int, openpi_port: int, users_home: str) -> None:

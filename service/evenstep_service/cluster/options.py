@@ -11,7 +11,7 @@ from evenstep_service.config.source import PolicySet, about
 from evenstep_service.observability.logs import LogOptions
 from evenstep_service.storage.robot_file import load_limits
 
-TOKEN_VARIABLE = "EVENSTEP_TOKEN"
+TOKEN_VARIABLE, TOKEN_FILE_VARIABLE = "EVENSTEP_TOKEN", "EVENSTEP_TOKEN_FILE"
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ class ReplicaOptions:
 def check_supported(policies: PolicySet, access: Access, serving: ServingOptions) -> None:
     if access.tls_cert is not None:
         raise SettingsError("--tls-cert: Ray Serve's gRPC proxy has no TLS; end TLS in a load balancer in front of it")
+    if access.admin_tokens:
+        raise SettingsError("--admin-token: a change would reach only one replica; deploy a new configuration instead")
     if serving.seed is not None and not serving.deterministic_seed:
         raise SettingsError(
             "--seed: replicas cannot share one sequence of seeds; add --deterministic-seed, or send seeds in requests"

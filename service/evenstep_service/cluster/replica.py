@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -12,7 +13,7 @@ import grpc
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, REASON_METADATA_KEY
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_policy.errors import SettingsError
-from evenstep_service.cluster.options import TOKEN_VARIABLE, ReplicaOptions
+from evenstep_service.cluster.options import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, ReplicaOptions
 from evenstep_service.config.access import Access
 from evenstep_service.errors import ServingError
 from evenstep_service.frontends.grpc.policy import PolicyRpcs, status_details
@@ -31,10 +32,12 @@ class Replica:
     """Ray finds a method by its RPC's name, and passes the context to a parameter named `grpc_context`."""
 
     def __init__(self, options: ReplicaOptions) -> None:
-        self.access = Access(token=os.environ.get(TOKEN_VARIABLE))
-        if options.require_token and self.access.token is None:
+        file = os.environ.get(TOKEN_FILE_VARIABLE)
+        self.access = Access(os.environ.get(TOKEN_VARIABLE), Path(file) if file else None)
+        self.access.follow_files()
+        if options.require_token and not self.access.tokens:
             raise SettingsError(f"{TOKEN_VARIABLE} is not set on this Ray node; set it before `ray start` on each")
-        logger.info("a token is required" if self.access.token else "no token is required")
+        logger.info("a token is required" if self.access.tokens else "no token is required")
         _check_transport()
         self.service = InferenceService(Metrics(), options.serving)
         self._rpcs, self._loader = PolicyRpcs(self.service), Loader(self.service, options.policies)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from evenstep_policy.errors import EvenstepError
-from evenstep_service.commands import cache
+from evenstep_service.commands import cache, policies
 from evenstep_service.config.command import Command
 from evenstep_service.config.flags import flag
 from evenstep_service.config.nvidia_flags import ServeCommand
@@ -27,6 +27,7 @@ app = typer.Typer(
 for name in _COMMANDS.split():
     function = getattr(import_module(f"{__name__}.{name}"), name)
     app.command("eval" if name == "evaluate" else name, cls=ServeCommand if name == "serve" else Command)(function)
+app.add_typer(policies.app, name="policies")
 app.add_typer(cache.app, name="cache")
 
 

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
+import typer
+
 from evenstep_policy.errors import SettingsError
 from evenstep_service.config.flags import PolicyFlags, flag, flag_name, option
 from evenstep_service.config.options import LIMITS_HELP
@@ -29,6 +31,13 @@ def request_settings(policy: PolicyFlags, *also: str) -> dict[str, Any]:
 def refuse_policy_flags(policy: PolicyFlags, server: str | None) -> None:
     if server is not None and (fixed := [name for name in policy.typed if name != "policy"]):
         raise SettingsError(f"{flag_name(fixed[0])} cannot go with --server; pass it to `evenstep serve`")
+
+
+def print_columns(rows: list[list[str]]) -> None:
+    """Aligns them without cutting any short, so that a script can read them."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def check_finite(name: str, value: float | None) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from evenstep_engines.options import EngineOptions
-from evenstep_service.commands._shared import check_finite
+from evenstep_service.commands._shared import check_finite, print_columns
 from evenstep_service.config.command import Command
 from evenstep_service.config.flags import flag, option
 from evenstep_service.observability.terminal import one_line
@@ -40,10 +40,7 @@ def list_entries(
         typer.echo(json.dumps({"version": _LISTING_VERSION, "entries": [_record(item) for item in items]}, indent=2))
         return
     if items:
-        rows = [["ENTRY", "STATE", "PARITY", "PRECISION", "SIZE", "LAST USED", "CHECKPOINT"], *map(_row, items)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+        print_columns([["ENTRY", "STATE", "PARITY", "PRECISION", "SIZE", "LAST USED", "CHECKPOINT"], *map(_row, items)])
     for item in items:
         if item.problem:
             typer.echo(one_line(f"{item.path.name}: {item.problem}"))

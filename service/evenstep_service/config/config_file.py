@@ -16,7 +16,7 @@ POLICIES = "policies"  # the key of the tables
 DEMO = "demo"  # a folder of that name is ./demo
 _MAX_BYTES = 2**20
 _LISTS_OF_WORDS = ("geometries", "parts")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ALWAYS_ON = re.compile(r"\b(fused-adds|fused-rope|compiled-encoder)\b[, ]*")
 _NEEDS = {
     bool: "true or false",
@@ -136,5 +136,5 @@ def _flag_value(written: str, value: Any, kind: Any, folder: Path) -> Any:
 def _names_a_path(key: str, text: str, folder: Path) -> bool:
     """For the flags that take either a name or a path."""
     if key in ("checkpoint", "base_checkpoint"):
-        return text != DEMO and (os.path.isdir(folder / text) or not _HUB_ID.fullmatch(text.partition("@")[0]))
+        return text != DEMO and (os.path.isdir(folder / text) or not HUB_ID.fullmatch(text.partition("@")[0]))
     return key in ("limits", "robot") and (not text.isalnum() or os.path.isfile(folder / text))

@@ -17,6 +17,7 @@ class Credentials:
     """Not --tls-cert and --tls-key: in a configuration file that `serve` shares, those are the server's."""
 
     token: str | None = setting(None, "The server's token. Prefer EVENSTEP_TOKEN: others can see a flag.")
+    token_file: Path | None = setting(None, "Without --token, send the first token in this file.")
     tls: bool = setting(False, "Use TLS, and trust the public authorities. Any other TLS flag turns it on too.")
     tls_ca: Path | None = setting(None, "Use TLS, and trust the authority in this PEM file.")
     tls_client_cert: Path | None = setting(None, "For mutual TLS, this client's certificate chain, in PEM.")
@@ -28,7 +29,9 @@ class Credentials:
         if (self.tls_client_cert is None) != (self.tls_client_key is None):
             raise SettingsError("mutual TLS needs both --tls-client-cert and --tls-client-key")
         arguments = {name.replace("_client", ""): value for name, value in vars(self).items()}
-        return arguments | {"token": Access(self.token).token}
+        file = arguments.pop("token_file")
+        tokens = Access(self.token, file if self.token is None else None).tokens
+        return arguments | {"token": tokens.current[0] if tokens else None}
 
     def client(self, address: str) -> PolicyClient:
         try:

@@ -31,6 +31,7 @@ _TITLES = {
     "Listening": "Network",
     "Access": "Authentication and TLS",
     "Credentials": "Token and TLS, with --server",
+    "Management": "Admin token and TLS",
     "ServingOptions": "Requests, action limits and recording",
     "HttpOptions": "NVIDIA's HTTP protocol",
     "LogOptions": "Logging",

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from evenstep_client.protocol.messages import DEFAULT_NAME
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.errors import EvenstepError, SettingsError
+from evenstep_policy.fence import Fence, fenced
+from evenstep_policy.robots.choice import with_files_inline
 
 if TYPE_CHECKING:
     from evenstep_policy.checkpoint import Checkpoint
@@ -22,6 +24,22 @@ class PolicySource:
     base: str | None = None  # a folder or a Hub id, for what an export or a LoRA adapter lacks
     limits: str | None = None  # this and `on_limit` beat the server's
     on_limit: str | None = None
+    fence: Fence | None = None  # for a checkpoint that a remote caller can choose
+
+    def within(self, fence: Fence) -> "PolicySource":
+        """Confines the checkpoint. What the operator's other flags name may still lie anywhere."""
+        own = self.base, self.settings.get("action_stats_path"), self.options.calibration
+        return replace(self, fence=replace(fence, trusted=[str(each) for each in own if each]))
+
+    @contextmanager
+    def confined(self) -> Iterator["PolicySource"]:
+        """Holds this thread to the fence, if there is one, and gives the source to load meanwhile."""
+        if self.fence is None:
+            yield self
+            return
+        robot = with_files_inline({key: value for key, value in self.settings.items() if key == "robot"})
+        with fenced(self.fence):
+            yield replace(self, settings={**self.settings, **robot})
 
     def open(self) -> "Checkpoint":
         from evenstep_policy.checkpoint import Checkpoint, open_checkpoint

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from evenstep_client.protocol.messages import InputError, read_policy_name
 from evenstep_engines.errors import OutOfMemory
 from evenstep_engines.observer import Observer, OnDevice, run_here
-from evenstep_policy.errors import EvenstepError, SettingsError
+from evenstep_policy.errors import EvenstepError, NotAllowed, SettingsError
 from evenstep_policy.observation import Observation
 from evenstep_service.config.http import NO_HTTP, HttpOptions, HttpSettings
 from evenstep_service.config.options import NO_WORLD, WorldOptions
@@ -60,6 +60,8 @@ class Loader:
         self.sources = dict(policies.sources)  # of the policies in service
         self.on_change: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
         self._turn = asyncio.Lock()
+        for name in self.sources:
+            self._metrics.add_policy(name)
 
     async def load_first(self) -> None:
         """Loads every configured policy, and then puts them all into service at once."""
@@ -77,7 +79,7 @@ class Loader:
 
     def source_for(self, name: str, checkpoint: str, revision: str | None = None) -> PolicySource:
         """Puts another checkpoint under a policy's flags. A name that was never configured gets the common ones."""
-        source = self.sources.get(name) or self._policies.sources.get(name, self._policies.common)
+        source = self._policies.sources.get(name, self._policies.common)
         return replace(source, checkpoint=checkpoint, revision=revision)
 
     async def load(self, name: str, source: PolicySource) -> ServedModel:
@@ -115,11 +117,8 @@ class Loader:
         old, title = self._models.current.get(name), title_of(name)
         logger.info("%s%s", title, "swap: loading the checkpoint again" if old else "loading the checkpoint")
         try:
-            if old is None:
-                limits = self._limits_of(source)
-                new = await start_thread(partial(self._load, name, source, limits, StartupProgress()))
-            else:
-                limits, new = old.limits, await start_thread(partial(self._load_successor, old, source))
+            limits = old.limits if old else self._limits_of(source)
+            new = await start_thread(partial(self._load_while_serving, name, source, limits, old))
         except Exception as error:
             failure = self._failure(error, title, old)
         else:
@@ -145,6 +144,8 @@ class Loader:
             self._metrics.swaps.labels("failed").inc()
         outcome = f"swap failed, still serving {_name(old.loaded)}" if old else "loading failed"
         logger.error("%s%s: %s", title, outcome, cause, exc_info=unexpected)
+        if isinstance(error, NotAllowed):
+            return ServingError("NOT_ALLOWED", cause)
         is_memory = isinstance(error, DoesNotFit | OutOfMemory | MemoryError)
         return ServingError("DOES_NOT_FIT" if is_memory else "LOAD_FAILED", cause)
 
@@ -153,6 +154,7 @@ class Loader:
         del self.sources[model.name]
         await self._note_change()
         await model.drained.wait()
+        self._metrics.remove_policy(model.name)
         await asyncio.wrap_future(self._service.scheduler.call_when_idle(return_freed_memory))  # after its closing
         logger.info("%sunloaded", title_of(model.name))
 
@@ -179,14 +181,20 @@ class Loader:
     ) -> ServedModel:
         model = self._models.install(policy, world, http, name, limits)
         if world is not None:
-            self._metrics.describe_parity(("world_prefill", "world_denoise"), world.failed_graphs)
+            self._metrics.describe_parity(name, ("world_prefill", "world_denoise"), world.failed_graphs)
         if http is not None:
-            self._metrics.describe_parity(("encode", "denoise"), http.geometries.failed_graphs, "http_")
+            self._metrics.describe_parity(name, ("encode", "denoise"), http.geometries.failed_graphs, "http_")
         title, checkpoint = title_of(name), _running(model).checkpoint
         logger.info("%sserving checkpoint %r, revision %s", title, checkpoint.origin, checkpoint.revision or "none")
         arm = "none" if policy is None else limits.name_for(policy.policy.settings.robot)
         logger.info("%saction limits %r, on_limit %s", title, arm, limits.on_limit)
         return model
+
+    def _load_while_serving(
+        self, name: str, source: PolicySource, limits: LimitChoice, old: ServedModel | None
+    ) -> Loaded:
+        with source.confined() as source:
+            return self._load_successor(old, source) if old else self._load(name, source, limits, StartupProgress())
 
     def _load_successor(self, old: ServedModel, source: PolicySource) -> Loaded:
         checkpoint, running = source.open(), _running(old)

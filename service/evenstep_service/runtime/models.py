@@ -111,12 +111,13 @@ class ServedModels:
     ) -> ServedModel:
         """Sends later requests for `name` to these, which must be warm, and takes over closing them."""
         policy, limits = None, limits or self.limits
+        self._metrics.add_policy(name)
         if loaded is not None:
             robot = limits.apply(loaded.policy.robot.spec)
             seconds = loaded.costs or loaded.graphs.warmup_seconds
             estimates = Estimates(seconds, loaded.costs is not None, loaded.graphs.timer)
             policy = ServedPolicy(loaded, robot, estimates, name=name, on_limit=limits.on_limit)
-            self._metrics.describe_policy(loaded)
+            self._metrics.describe_policy(name, loaded)
         old, self.current[name] = self.current.get(name), ServedModel(name, limits, policy, world, derived)
         if old is not None:
             self._close_if_unused(old)

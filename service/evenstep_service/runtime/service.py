@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from weakref import WeakValueDictionary
 
 from evenstep_client.protocol.labels import Labels
@@ -142,14 +143,16 @@ class InferenceService:
             async with self._admit(len(reads), size, wait=False, is_robot=False) as slot:
                 return await asyncio.gather(*map(outcome, reads))
         except ServingError as failure:
-            self.metrics.count_request(failure.reason, len(reads))
+            self.metrics.count_request(failure.reason, count=len(reads))
             raise
 
-    def refusal(self, error: Exception, request_id: str = "", labels: Labels = _NO_LABELS) -> ServingError:
+    def refusal(
+        self, error: Exception, request_id: str = "", labels: Labels = _NO_LABELS, policy: str = ""
+    ) -> ServingError:
         """Counts and logs a request that failed. Frontends call it for those that never reach `infer`."""
         request_id = request_id or secrets.token_hex(8)
         failure = describe(error, request_id)
-        self.metrics.count_request(failure.reason)
+        self.metrics.count_request(failure.reason, policy)
         extra = {"facts": {"request_id": request_id, "reason": failure.reason} | labels.given()}
         if failure.code == "INTERNAL":
             logger.error("request %s failed%s", request_id, labels, exc_info=error, extra=extra)
@@ -202,11 +205,12 @@ class InferenceService:
                     return reply if video is None else replace(reply, video=video)
         except asyncio.CancelledError:
             expired = time.monotonic() >= call.deadline - _DEADLINE_SKEW_SECONDS
-            self.metrics.count_request("BUDGET_EXPIRED" if expired else "CANCELLED")
+            self.metrics.count_request("BUDGET_EXPIRED" if expired else "CANCELLED", call.name)
             raise
         except Exception as error:
-            raise self.refusal(error, call.request_id, call.labels) from None
+            raise self.refusal(error, call.request_id, call.labels, call.name) from None
         finally:
+            self.metrics.count_robot(call.name, call.robot_id)
             as_robot.close()
             call.result.cancel()
             if call.timer is not None:
@@ -299,7 +303,13 @@ class InferenceService:
 
     def _check(self, call: _Call, work: ScheduledRequest, served: ServedPolicy) -> tuple[Sample, ...]:
         try:
-            return check_samples(work.chunk, work.request, served.robot, served.on_limit, self.metrics.count_violation)
+            return check_samples(
+                work.chunk,
+                work.request,
+                served.robot,
+                served.on_limit,
+                partial(self.metrics.count_violation, served.name),
+            )
         except (ServingError, NonFiniteOutput) as error:
             timings = {**work.seconds, "total": time.monotonic() - call.arrived}
             failure = describe(error, call.request_id)  # a copy, without the traceback's policy
@@ -313,7 +323,7 @@ class InferenceService:
         total = time.monotonic() - call.arrived
         timings = dict.fromkeys(STAGES, 0.0) | work.seconds
         timings |= {"queue": max(0.0, total - sum(timings.values())), "total": total}
-        self.metrics.count_reply(timings, work.job.prompt_tokens, work.job.prompt_cached, work.warnings)
+        self.metrics.count_reply(served.name, timings, work.job.prompt_tokens, work.job.prompt_cached, work.warnings)
         facts = {"request_id": call.request_id, "reason": "OK", "seed": chunk.seed, "timings_s": timings}
         extra = {"facts": facts | call.labels.given()}
         logger.debug("request %s answered in %.1f ms%s", call.request_id, total * 1000, call.labels, extra=extra)

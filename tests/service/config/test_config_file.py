@@ -186,7 +186,9 @@ def test_a_missing_file_is_refused(run, tmp_path):
         run("serve --checkpoint a/b", EVENSTEP_CONFIG=str(tmp_path / "absent.toml"))
 
 
-@pytest.mark.parametrize(("name", "meant"), [("TOKN", "TOKEN"), ("TOKEN_FILE", "TOKEN"), ("num_steps", "NUM_STEPS")])
+@pytest.mark.parametrize(
+    ("name", "meant"), [("TOKN", "TOKEN"), ("TLS_KEY_FILE", "TLS_KEY"), ("num_steps", "NUM_STEPS")]
+)
 def test_a_misspelt_variable_is_refused_without_its_value(run, name, meant):
     with pytest.raises(SettingsError, match=f"^EVENSTEP_{name}: .* use EVENSTEP_{meant}$") as refusal:
         run("serve --checkpoint a/b", **{f"EVENSTEP_{name}": "secret"})

@@ -284,7 +284,10 @@ def test_a_breach_shows_in_the_reply_the_metrics_and_the_table(extra, first, cap
         assert (reply["limit_violations"], reply["clamped"]) == (message, bool(extra))
         assert reply["actions"][0, 0] == pytest.approx(first, abs=2e-6)
     for kind, count in {"jump": 2, "step": 0, "range": 0}.items():
-        assert registry.get_sample_value("evenstep_action_limit_violations_total", {"kind": kind}) == count
+        assert (
+            registry.get_sample_value("evenstep_action_limit_violations_total", {"policy": "default", "kind": kind})
+            == count
+        )
     _print_table(replies[0])
     assert message in capsys.readouterr().out
 

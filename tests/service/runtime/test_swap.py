@@ -18,6 +18,7 @@ from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
 from tests.support import sabotage
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
 from tests.support.server import QUICK_TORCH, Server
+from tests.support.weights import too_large
 
 EDGE, NANO = case("edge-small"), case("nano-small")
 
@@ -67,26 +68,6 @@ def half_downloaded(folder):
 
 def other_action_space(folder):
     (folder / "checkpoint.json").write_text(json.dumps({"policy": {"action_space": "midtrain"}}))
-
-
-def too_large(folder):
-    """A valid checkpoint with 4 billion embeddings, in a sparse file."""
-    from safetensors.torch import load_file, save_file
-
-    folder, count, tensors = folder / "transformer", 2**32, {}
-    for shard in folder.glob("*.safetensors"):
-        tensors |= load_file(shard)
-    width = tensors.pop("embed_tokens.weight").shape[1]
-    save_file(tensors, folder / "rest")
-    entry = {"dtype": "BF16", "shape": [count, width], "data_offsets": [0, count * width * 2]}
-    header = json.dumps({"embed_tokens.weight": entry}).encode()
-    with (folder / "huge").open("wb") as file:
-        file.write(struct.pack("<Q", len(header)) + header)
-        file.seek(file.tell() + (count - 1) * width * 2)
-        file.write(b"\x01" * width * 2)  # a file that ends in zeros would be refused sooner
-    next(folder.glob("*.index.json")).write_text(json.dumps({"weight_map": {"a": "rest", "b": "huge"}}))
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": count}))
 
 
 @pytest.mark.parametrize(

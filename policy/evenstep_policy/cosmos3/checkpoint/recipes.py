@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from evenstep_policy.errors import CheckpointError
+from evenstep_policy.fence import check_path
 
 # Arguments of the data set, as text, which is how an override gives them. From cosmos-framework at 5eee9ed,
 # and RoboCasa's at 875e363.
@@ -95,6 +96,7 @@ def _config_file(folder: Path, name: Any) -> Path | None:
 
 
 def _read_loader(path: Path) -> Any:
+    check_path(path)
     try:
         config = yaml.load(path.read_bytes(), yaml.BaseLoader)  # builds only text, lists and dicts, whatever the tags
     except (OSError, yaml.YAMLError, RecursionError) as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 from itertools import starmap
@@ -17,8 +16,11 @@ from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, POLICY_HEALTH, 
 from evenstep_client.protocol.world import SERVICE as WORLD_SERVICE
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_service.config.access import Access
+from evenstep_service.config.rotation import Certificates, Rotating
 from evenstep_service.errors import ServingError
 from evenstep_service.frontends import sockets
+from evenstep_service.frontends.grpc.admin import SERVICE as ADMIN_SERVICE
+from evenstep_service.frontends.grpc.admin import AdminRpcs
 from evenstep_service.frontends.grpc.policy import PolicyRpcs, status_details
 from evenstep_service.frontends.grpc.public import Context, PublicRpcs
 from evenstep_service.frontends.grpc.world import RPCS, WorldRpcs
@@ -47,7 +49,9 @@ _OPTIONS = {
 
 
 class GrpcFrontend:
-    def __init__(self, service: InferenceService, access: Access, world: WorldRpcs | None = None) -> None:
+    def __init__(
+        self, service: InferenceService, access: Access, world: WorldRpcs | None = None, admin: AdminRpcs | None = None
+    ) -> None:
         self._service, self._access = service, access
         self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()  # by connection
         self._policies: set[str] = set()  # every name that health has been told of
@@ -70,6 +74,10 @@ class GrpcFrontend:
         self._services = {SERVICE_NAME: methods}
         if world is not None:
             self._services[WORLD_SERVICE] = {rpc: self._job(partial(world.serve, rpc)) for rpc in RPCS}
+        if admin is not None:
+            self._services[ADMIN_SERVICE.full_name] = {
+                rpc: self._management(partial(admin.answer, rpc)) for rpc in ADMIN_SERVICE.methods_by_name
+            }
         self._public = PublicRpcs(access, list(self._services))
         services = self._services | self._public.services
         self._server.add_generic_rpc_handlers(list(starmap(grpc.method_handlers_generic_handler, services.items())))
@@ -77,10 +85,10 @@ class GrpcFrontend:
     async def start(self, host: str, port: int, policies: Iterable[str] = ()) -> int:
         """Listens, with health NOT_SERVING for the server and `policies`. Returns the port that was bound."""
         address = sockets.check_free("--grpc-port", host, port)
-        if self._access.tls_cert is None:
+        if self._access.certificates is None:
             port = self._server.add_insecure_port(address)
         else:
-            port = self._server.add_secure_port(address, _credentials(self._access))
+            port = self._server.add_secure_port(address, _credentials(self._access.certificates))
         self._policies.update(policies)
         await self._set_health(_Health.NOT_SERVING)
         await self._server.start()
@@ -141,10 +149,20 @@ class GrpcFrontend:
 
         return grpc.stream_stream_rpc_method_handler(partial(self._handle, answer))
 
-    async def _handle(self, answer: Callable[[Context], Awaitable[Any]], _: object, context: Context) -> Any:
+    def _management(self, rpc: Callable[[bytes], Awaitable[Any]]) -> Any:
+        async def answer(context: Context) -> Any:
+            self._access.check_admin(_authorization(context))
+            return (await rpc(await self._read_only_message(context))).SerializeToString()
+
+        return grpc.stream_unary_rpc_method_handler(partial(self._handle, answer, checks_own_token=True))
+
+    async def _handle(
+        self, answer: Callable[[Context], Awaitable[Any]], _: object, context: Context, checks_own_token: bool = False
+    ) -> Any:
         peer.set(unquote(context.peer()).partition(":")[2])  # from "ipv4:HOST:PORT"
         try:
-            self._authenticate(context)
+            if not checks_own_token:
+                self._authenticate(context)
             return await answer(context)
         except ServingError as failure:
             let_go(failure)
@@ -153,7 +171,7 @@ class GrpcFrontend:
 
     def _authenticate(self, context: Context) -> None:
         try:
-            self._access.check(dict(context.invocation_metadata()).get("authorization"))
+            self._access.check(_authorization(context))
         except ServingError as failure:
             raise self._service.refusal(failure) from None
 
@@ -170,10 +188,22 @@ class GrpcFrontend:
         return message
 
 
-def _credentials(access: Access) -> grpc.ServerCredentials:
-    files = access.tls_key, access.tls_cert, access.tls_client_ca
-    key, chain, authority = (file and file.read_bytes().removeprefix(BOM_UTF8) for file in files)
-    return grpc.ssl_server_credentials([(key, chain)], authority, require_client_auth=authority is not None)
+def _authorization(context: Context) -> str | None:
+    return dict(context.invocation_metadata()).get("authorization")
+
+
+def _credentials(certificates: Rotating[Certificates]) -> grpc.ServerCredentials:
+    given = None
+
+    def if_changed() -> Any:
+        """gRPC asks before each handshake."""
+        nonlocal given
+        if given is certificates.value:
+            return None
+        given = certificates.value
+        return grpc.ssl_server_certificate_configuration([(given.key, given.chain)], given.authority)
+
+    return grpc.dynamic_ssl_server_credentials(if_changed(), if_changed, certificates.value.authority is not None)
 
 
 async def _write_all(responses: Any, context: Context, stall_seconds: float | None) -> None:

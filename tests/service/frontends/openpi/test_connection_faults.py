@@ -35,7 +35,7 @@ async def serving(**options):
     gate = threading.Event()
     policy = SleepingPolicy(1, 0.001, sleep=lambda _: gate.wait(60))
     service = InferenceService(Metrics(), ServingOptions(limits="none", **options))
-    service.metrics.describe_policy = lambda loaded: None
+    service.metrics.describe_policy = lambda name, loaded: None
     service.models.install(policy.loaded())
     frontend = OpenPiFrontend(service, Access())
     port = await frontend.start("127.0.0.1", 0)
