@@ -228,3 +228,108 @@ tests:
               summary: The flight recorder is leaving requests out.
               runbook: docs/monitoring.md#evensteprecordsdropped
       - {eval_time: 20m, alertname: EvenstepRecordsDropped, exp_alerts: []}
+
+  - name: a replica dies (b), and only the policy that no other serves is lost, for an hour
+    interval: 1m
+    input_series:
+      - {series: 'evenstep_ready{instance="a"}', values: 1x80}
+      - {series: 'process_start_time_seconds{instance="a"}', values: 7x80}
+      - {series: 'evenstep_policy_info{instance="a", policy="arm"}', values: 1x80}
+      - {series: 'evenstep_ready{instance="b"}', values: 1x5 stale}
+      - {series: 'process_start_time_seconds{instance="b"}', values: 7x5 stale}
+      - {series: 'evenstep_policy_info{instance="b", policy="arm"}', values: 1x5 stale}
+      - {series: 'evenstep_policy_info{instance="b", policy="hand"}', values: 1x5 stale}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: EvenstepPolicyLost, exp_alerts: []}
+      - eval_time: 8m
+        alertname: EvenstepPolicyLost
+        exp_alerts:
+          - exp_labels: {severity: critical, policy: hand}
+            exp_annotations:
+              summary: No replica serves a policy that nobody unloaded.
+              runbook: docs/monitoring.md#evensteppolicylost
+      - eval_time: 50m
+        alertname: EvenstepPolicyLost
+        exp_alerts:
+          - exp_labels: {severity: critical, policy: hand}
+            exp_annotations:
+              summary: No replica serves a policy that nobody unloaded.
+              runbook: docs/monitoring.md#evensteppolicylost
+      - {eval_time: 70m, alertname: EvenstepPolicyLost, exp_alerts: []}
+
+  - name: an unload (old) and a swap (arm) are quiet, and a restart loses a policy (hand) until it is loaded again
+    interval: 1m
+    input_series:
+      - {series: 'evenstep_ready{instance="a"}', values: 1x30}
+      - {series: 'process_start_time_seconds{instance="a"}', values: 7x10 650x19}
+      - {series: 'evenstep_policy_info{instance="a", policy="old"}', values: 1x3 stale}
+      - {series: 'evenstep_policy_info{instance="a", policy="arm", policy_id="1"}', values: 1x3 stale}
+      - {series: 'evenstep_policy_info{instance="a", policy="arm", policy_id="2"}', values: _x4 1x26}
+      - {series: 'evenstep_policy_info{instance="a", policy="hand"}', values: 1x10 stale _x8 1x10}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: EvenstepPolicyLost, exp_alerts: []}
+      - {eval_time: 9m, alertname: EvenstepPolicyLost, exp_alerts: []}
+      - eval_time: 18m
+        alertname: EvenstepPolicyLost
+        exp_alerts:
+          - exp_labels: {severity: critical, policy: hand}
+            exp_annotations:
+              summary: No replica serves a policy that nobody unloaded.
+              runbook: docs/monitoring.md#evensteppolicylost
+      - {eval_time: 22m, alertname: EvenstepPolicyLost, exp_alerts: []}
+
+  - name: one policy's robots are pinned to old weights, beside a busy one with a few bad inputs
+    interval: 1m
+    input_series:
+      - {series: 'evenstep_requests_total{instance="a", policy="arm", reason="OK"}', values: 0+900x20}
+      - {series: 'evenstep_requests_total{instance="a", policy="arm", reason="INVALID_INPUT"}', values: 0+50x20}
+      - {series: 'evenstep_requests_total{instance="a", reason="UNAUTHENTICATED"}', values: 0+20x20}
+      - {series: 'evenstep_requests_total{instance="a", policy="hand", reason="OK"}', values: 0+30x9 270x10}
+      - {series: 'evenstep_requests_total{instance="a", policy="hand", reason="POLICY_MISMATCH"}', values: 0x9 30+30x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: EvenstepRequestsRefused, exp_alerts: []}
+      - eval_time: 16m
+        alertname: EvenstepRequestsRefused
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, policy: hand}
+            exp_annotations:
+              summary: More requests are refused than answered.
+              runbook: docs/monitoring.md#evensteprequestsrefused
+
+  - name: a wrong token locks every robot out (a), and one stray call to an idle replica is quiet (b)
+    interval: 1m
+    input_series:
+      - {series: 'evenstep_requests_total{instance="a", policy="arm", reason="OK"}', values: 0+30x9 270x10}
+      - {series: 'evenstep_requests_total{instance="a", reason="UNAUTHENTICATED"}', values: 0x9 30+30x10}
+      - {series: 'evenstep_requests_total{instance="b", policy="arm", reason="OK"}', values: 0x20}
+      - {series: 'evenstep_requests_total{instance="b", reason="UNAUTHENTICATED"}', values: 0 0 1x18}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: EvenstepRequestsRefused, exp_alerts: []}
+      - {eval_time: 5m, alertname: EvenstepRequestsRefused, exp_alerts: []}
+      - eval_time: 16m
+        alertname: EvenstepRequestsRefused
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations:
+              summary: More requests are refused than answered.
+              runbook: docs/monitoring.md#evensteprequestsrefused
+
+  - name: each policy is held against its own chunk
+    interval: 1m
+    input_series:
+      - {series: 'evenstep_chunk_duration_seconds{instance="a", policy="arm"}', values: 2.13x9}
+      - {series: 'evenstep_chunk_duration_seconds{instance="a", policy="hand"}', values: 0.5x9}
+      - {series: 'evenstep_request_duration_seconds_bucket{instance="a", policy="arm", le="0.3"}', values: 0x9}
+      - {series: 'evenstep_request_duration_seconds_bucket{instance="a", policy="arm", le="0.5"}', values: 0+10x9}
+      - {series: 'evenstep_request_duration_seconds_bucket{instance="a", policy="arm", le="+Inf"}', values: 0+10x9}
+      - {series: 'evenstep_request_duration_seconds_bucket{instance="a", policy="hand", le="0.3"}', values: 0x9}
+      - {series: 'evenstep_request_duration_seconds_bucket{instance="a", policy="hand", le="0.5"}', values: 0+10x9}
+      - {series: 'evenstep_request_duration_seconds_bucket{instance="a", policy="hand", le="+Inf"}', values: 0+10x9}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: EvenstepSlowReplies
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, policy: hand}
+            exp_annotations:
+              summary: The p99 latency is over half a chunk's duration.
+              runbook: docs/monitoring.md#evenstepslowreplies

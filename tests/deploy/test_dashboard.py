@@ -16,7 +16,7 @@ import pytest
 import yaml
 
 from evenstep_client import PolicyClient
-from tests.support.cases import ROOT, TINY_EDGE
+from tests.support.cases import ROOT, TINY_EDGE, TINY_NANO
 from tests.support.server import QUICK_TORCH, Server
 
 PROMETHEUS = ROOT / "deploy/prometheus"
@@ -29,6 +29,7 @@ STATE = {
     "observation/gripper_position": 0.0,
 }
 PROMPTS = ("lift the cup", "lift the cup", "open the drawer")
+CHUNK_SIZES = {"arm": 32, "hand": 8}  # by policy
 
 
 def as_typescript(name, text):
@@ -79,10 +80,10 @@ def prometheus(program, folder, target):
     with log.open("wb") as output:
         process = subprocess.Popen([program, *flags], cwd=folder, stderr=output)
 
-    def query(expression):
+    def query(expression, policy=DASHBOARD["templating"]["list"][1]["allValue"]):
         connection = HTTPConnection(address, timeout=30)
         try:
-            expression = re.sub(r"\$__(rate_interval|range)", "5m", expression)
+            expression = re.sub(r"\$__(rate_interval|range)", "5m", expression).replace("$policy", policy)
             connection.request("GET", "/api/v1/query?" + urlencode({"query": expression}))
             answer = json.load(connection.getresponse())
         finally:
@@ -101,9 +102,12 @@ def prometheus(program, folder, target):
 
 
 @pytest.fixture(scope="module")
-def server(find_tool):
+def server(find_tool, tmp_path_factory):
     find_tool("prometheus")
-    with Server("--checkpoint", TINY_EDGE, *QUICK_TORCH, *SMALL_IMAGES) as server:
+    with (config := tmp_path_factory.mktemp("policies") / "evenstep.toml").open("w") as file:
+        for (name, size), checkpoint in zip(CHUNK_SIZES.items(), (TINY_EDGE, TINY_NANO), strict=True):
+            file.write(f'[policies.{name}]\ncheckpoint = "{checkpoint}"\naction-chunk-size = {size}\n')
+    with Server("--config", config, *QUICK_TORCH, *SMALL_IMAGES) as server:
         yield server
 
 
@@ -111,23 +115,27 @@ def server(find_tool):
 def query(server, find_tool, tmp_path_factory):
     with prometheus(find_tool("prometheus"), tmp_path_factory.mktemp("prometheus"), server.metrics_address) as query:
         wait_for(lambda: len(query("evenstep_ready")) == 2, "first scrape")
-        with PolicyClient(server.grpc_address, timeout=60) as client:
-            for prompt in PROMPTS:
-                client.infer({"prompt": prompt, **STATE})
-            with pytest.raises(Exception, match="num_steps"):
-                client.infer({"prompt": "lift the cup", **STATE}, num_steps=100_000)
-        wait_for(lambda: len(query('evenstep_requests_total{reason="INVALID_INPUT"} == 1')) == 2, "last scrape")
+        for policy in CHUNK_SIZES:
+            with PolicyClient(server.grpc_address, timeout=60, policy=policy) as client:
+                for prompt in PROMPTS:
+                    client.infer({"prompt": prompt, **STATE})
+                with pytest.raises(Exception, match="num_steps"):
+                    client.infer({"prompt": "lift the cup", **STATE}, num_steps=100_000)
+        wait_for(lambda: len(query('evenstep_requests_total{reason="INVALID_INPUT"} == 1')) == 4, "last scrape")
         yield query
 
 
+@pytest.mark.parametrize("policy", [".*", *CHUNK_SIZES])
 @pytest.mark.parametrize("title", PANELS)
-def test_every_query_of_a_panel_returns_data(query, title):
+def test_every_query_of_a_panel_returns_data(query, title, policy):
     assert PANELS[title]["targets"]
     for target in PANELS[title]["targets"]:
-        series = query(target["expr"])
+        series = query(target["expr"], policy)
         assert series and all(math.isfinite(value) for _, value in series), (target["expr"], series)
         in_legend = set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
         assert all(in_legend <= labels.keys() for labels, _ in series)
+        if "policy" in in_legend:
+            assert {labels["policy"] for labels, _ in series} == (CHUNK_SIZES.keys() if policy == ".*" else {policy})
         if PANELS[title]["type"] != "table":
             assert len({tuple(labels[name] for name in in_legend) for labels, _ in series}) == len(series)
 
@@ -142,6 +150,17 @@ def test_panels_show_what_happened_on_both_replicas(query):
     assert shown("Refusals by reason", "reason").keys() == {"INVALID_INPUT"}
     assert shown("p99 for new and cached prompts", "prompt").keys() == {"new", "cached"}
     assert shown("Answered requests", "instance").keys() == {"a", "b"}
+
+
+def test_each_policys_latency_is_held_against_its_own_chunk(query):
+    def by_policy(target):
+        return {labels["policy"]: value for labels, value in query(target["expr"])}
+
+    chunks = by_policy(PANELS["Latency against the chunk's duration"]["targets"][2])
+    assert chunks == pytest.approx({name: size / 15 for name, size in CHUNK_SIZES.items()})
+    p99 = by_policy(PANELS["Latency against the chunk's duration"]["targets"][1])
+    shares = by_policy(PANELS["p99 latency, of a chunk"]["targets"][0])
+    assert shares == pytest.approx({name: p99[name] / chunks[name] for name in chunks})
 
 
 def test_every_series_that_a_panel_or_an_alert_selects_exists(query):
