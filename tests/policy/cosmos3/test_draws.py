@@ -39,6 +39,7 @@ def test_eight_samples_are_eight_seeds_with_the_image_and_the_text_done_once(sma
     assert calls["denoise"] <= job.forward_passes / 2
     assert sum(shape.rows for shape in promised) == sum(shape.rows for shape in shapes)
     assert all(map(policy.graphs.plan.holds, shapes))
+    assert len({(shape, str(layout)) for shape, layout in policy.graphs.calls}) == len(set(shapes))
     alone = small_policy()
     expected = [alone.infer(observe(), seed + index).actions for index in range(8)]
     assert max(map(relative_error, policy.finish(job).samples, expected)) <= TOLERANCE

@@ -68,3 +68,18 @@ def test_a_last_sample_shares_its_call_with_another_request(policy):
     assert [len(policy.step(jobs).jobs) for _ in range(2)] == [1, 2]
     answers = [each for job in jobs for each in policy.finish(job).samples]
     assert relative_error(answers, [policy.infer(SEEN, seed).actions for seed in (3, 1, 2, 9)]) <= TOLERANCE
+
+
+def test_every_input_is_laid_out_as_in_a_plain_request(policy, monkeypatch):
+    """A compiled graph would specialise on another stride or offset."""
+    run, layouts = policy.graphs.run, set()
+
+    def recording(shape, feed):
+        layouts.add((shape, tuple((name, x.dtype, x.stride(), x.storage_offset()) for name, x in sorted(feed.items()))))
+        return run(shape, feed)
+
+    monkeypatch.setattr(policy.graphs, "run", recording)
+    noise = np.zeros((32, 50, 3)).T
+    for sampling in (Sampling(), Sampling(num_samples=2), GUIDED, replace(GUIDED, num_samples=3, noise=noise)):
+        policy.infer(SEEN, 0, sampling)
+    assert sorted(shape.rows for shape, _ in layouts if shape.graph == "denoise") == [1, 2]
