@@ -11,8 +11,8 @@ import grpc
 import numpy as np
 
 from evenstep_client._cancellation import Cancellation
-from evenstep_client._client import PolicyClient
 from evenstep_client._errors import PolicyError
+from evenstep_client.base import BaseClient
 from evenstep_client.protocol.droid import row_layout
 
 _PASSING_CODES = (
@@ -39,7 +39,7 @@ class Caller:
         self, policy: Policy, reconnect: Callable[[], Policy] | None, executor: Executor | None, concurrent: bool | None
     ) -> None:
         self._policy, self._reconnect = policy, reconnect
-        self._concurrent = isinstance(policy, PolicyClient) if concurrent is None else concurrent
+        self._concurrent = isinstance(policy, BaseClient) if concurrent is None else concurrent
         self._submit: Callable[..., Future[Any]] = _in_background if executor is None else executor.submit
         self._broken, self._latest = False, Cancellation()
         self._connecting: Future[Policy] | None = None

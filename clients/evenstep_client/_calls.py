@@ -8,9 +8,9 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 
 from evenstep_client._channel import HEALTH_CHECK, SERVICE
-from evenstep_client._encoding import Encoder, InferOptions, Pieces, Wanted, nest, refusal
+from evenstep_client._encoding import Encoder, InferOptions, Wanted
 from evenstep_client._errors import PolicyError
-from evenstep_client.protocol.messages import DEFAULT_NAME, PINNED, POLICY, REASON_METADATA_KEY, InputError
+from evenstep_client.protocol.messages import DEFAULT_NAME, PINNED, POLICY, REASON_METADATA_KEY
 from evenstep_client.protocol.openpi import reply_to_dict, with_keys_that_came
 from evenstep_client.protocol.proto import ACTION_SPACE_NAMES, ON_LIMIT, reply_from_proto, robot_to_dict
 from evenstep_client.v1 import policy_pb2 as pb
@@ -64,8 +64,8 @@ class Call:
     path: str
     servers = 1  # that take turns at its attempts
 
-    def __init__(self, message: bytes | None, timeout: float | None) -> None:
-        self.message = message  # None where there is nothing to ask
+    def __init__(self, message: bytes, timeout: float | None) -> None:
+        self.message = message
         self._timeout, self._started = timeout, time.monotonic()
         self._pauses = iter(_RETRY_PAUSES_S)
         self._mismatches = 0
@@ -101,7 +101,7 @@ class Infer(Call):
 
     def __init__(self, encoder: Encoder, observation: Mapping[str, Any], options: InferOptions) -> None:
         overrides = encoder.overrides(options)
-        super().__init__(None, overrides.get("time_budget_s"))
+        super().__init__(b"", overrides.get("time_budget_s"))
         self.message = b"".join(encoder.request(observation, overrides))
         self._wanted, self._keys = encoder.wanted(observation, overrides), list(observation)
 
@@ -120,34 +120,19 @@ class Infer(Call):
 class InferBatch(Call):
     path = f"/{SERVICE}/InferBatch"
 
-    def __init__(self, encoder: Encoder, observations: Sequence[Mapping[str, Any]], options: InferOptions) -> None:
-        if not isinstance(observations, Sequence):  # a generator could reuse one buffer for every image
-            raise refusal(InputError("observations", f"got {type(observations).__name__}, need a list of dicts"))
-        overrides = encoder.overrides(options)
-        super().__init__(None, overrides.get("time_budget_s"))
-        self._refusals: list[PolicyError | None] = []
-        self._wanted: list[Wanted] = []  # of those that are sent
-        pieces: Pieces = []
-        for observation in observations:
-            try:
-                own = encoder.for_item(observation, overrides)
-                pieces += nest(pb.InferBatchRequest, "requests", encoder.request(observation, own))
-                self._refusals.append(None)
-                self._wanted.append(encoder.wanted(observation, own))
-            except PolicyError as error:
-                self._refusals.append(error)
-        self.message = b"".join(pieces) or None
+    def __init__(self, message: bytes, wanted: list[Wanted], timeout: float | None, started: float) -> None:
+        super().__init__(message, timeout)
+        self.wanted, self._started = wanted, started
 
     def read(self, answer: bytes) -> list[Outcome]:
-        results, sent = pb.InferBatchResponse.FromString(answer).results, self._refusals.count(None)
+        results, sent = pb.InferBatchResponse.FromString(answer).results, len(self.wanted)
         if len(results) != sent:
             raise PolicyError(grpc.StatusCode.UNKNOWN, f"got {len(results)} results for {sent} requests", "UNKNOWN")
-        answered = list(map(read_outcome, results, self._wanted))
-        mismatches = [each for each in answered if isinstance(each, PolicyError) and each.reason in _ELSEWHERE]
-        if mismatches and len(mismatches) == sent:  # as for one request, which sends it on to the next server
+        outcomes = list(map(read_outcome, results, self.wanted))
+        mismatches = [each for each in outcomes if isinstance(each, PolicyError) and each.reason in _ELSEWHERE]
+        if len(mismatches) == sent:  # as for one request, which sends it on to the next server
             raise mismatches[0]
-        outcomes = iter(answered)
-        return [next(outcomes) if refused is None else refused for refused in self._refusals]
+        return outcomes
 
 
 class GetPolicyInfo(Call):

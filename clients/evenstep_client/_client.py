@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import time
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import grpc
 
 from evenstep_client import _calls
+from evenstep_client._batch import Batch, BatchSize, Observations
 from evenstep_client._calls import Outcome, Result
-from evenstep_client._cancellation import Cancellation, current_cancellation
+from evenstep_client._cancellation import Cancellation
 from evenstep_client._channel import SERVICE, File, Heartbeat, open_channel, tls_credentials, token_metadata
 from evenstep_client._encoding import Encoder, InferOptions
+from evenstep_client._errors import PolicyError
 from evenstep_client._stream import AsyncPolicyStream, PolicyStream
 from evenstep_client._world_calls import AsyncWorldCalls, WorldCalls
+from evenstep_client.base import BaseClient
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -50,6 +52,7 @@ class _Client:
         if not self._addresses or not all(isinstance(each, str) and each for each in self._addresses):
             raise ValueError(f"address: got {address!r}, need 'host:port' or a list of them")
         self._encoder = Encoder(timeout, jpeg_quality, pinned_policy_id, policy)
+        self._batch_size = BatchSize()
         self._metadata = token_metadata(token)
         credentials = tls_credentials(tls or tls_server_name is not None, tls_ca, tls_cert, tls_key)
         self._channel, self._servers = open_channel(self._grpc_api(), self._addresses, credentials, tls_server_name)
@@ -73,65 +76,20 @@ class _Client:
         return self._channel.stream_stream(f"/{SERVICE}/Stream")(messages, metadata=self._metadata)
 
 
-class PolicyClient(_Client, WorldCalls):
+class PolicyClient(_Client, BaseClient, WorldCalls):
     """A connection to one server or several. Threads may share it. A failed call raises `PolicyError`."""
-
-    def infer(self, observation: Mapping[str, Any], **options: Unpack[InferOptions]) -> Result:
-        """The next actions for an observation with OpenPI's keys or LeRobot's.
-
-        `actions` is float32 [chunk, width] in the columns and units of `info()["robot"]`, one row per tick of
-        `rate_hz`, and `action_space` says whether they are targets or motions. It is the only array in the result.
-        The options are `seed`, `num_steps`, `guidance`, `shift`, `on_limit`, `policy`, `pinned_policy_id`, and
-        `timeout`, which is in seconds and tells the server too when to give up.
-        `noise` replaces the seed's, `num_samples` adds `samples` and their `spread`, and `previous_actions` with an
-        `inference_delay` draws the chunk toward the last one.
-        `return_video` adds `video`, the uint8 frames that the policy expects to see.
-        """
-        return self._run(_calls.Infer(self._encoder, observation, options))
-
-    def infer_batch(self, observations: Sequence[Mapping[str, Any]], **options: Unpack[InferOptions]) -> list[Outcome]:
-        """A result or a `PolicyError` for each of up to 64 observations, in order. An item's own options win."""
-        return self._run(_calls.InferBatch(self._encoder, observations, options))
 
     def stream(self) -> PolicyStream:
         """Opens a stream for one robot."""
         return PolicyStream(self._encoder, self._start_stream)
 
-    def info(self, timeout: float | None = None, policy: str | None = None) -> dict[str, Any]:
-        """What is being served, keyed by the field names of `GetPolicyInfoResponse`. `robot` says what to send."""
-        return self._run(_calls.GetPolicyInfo(self._encoder, timeout, policy))
-
-    def policies(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
-        """Every policy's `info` by its name, with `is_default` too."""
-        return self._run(_calls.ListPolicies(b"", self._encoder.timeout(timeout)))
-
     def wait_until_ready(self, timeout: float | None = None) -> None:
         """Waits until a server is up and warm, for at most `timeout` seconds. The client's default does not apply."""
         self._run(_calls.WaitUntilReady(self._addresses, timeout))
 
-    def get_server_metadata(self) -> dict[str, Any]:
-        """OpenPI's name for `info`."""
-        return self.info()
-
-    def reset(self) -> None:
-        """Part of OpenPI's policy interface. There is nothing to do: the server keeps no state between calls."""
-
     def close(self) -> None:
         self._heartbeat.stop()
         self._channel.close()
-
-    def __enter__(self) -> PolicyClient:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _run(self, call: _calls.Call) -> Any:
-        while True:
-            try:
-                return call.read(b"" if call.message is None else self._attempt(call, current_cancellation.get()))
-            except grpc.RpcError as error:
-                time.sleep(call.pause_after(error))
 
 
 class AsyncPolicyClient(_Client, AsyncWorldCalls):
@@ -140,10 +98,22 @@ class AsyncPolicyClient(_Client, AsyncWorldCalls):
     async def infer(self, observation: Mapping[str, Any], **options: Unpack[InferOptions]) -> Result:
         return await self._run(_calls.Infer(self._encoder, observation, options))
 
+    @overload
+    async def infer_batch(self, observations: Mapping[str, Any], **options: Any) -> Result: ...
+
+    @overload
     async def infer_batch(
         self, observations: Sequence[Mapping[str, Any]], **options: Unpack[InferOptions]
-    ) -> list[Outcome]:
-        return await self._run(_calls.InferBatch(self._encoder, observations, options))
+    ) -> list[Outcome]: ...
+
+    async def infer_batch(self, observations: Observations, **options: Any) -> list[Outcome] | Result:
+        batch = Batch(self._encoder, observations, options, self._batch_size)
+        for call in batch.calls():
+            try:
+                batch.note(call, await self._run(call))
+            except PolicyError as error:
+                batch.note(call, error)
+        return batch.result()
 
     def stream(self) -> AsyncPolicyStream:
         return AsyncPolicyStream(self._encoder, self._start_stream)
@@ -183,6 +153,6 @@ class AsyncPolicyClient(_Client, AsyncWorldCalls):
     async def _run(self, call: _calls.Call) -> Any:
         while True:
             try:
-                return call.read(b"" if call.message is None else await self._attempt(call))
+                return call.read(await self._attempt(call))
             except grpc.RpcError as error:
                 await asyncio.sleep(call.pause_after(error))

@@ -85,7 +85,7 @@ class ChunkRunner:
     age. After `hold_after_ticks` without a new row, nothing moves until `resume()`. `reconnect` makes a policy to
     replace one whose connection is lost or silent. `executor` runs the requests in place of a background thread, which
     lets a simulator decide the tick at which each one finishes; time is then only ticks, unless there is a `clock`.
-    `concurrent` says that `policy` can take a call while another is unanswered, as is assumed of a `PolicyClient` only.
+    `concurrent` says that `policy` can take a call while another is unanswered, as is assumed of evenstep's own only.
     """
 
     def __init__(

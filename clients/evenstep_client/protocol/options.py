@@ -7,9 +7,9 @@ import numpy as np
 
 from evenstep_client.protocol.messages import GUIDE_NUMBERS, PINNED, POLICY, PREVIOUS, SCHEDULE, InputError
 
-_NESTED = "sampling_params"  # where vLLM-Omni's clients put them
+NESTED = "sampling_params"  # where vLLM-Omni's clients put them
 # Key: the attribute of `Request`. Second names are those of diffusers and vLLM-Omni.
-_OPTIONS = {
+OPTIONS = {
     "seed": "seed",
     "num_steps": "num_steps",
     "num_inference_steps": "num_steps",
@@ -33,20 +33,20 @@ class Stated(NamedTuple):
 
 def stated_options(observation: Mapping[str, Any]) -> list[Stated]:
     """Lists the options in a dict, and refuses any that would have no effect there."""
-    nested = {} if observation.get(_NESTED) is None else observation[_NESTED]
+    nested = {} if observation.get(NESTED) is None else observation[NESTED]
     if not isinstance(nested, Mapping):
-        raise InputError(_NESTED, f"got {type(nested).__name__}, need a dict")
+        raise InputError(NESTED, f"got {type(nested).__name__}, need a dict")
     for key, value in nested.items():
-        if key not in _OPTIONS and value is not None:
+        if key not in OPTIONS and value is not None:
             got = repr(key[:40]) if isinstance(key, str) else f"of type {type(key).__name__}"
-            raise InputError(_NESTED, f"got the key {got}, need only {', '.join(_OPTIONS)}")
+            raise InputError(NESTED, f"got the key {got}, need only {', '.join(OPTIONS)}")
     for key in _ARGUMENTS_ONLY:
         if isinstance(value := observation.get(key), int | float | np.number | np.bool_) and value:
             raise InputError(key, "it has no effect in an observation; need it as an argument of PolicyClient.infer")
     return [
         Stated(option, prefix + key, values[key])
-        for prefix, values in (("", observation), (f"{_NESTED}.", nested))
-        for key, option in _OPTIONS.items()
+        for prefix, values in (("", observation), (f"{NESTED}.", nested))
+        for key, option in OPTIONS.items()
         if values.get(key) is not None and not (key == POLICY and _is_observation(values[key]))
     ]
 

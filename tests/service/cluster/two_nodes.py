@@ -19,6 +19,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from evenstep_client import PolicyClient, PolicyError, _calls
+from evenstep_client._batch import Batch, BatchSize
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES
 from tests.service.cluster.isolation import PATIENCE_SECONDS, eventually, get, ready_replicas, require_isolation, scrape
 from tests.support.cases import ROOT, TOLERANCE, case, relative_error
@@ -171,7 +172,7 @@ def test_a_budget_or_a_bare_deadline_ends_the_work(client):
         assert sum(totals("evenstep_requests_total", reason="BUDGET_EXPIRED")) == 1
         # Quick to send and slow to run, so the replica sees that it is hopeless well before the cancellation comes.
         batch = [OBSERVATION | {"prompt": "go " * 300}] * 8
-        slow = _calls.InferBatch(client._encoder, batch, {"timeout": None, "num_steps": 100}).message
+        slow = next(Batch(client._encoder, batch, {"timeout": None, "num_steps": 100}, BatchSize()).calls()).message
         with suppress(grpc.RpcError):  # the replica may refuse each item before the deadline comes
             channel.unary_unary(f"{INFER}Batch")(slow, metadata=metadata, timeout=3)
     eventually(lambda: totals("evenstep_queued_requests") == [0, 0], "the queues to empty")
