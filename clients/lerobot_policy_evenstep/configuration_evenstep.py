@@ -30,6 +30,7 @@ class EvenstepConfig(PreTrainedConfig):
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_server_name: str | None = None
+    policy: str | None = None  # its name, on a server that has several
     pinned_policy_id: str | None = None
     jpeg_quality: int | None = None
 
@@ -69,7 +70,8 @@ class EvenstepConfig(PreTrainedConfig):
             token = Path(self.token_file).expanduser().read_text(encoding="utf-8-sig").strip()
         tls = {name: getattr(self, name) for name in ("tls", "tls_ca", "tls_cert", "tls_key", "tls_server_name")}
         addresses = [each.strip() for each in self.address.split(",")]
-        return PolicyClient(addresses, timeout=self.timeout, jpeg_quality=self.jpeg_quality, token=token or None, **tls)
+        options = {name: getattr(self, name) for name in ("policy", "timeout", "jpeg_quality")}
+        return PolicyClient(addresses, token=token or None, **options, **tls)
 
     def validate_features(self) -> None:
         if not 1 <= (self.n_action_steps or 0) <= self.chunk_size:

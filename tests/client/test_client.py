@@ -246,3 +246,14 @@ def test_a_deadline_that_grpc_notices_has_the_servers_reason(client, servicer):
         stream.read(60)
     for error in (unary.value, streamed.value):
         assert (error.code().name, error.reason) == ("DEADLINE_EXCEEDED", "BUDGET_EXPIRED")
+
+
+def test_a_server_from_before_names_is_not_taken_for_a_named_policy(servicer):
+    with PolicyClient(servicer.address, policy="arm") as client, client.stream() as stream:
+        for call in (client.info, lambda: client.infer(OBSERVATION), lambda: client.infer_batch([OBSERVATION])):
+            with pytest.raises(PolicyError, match="got 'arm', and the server answered with its only one"):
+                call()
+        stream.push(0, OBSERVATION)
+        assert stream.read(60)[1].reason == "UNKNOWN_POLICY"
+        assert {request.policy for request in servicer.requests} == {"arm"}
+        assert "actions" in client.infer(OBSERVATION, policy="default")

@@ -112,6 +112,7 @@ def test_info_says_what_to_send(ask, site):
         ({"prompt": None}, "INVALID_ARGUMENT INVALID_INPUT", "prompt"),
         ({"prompt": "Latin-1: \udce0"}, "INVALID_ARGUMENT", ""),
         ({"pinned_policy_id": "another"}, "FAILED_PRECONDITION POLICY_MISMATCH", "another"),
+        ({"policy": "another"}, "NOT_FOUND UNKNOWN_POLICY", "need one of default"),
     ],
 )
 def test_a_refusal_has_the_servers_reason(ask, site, change, start, named):
@@ -152,6 +153,7 @@ def test_a_pin_finds_its_server_and_no_call_is_lost_when_the_other_dies(client, 
         ({"timeout": "nan"}, "timeout_s: got nan"),
         ({"token": "two\nlines"}, "token: need at least one character"),
         ({"pinned_policy_id": ""}, "pinned_policy_id: got ''"),
+        ({"policy": ""}, "policy: got ''"),
         ({"tls_cert": __file__}, "tls_cert and tls_key: got one of them"),
         ({"tls_ca": TINY_EDGE / "absent.pem"}, "tls_ca: cannot read"),
         ({"tls_ca": __file__}, "need a PEM file"),
@@ -160,6 +162,14 @@ def test_a_pin_finds_its_server_and_no_call_is_lost_when_the_other_dies(client, 
 def test_a_bad_option_is_named(ask, settings, message):
     answer = ask("", **{"addresses": "127.0.0.1:1"} | settings)
     assert answer.startswith("invalid_argument") and message in answer, answer
+
+
+def test_a_server_from_before_names_is_not_taken_for_a_named_policy(ask):
+    with recording() as server:
+        for call in ("infer", "info"):
+            assert ask(call, addresses=server.address, prompt="", policy="arm").startswith("NOT_FOUND UNKNOWN_POLICY")
+        assert server.requests[-1].policy == "arm"
+        assert ask(addresses=server.address, prompt="", policy="default").startswith("ok")
 
 
 def test_every_option_reaches_the_server(ask):

@@ -23,17 +23,28 @@ constexpr double kRetryPausesS[] = {0.02, 0.06, 0.18, 0.5, 1.0};
 constexpr int kTriesPerServer = 4;  // other calls take turns too, and one address may lead to several replicas
 constexpr double kReadyPollS = 0.1;
 constexpr char kMismatch[] = "POLICY_MISMATCH";
+constexpr char kUnknownPolicy[] = "UNKNOWN_POLICY";
 constexpr char kServing[] = "\x08\x01";  // HealthCheckResponse{status: SERVING}
 
-// Empty if there is none. An empty pin would pin nothing, so it is refused.
-std::string OptionProblem(std::optional<double> timeout_s, const std::optional<std::string>& pin = {}) {
+// Empty if there is none. An empty pin or name would choose nothing, so it is refused.
+std::string OptionProblem(std::optional<double> timeout_s, const std::optional<std::string>& pin = {},
+                          const std::optional<std::string>& policy = {}) {
   if (timeout_s && !(0 < *timeout_s && *timeout_s <= kMaxTimeoutS)) {
     return Text("timeout_s: got ", *timeout_s, ", need seconds above 0 and up to ", kMaxTimeoutS, ", or none");
   }
   if (pin && (pin->empty() || pin->size() > kMaxPinLength)) {
     return Text("pinned_policy_id: got '", pin->substr(0, 40), "', need the policy_id that a server reports");
   }
+  if (policy && policy->empty()) return "policy: got '', need the name of one of the server's policies, or none";
   return "";
+}
+
+// A server from before names answers with its only policy, whichever was asked for.
+void CheckName(const std::optional<std::string>& asked, const std::string& answered) {
+  if (!asked || *asked == (answered.empty() ? "default" : answered)) return;
+  const std::string has = answered.empty() ? "its only one; upgrade it" : answered;
+  throw PolicyError(StatusCode::kNotFound, kUnknownPolicy,
+                    "policy: got '" + *asked + "', and the server answered with " + has);
 }
 
 void RefuseInput(const std::string& problem) {
@@ -67,7 +78,8 @@ auto WithRetries(const Deadline& deadline, int servers, const std::atomic<bool>*
       return attempt();
     } catch (const PolicyError& error) {
       if (cancel && *cancel) throw;
-      if (error.reason() == kMismatch && ++mismatches < kTriesPerServer * servers && deadline.Allows(0)) continue;
+      const bool may_be_elsewhere = error.reason() == kMismatch || error.reason() == kUnknownPolicy;
+      if (may_be_elsewhere && ++mismatches < kTriesPerServer * servers && deadline.Allows(0)) continue;
       if (error.reason() != "INTERNAL" || pause_s == std::end(kRetryPausesS) || !deadline.Allows(*pause_s)) throw;
       std::this_thread::sleep_for(Seconds(*pause_s++));
     }
@@ -85,7 +97,7 @@ struct PolicyClient::State {
 };
 
 PolicyClient::PolicyClient(const ClientOptions& options) {
-  const std::string problem = OptionProblem(options.timeout_s, options.pinned_policy_id);
+  const std::string problem = OptionProblem(options.timeout_s, options.pinned_policy_id, options.policy);
   if (!problem.empty()) throw std::invalid_argument(problem);
   state_ = std::make_unique<State>(options);
 }
@@ -96,13 +108,15 @@ Chunk PolicyClient::Infer(const Observation& observation, const InferOptions& gi
   InferOptions options = given;
   if (!options.timeout_s) options.timeout_s = state_->options.timeout_s;
   if (!options.pinned_policy_id) options.pinned_policy_id = state_->options.pinned_policy_id;
+  if (!options.policy) options.policy = state_->options.policy;
   const std::optional<std::string>& pin = options.pinned_policy_id;
-  RefuseInput(OptionProblem(options.timeout_s, pin));
+  RefuseInput(OptionProblem(options.timeout_s, pin, options.policy));
   const Deadline deadline(options.timeout_s);
   const std::string request = internal::WriteRequest(observation, options);
   return WithRetries(deadline, state_->channel.servers(), options.cancel, [&] {
     Chunk chunk = internal::ReadChunk(
         state_->channel.Call("/evenstep.v1.PolicyService/Infer", request, deadline.left_s(), options.cancel));
+    CheckName(options.policy, chunk.policy);
     if (pin && *pin != chunk.policy_id) {  // a server from before pinning ignores it
       const std::string has = chunk.policy_id.empty() ? "no policy_id" : chunk.policy_id;
       throw PolicyError(StatusCode::kFailedPrecondition, kMismatch,
@@ -115,9 +129,12 @@ Chunk PolicyClient::Infer(const Observation& observation, const InferOptions& gi
 PolicyInfo PolicyClient::Info(std::optional<double> timeout_s) {
   RefuseInput(OptionProblem(timeout_s));
   const Deadline deadline(timeout_s ? timeout_s : state_->options.timeout_s);
+  const std::string request = internal::WriteInfoRequest(state_->options.policy.value_or(""));
   return WithRetries(deadline, state_->channel.servers(), nullptr, [&] {
-    return internal::ReadInfo(
-        state_->channel.Call("/evenstep.v1.PolicyService/GetPolicyInfo", "", deadline.left_s(), nullptr));
+    PolicyInfo info = internal::ReadInfo(
+        state_->channel.Call("/evenstep.v1.PolicyService/GetPolicyInfo", request, deadline.left_s(), nullptr));
+    CheckName(state_->options.policy, info.policy);
+    return info;
   });
 }
 

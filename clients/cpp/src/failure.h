@@ -31,7 +31,7 @@ inline bool MayPass(const Failure& failure) noexcept {
   }
   const std::string_view reason = failure.reason;  // other noise, another server or the next picture may do
   return reason == "QUEUE_FULL" || reason == "LIMIT_EXCEEDED" || reason == "POLICY_MISMATCH" ||
-         reason == "CAMERAS_BLANK";
+         reason == "UNKNOWN_POLICY" || reason == "CAMERAS_BLANK";
 }
 
 }  // namespace evenstep::internal

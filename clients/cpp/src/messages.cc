@@ -198,11 +198,18 @@ std::string WriteRequest(const Observation& observation, const InferOptions& opt
   if (options.guidance) message.mutable_sampling()->set_guidance(*options.guidance);
   if (options.shift) message.mutable_sampling()->set_shift(*options.shift);
   if (options.on_limit) message.set_on_limit(static_cast<v1::OnLimit>(*options.on_limit));
+  message.set_policy(options.policy.value_or(""));
   message.set_pinned_policy_id(options.pinned_policy_id.value_or(""));
   WriteActions(*message.mutable_committed_actions(), "committed_actions", options.committed_actions);
   if (!options.previous_actions.values.empty()) WriteGuidance(*message.mutable_chunk_guidance(), options);
   if (options.noise) WriteNoise(*message.mutable_noise(), *options.noise);
   if (options.num_samples) message.set_num_samples(*options.num_samples);
+  return message.SerializeAsString();
+}
+
+std::string WriteInfoRequest(const std::string& policy) {
+  v1::GetPolicyInfoRequest message;
+  message.set_policy(policy);
   return message.SerializeAsString();
 }
 
@@ -213,6 +220,7 @@ Chunk ReadChunk(const std::string& bytes) {
   chunk.rate_hz = message.rate_hz();
   chunk.columns = ReadColumns(message.columns());
   chunk.seed = message.seed();
+  chunk.policy = message.policy();
   chunk.policy_id = message.policy_id();
   chunk.policy_fingerprint = message.policy_fingerprint();
   chunk.request_id = message.request_id();
@@ -231,6 +239,7 @@ Chunk ReadChunk(const std::string& bytes) {
 PolicyInfo ReadInfo(const std::string& bytes) {
   const auto message = Parsed<v1::GetPolicyInfoResponse>(bytes);
   PolicyInfo info;
+  info.policy = message.policy();
   info.policy_id = message.policy_id();
   info.policy_fingerprint = message.policy_fingerprint();
   info.family = message.family();

@@ -8,6 +8,7 @@
 namespace evenstep::internal {
 
 std::string WriteRequest(const Observation& observation, const InferOptions& options);
+std::string WriteInfoRequest(const std::string& policy);
 
 // These throw `PolicyError` for bytes that are no sound reply.
 Chunk ReadChunk(const std::string& bytes);

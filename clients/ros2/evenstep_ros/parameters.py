@@ -28,6 +28,7 @@ class Parameters:
     tls_cert: str = ""
     tls_key: str = ""
     tls_server_name: str = ""
+    policy: str = ""  # the server's default
     pinned_policy_id: str = ""
     jpeg_quality: int = 0
     robot_id: str = ""
@@ -70,6 +71,7 @@ class Parameters:
             token = Path(self.token_file).expanduser().read_text(encoding="utf-8-sig").strip()
         return PolicyClient(
             self.address,
+            policy=self.policy or None,
             timeout=self.timeout_s,
             jpeg_quality=self.jpeg_quality or None,
             token=token or None,
@@ -88,7 +90,7 @@ def typed(name: str, value: Any, like: Any) -> Any:
         if not isinstance(names, list | tuple) or not names or not all(isinstance(n, str) and n for n in names):
             raise ValueError(f"{name}: got {value!r}, need a list of names")
         return tuple(names)
-    if name == "robot_id" and type(value) is int:
+    if name in ("robot_id", "policy") and type(value) is int:
         return str(value)
     if type(value) is not type(like) and (type(value), type(like)) != (int, float):
         need = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}[type(like)]

@@ -33,7 +33,7 @@ class Settings {
 
   evenstep::ClientOptions Client() const {
     return {List<std::string>("addresses"), Number("timeout"), Text("token"), Text("pinned_policy_id"), false,
-            Text("tls_ca"), Text("tls_cert"), Text("tls_key"), Text("tls_server_name")};
+            Text("tls_ca"), Text("tls_cert"), Text("tls_key"), Text("tls_server_name"), Text("policy")};
   }
 
   // Each camera sees 6x5 pixels whose bytes count up from the length of its name. With `bgr`, the same picture comes

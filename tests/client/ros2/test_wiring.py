@@ -5,6 +5,7 @@ import yaml
 from evenstep_ros.parameters import Parameters
 from evenstep_ros.wiring import Output, Wiring
 from tests.support.cases import ROOT
+from tests.support.recorder import OBSERVATION, recording
 from tests.support.ros import ARM, FINGER, droid_info, shipped_parameters
 
 JOINTS, GRIPPER = "columns.joint_position", "columns.gripper_position"
@@ -101,3 +102,9 @@ def test_rows_that_a_ros_controller_would_misread_are_refused(space, unit, messa
     info["settings"]["action_space"], info["robot"]["columns"][0]["unit"] = space, unit
     with pytest.raises(ValueError, match=message):
         wire(info=info)
+
+
+def test_requests_name_the_policy_of_the_parameter():
+    with recording() as server, Parameters.read({"address": server.address, "policy": "default"}).client() as client:
+        client.infer(OBSERVATION)
+    assert server.requests[0].policy == "default" and Parameters.read({"policy": 7}).policy == "7"

@@ -193,6 +193,8 @@ def test_refusals_name_what_is_wrong(so101):
     batch["observation.state"][1, 0] = torch.nan
     with pytest.raises(PolicyError, match=r"(?s)observation\.state.*environment 1 "):
         policy_for(so101).select_action(batch)
+    with pytest.raises(PolicyError, match="'other' is not served here; need one of default"):
+        policy_for(so101, policy="other")
     for name, value in {"n_action_steps": 33, "pinned_policy_id": "other", "action_feature_names": ["a"]}.items():
         with pytest.raises(ValueError, match=f"{name}: got"):
             policy_for(so101, **{name: value})

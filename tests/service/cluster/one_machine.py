@@ -22,7 +22,7 @@ from tests.support.cases import TOLERANCE, case, relative_error
 from tests.support.server import EVENSTEP, QUICK_TORCH
 
 TOKEN = secrets.token_hex(16)
-EXAMPLE = case("edge-small")
+EXAMPLE, NANO = case("edge-small"), case("nano-small")
 HTTP = "127.0.0.1:8000"
 
 
@@ -30,6 +30,7 @@ def test_it_serves_grows_and_drains(tmp_path):
     require_isolation()
     flags = ["--checkpoint", EXAMPLE.checkpoint, *EXAMPLE.flags, *QUICK_TORCH, "--host", "0.0.0.0", "--token", TOKEN]
     flags += ["--replicas", "1", "--max-replicas", "2", "--robots-per-replica", "1", "--record", "recordings"]
+    flags += ["--policy", f"nano={NANO.checkpoint}"]
     log = tmp_path / "log"
     with log.open("w") as output:
         server = subprocess.Popen([*EVENSTEP, "serve", *flags], cwd=tmp_path, stdout=output, stderr=output)
@@ -44,6 +45,11 @@ def test_it_serves_grows_and_drains(tmp_path):
         stream.push(0, EXAMPLE.observation, seed=EXAMPLE.seed)
         for result in (stream.read(PATIENCE_SECONDS)[1], client.infer(EXAMPLE.observation, seed=EXAMPLE.seed)):
             assert relative_error(result["actions"], EXAMPLE.expected["actions"]) < TOLERANCE
+        result = client.infer(NANO.observation, seed=NANO.seed, policy="nano")
+        assert relative_error(result["actions"], NANO.expected["actions"]) < TOLERANCE
+        assert list(client.policies()) == ["default", "nano"]
+        with pytest.raises(PolicyError, match="need one of default, nano"):
+            client.info(policy="other")
         with PolicyClient() as stranger, pytest.raises(PolicyError, match="no token"):
             stranger.info()
 
@@ -52,6 +58,10 @@ def test_it_serves_grows_and_drains(tmp_path):
             for _ in range(6):
                 assert HealthStub(channel).Check(HealthCheckRequest()).status == HealthCheckResponse.SERVING
                 time.sleep(0.5)
+            named = HealthStub(channel).Check(HealthCheckRequest(service="policies/nano"))
+            assert named.status == HealthCheckResponse.SERVING
+            with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+                HealthStub(channel).Check(HealthCheckRequest(service="policies/other"))
         assert "Segmentation fault" not in log.read_text()
 
         server.send_signal(signal.SIGHUP)

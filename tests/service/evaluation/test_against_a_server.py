@@ -79,6 +79,8 @@ def test_a_server_scores_as_its_checkpoint_does(server, recorded):
     local = json_of(*flags, "--checkpoint", "demo", *QUICK_TORCH, "--compare", server.grpc_address)
     assert remote["mean_absolute_error"] == pytest.approx(local["mean_absolute_error"], abs=1e-5)
     assert local["comparison"]["difference"] < 1e-5 < remote["comparison"]["difference"]
+    with pytest.raises(EvenstepError, match="'other' is not served here; need one of default"):
+        run_here(*flags, "--server", server.grpc_address, "--policy", "other")
 
 
 def test_an_export_has_images_plots_and_text(recorded, tmp_path):

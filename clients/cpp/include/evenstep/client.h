@@ -22,6 +22,8 @@ struct ClientOptions {
   std::optional<std::string> tls_ca;             // the path of a PEM file with the authority to trust instead
   std::optional<std::string> tls_cert, tls_key;  // the paths of this client's PEM files, for mutual TLS
   std::optional<std::string> tls_server_name;    // what certificates must name; by default the first address's host
+
+  std::optional<std::string> policy = {};  // the name of the one to ask, on a server that has several
 };
 
 struct Camera {
@@ -46,6 +48,7 @@ struct PolicyInfo {
   double rate_hz = 0;
   std::size_t chunk_size = 0;
   Robot robot;
+  std::string policy = {};  // its name
   std::vector<std::uint32_t> noise_shape;  // rows and width; empty if the server takes no noise, samples or guidance
 };
 
@@ -59,6 +62,7 @@ class PolicyClient : public Policy {
   // A chunk that it returns has at least one row, and only finite values.
   Chunk Infer(const Observation& observation, const InferOptions& options = {}) override;
 
+  // Describes the policy that `ClientOptions` names, or else the server's default.
   PolicyInfo Info(std::optional<double> timeout_s = {});
 
   // Waits until a server is up and warm. The client's own timeout does not apply.

@@ -66,6 +66,7 @@ struct Chunk {
   bool clamped = false;
   std::vector<std::string> warnings;
   double server_time_s = 0;  // from the request's arrival to its reply
+  std::string policy = {};   // the name of the one that answered
 
   // With `num_samples`. The first sample is `actions`.
   std::vector<Sample> samples;
@@ -99,6 +100,7 @@ struct InferOptions {
   std::optional<std::string> pinned_policy_id;
   Actions committed_actions;                  // rows that will run during the wait, for the answer to continue
   const std::atomic<bool>* cancel = nullptr;  // once another thread sets it, the call soon fails as CANCELLED
+  std::optional<std::string> policy = {};     // the name of the one to ask
 
   std::optional<Noise> noise;                // in place of the seed's
   std::optional<std::uint32_t> num_samples;  // sample i is the answer for seed + i
