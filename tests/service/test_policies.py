@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -76,7 +77,7 @@ def check(name, reply):
     assert reply["policy"] == name and relative_error(reply["actions"], ASKED[name][1]) <= TOLERANCE
 
 
-def test_each_matches_its_conformance_case_under_mixed_load_and_replay_follows_the_names(site):
+def test_each_matches_its_conformance_case_under_mixed_load_and_replay_follows_the_names(site, tmp_path):
     def by_field(name):
         with PolicyClient(site.server.grpc_address, policy=name) as client, client.stream() as stream:
             stream.push(0, ASKED[name][0])
@@ -102,7 +103,7 @@ def test_each_matches_its_conformance_case_under_mixed_load_and_replay_follows_t
     assert site.server.metrics().total("evenstep_recompiles_total") == 0
 
     asyncio.run(until(lambda: site.server.metrics().total("evenstep_recorded_requests_total") == 12))
-    files = sorted((site.config.parent / "recorded").iterdir())
+    files = sorted(shutil.copytree(site.config.parent / "recorded", tmp_path / "kept").iterdir())
     entries = [entry for file in files for entry in Recording(file).entries()]
     assert len(files) <= 2 and sorted(record.policy for _, record in entries) == sorted([*ASKED] * 4)
     assert all(policy.info.policy == record.policy for policy, record in entries)

@@ -323,3 +323,15 @@ def test_a_folder_that_cannot_be_made_stops_the_start(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SettingsError, match="--record: cannot make"):
         InferenceService(Metrics(), ServingOptions(record=tmp_path / "file"))
+
+
+def test_reading_ends_where_the_file_ended_when_it_began(tmp_path):
+    files = RotatingFiles(tmp_path, 100 * MIB)
+    write(files, 0), write(files, 1)
+    seeds = []
+    for _, record in Recording(next(tmp_path.iterdir())).entries():
+        seeds.append(record.seed)
+        if len(seeds) < 10:
+            write(files, 1 + len(seeds))
+    files.close()
+    assert seeds == [0, 1]

@@ -103,6 +103,8 @@ class Recording:
             with self.path.open("rb") as file:
                 self.size_bytes = os.fstat(file.fileno()).st_size
                 for record in StreamReader(file, emit_chunks=True, record_size_limit=_MAX_RECORD_BYTES).records:
+                    if file.tell() > self.size_bytes:  # or a replay on the server that writes it would never end
+                        return
                     if isinstance(record, Chunk):
                         try:
                             yield from breakup_chunk(record, validate_crc=True)
