@@ -185,6 +185,13 @@ def test_the_keys_of_openpis_datasets_need_no_flag(tmp_path):
     assert first_rows(tmp_path) == ([1, 2, 3], [4, 5, 6])
 
 
+def test_a_state_of_its_own_width_is_no_baseline_and_an_optional_camera_may_be_absent(tmp_path, caplog):
+    with_values(tmp_path, {"observation.state": [1, 2, 3, 4], "action": [5, 6, 7]}, [FRONT])
+    moment = read(tmp_path, replace(ARM, state_width=4, optional_cameras=("wrist",)))[0]
+    assert (moment.observation.state["state"][-1].tolist(), moment.still.tolist()) == ([1, 2, 3, 4], [5, 6, 7])
+    assert list(moment.observation.images) == ["front"] and "no camera named wrist" in caplog.text
+
+
 QUARTER_TURN = [0, 1, 0, -1, 0, 0]  # about z: where the x axis and the y axis go
 
 

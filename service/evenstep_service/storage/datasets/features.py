@@ -36,20 +36,24 @@ class Robot:
     rate_hz: float
     chunk: int
     one_wording: bool = False  # of a task "a | b | c", as NVIDIA's trainer shows; LeRobot's shows the whole text
+    state_width: int | None = None  # of a state that has other values than an action
+    optional_cameras: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, settings: PolicySettings) -> "Robot":
         spec, timing = robot_for(settings).spec, (settings.conditioning_fps, settings.action_chunk_size)
-        is_nvidias = spec.cameras.resize in _NVIDIA_FILTERS
-        return cls(spec.name, spec.cameras.names, spec.columns, settings.state_rows, spec.absolute, *timing, is_nvidias)
+        habits = spec.cameras.resize in _NVIDIA_FILTERS, spec.state_width, spec.cameras.optional or ()
+        return cls(spec.name, spec.cameras.names, spec.columns, settings.state_rows, spec.absolute, *timing, *habits)
 
     @classmethod
     def served(cls, info: Mapping[str, Any]) -> "Robot":
         """Reads what `PolicyClient.info` gives."""
         robot, timing = info["robot"], (info["settings"]["rate_hz"], info["settings"]["action_chunk_size"])
         cameras, columns = tuple(each["name"] for each in robot["cameras"]), tuple(map(_column, robot["columns"]))
-        is_nvidias = robot["resize"] in _NVIDIA_FILTERS
-        return cls(robot["name"], cameras, columns, robot["state_rows"], robot["absolute"], *timing, is_nvidias)
+        state_width = None if robot["state_width"] in (0, robot["width"]) else robot["state_width"]
+        optional = tuple(each["name"] for each in robot["cameras"] if each["optional"])
+        habits = robot["resize"] in _NVIDIA_FILTERS, state_width, optional
+        return cls(robot["name"], cameras, columns, robot["state_rows"], robot["absolute"], *timing, *habits)
 
     @property
     def width(self) -> int:
@@ -91,6 +95,8 @@ def map_features(
     """
     matcher = _Matcher(dataset, robot, flag or "")
     cameras = {name: key for name in robot.cameras if (key := matcher.camera(name))}
+    if not cameras and not matcher.problems:
+        matcher.problems.append("no camera has one of the robot's names")
     if missing := dataset.missing_videos(episodes, list(cameras.values())):
         more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
         matcher.problems.append(f"videos are missing: {', '.join(missing[:4])}{more}")
@@ -143,7 +149,9 @@ class _Matcher:
         if not found and name not in self._given:
             is_only = len(colour) == len(self._robot.cameras) == 1
             found = colour if is_only else _ending(colour, CAMERAS.get((self._robot.name, name), name))
-        if len(found) != 1:
+        if not found and name in self._robot.optional_cameras and name not in self._given:
+            logger.warning("the dataset has no camera named %s, so the policy goes without it", name)
+        elif len(found) != 1:
             self.problems.append(f"{'several cameras are' if found else 'no camera is'} named {wanted}")
         return found[0] if len(found) == 1 else None
 
@@ -151,14 +159,15 @@ class _Matcher:
         """Features named after the columns say what they hold, so they beat the one for the whole row."""
         robot, widths = self._robot, self._dataset.widths
         whole = [Source(key) for key in (_STEMS[kind], _OPENPI_STEMS[kind]) if key in widths][:1]
+        whole = _given_sources(self._given[kind]) if kind in self._given else whole
         by_column = [(f"{kind}.{each.name}", each.width, self._column(kind, each)) for each in robot.columns]
         any_given = any(name in self._given for name, _, _ in by_column)
         named = [bool(found) for _, _, found in by_column]
         if kind in self._given and any_given:
             raise DatasetError(f"{FLAG}: got {kind} and a column of it too; name either the whole or its columns")
-        if kind in self._given:
-            parts = [(kind, robot.width, self._arranged(kind, _given_sources(self._given[kind])))]
-        elif any_given or all(named) or (any(named) and not whole):
+        if kind == "state" and robot.state_width:
+            parts = [(kind, robot.state_width, whole)]
+        elif kind not in self._given and (any_given or all(named) or (any(named) and not whole)):
             parts = by_column
         else:
             parts = [(kind, robot.width, self._arranged(kind, whole))]
@@ -169,8 +178,7 @@ class _Matcher:
 
     def labels(self, action: list[Source]) -> list[str]:
         own, theirs = [label for column in self._robot.columns for label in column.labels], self._names(action)
-        # DROID's joints are counted from 1 in every other message.
-        if self._robot.name == "droid" or len(set(theirs) - {""}) != len(own):
+        if len(set(theirs) - {""}) != len(own):
             return own
         return [name for each, part in self._robot.parts for name in (theirs if each.width > 1 else own)[part]]
 

@@ -125,7 +125,7 @@ class Moments:
 def _holding_still(robot: Robot, state: Array | None, actions: Array) -> Array:
     """[frames, width]. Where nothing says what the actions are, it is the reading that is harder to beat."""
     previous = np.concatenate([actions[:1], actions[:-1]])
-    same_target, no_motion = previous if state is None else state, np.zeros_like(actions)
+    same_target, no_motion = previous if state is None or robot.state_width else state, np.zeros_like(actions)
     for column, part in robot.parts:
         if "gripper" in column.name or column.name == "mode":  # these are commands even beside motions
             no_motion[:, part] = previous[:, part]
