@@ -6,9 +6,9 @@ import json
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
 
 from evenstep_client.protocol.messages import InputError, read_policy_name
@@ -35,6 +35,7 @@ from evenstep_service.storage.observations import read_calibration
 if TYPE_CHECKING:
     from evenstep_engines.cosmos3.world.loading import LoadedWorld
     from evenstep_engines.startup.policy import LoadedPolicy
+    from evenstep_engines.startup.sharing import Shared
 
 logger = logging.getLogger(__name__)
 
@@ -227,7 +228,7 @@ class Loader:
                 logger.info("serving only the world model, because %s", no_policy)
         with ExitStack() as on_failure:
             if not no_policy:
-                policy = on_failure.enter_context(closing(self._load_policy(source, observer)))
+                policy = self._load_policy(source, observer, on_failure)
                 limits.apply(policy.policy.robot.spec)  # here, where a refusal closes it
             if has_world:
                 from evenstep_engines.cosmos3.world.loading import load_world
@@ -247,8 +248,10 @@ class Loader:
             on_failure.pop_all()
         return policy, world, http
 
-    def _load_policy(self, source: PolicySource, observer: Observer) -> "LoadedPolicy":
-        loaded = load_source(source, observer, on_device=self._on_device, time_kernels=not self._service.models.current)
+    def _load_policy(self, source: PolicySource, observer: Observer, on_failure: ExitStack) -> "LoadedPolicy":
+        is_idle = not self._models.current
+        loaded = load_source(source, observer, on_device=self._on_device, time_kernels=is_idle, shared=self._shared)
+        on_failure.callback(loaded.close)
         if self._service.options.decode_video:  # every OpenPI request will need it
             try:
                 check_rollout(loaded.policy)
@@ -256,6 +259,12 @@ class Loader:
                 raise SettingsError(f"--decode-video: {error.problem}") from None
             loaded.policy.load_video_decoder()
         return loaded
+
+    @cached_property
+    def _shared(self) -> "Shared":
+        from evenstep_engines.startup.sharing import Shared  # imports torch, which must wait for the ports to open
+
+        return Shared()
 
     def _on_device(self, work: Callable[[], T]) -> T:
         return self._service.scheduler.call_when_idle(work).result()
@@ -279,6 +288,7 @@ def load_source(
     warm: bool = True,
     on_device: OnDevice = run_here,
     time_kernels: bool = True,
+    shared: "Shared | None" = None,
 ) -> "LoadedPolicy":
     calibration, started = calibration_of(source), time.perf_counter()
     from evenstep_engines.startup.policy import load_policy
@@ -295,6 +305,7 @@ def load_source(
         on_device,
         source.base,
         time_kernels,
+        shared,
     )
     logger.info(
         "loaded %r (%s): %s, %s, on %s; policy_id %s, fingerprint %s",

@@ -18,7 +18,7 @@ from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
 from tests.support import sabotage
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
 from tests.support.server import QUICK_TORCH, Server
-from tests.support.weights import too_large
+from tests.support.weights import nudged_copy, too_large
 
 EDGE, NANO = case("edge-small"), case("nano-small")
 
@@ -92,6 +92,22 @@ def test_swapping_to_a_broken_checkpoint_changes_nothing(server, link, tmp_path,
     assert relative_error(reply["actions"], EDGE.expected["actions"]) <= TOLERANCE
     assert server.metrics().total("evenstep_swaps_total", result="failed") == failures + 1
     assert server.get("/readyz")[0] == 200 and "Traceback" not in server.log
+
+
+def test_a_swap_to_a_fine_tune_and_back_keeps_the_text_tower_and_its_prompts(server, link, tmp_path):
+    tuned, errors, said = nudged_copy(TINY_EDGE, tmp_path / "tuned", "moe_gen"), [], "sharing encode and prefill"
+    with PolicyClient(server.grpc_address) as client:
+        client.infer(EDGE.observation, seed=EDGE.seed)
+        for folder in (tuned, TINY_EDGE):
+            cached, shared = server.metrics().total("evenstep_prompt_cache_bytes"), server.log.count(said)
+            point(link, folder)
+            swap(server, "swapped from")
+            assert server.log.count(said) == shared + 1
+            assert server.metrics().total("evenstep_prompt_cache_bytes") == cached > 0
+            reply = client.infer(EDGE.observation, seed=EDGE.seed)
+            errors.append(relative_error(reply["actions"], EDGE.expected["actions"]))
+    assert errors[0] > 100 * TOLERANCE and errors[1] <= TOLERANCE
+    assert server.metrics().total("evenstep_recompiles_total") == 0
 
 
 def test_swapping_under_load_loses_no_request_and_each_reply_names_its_policy(server, link):
