@@ -16,7 +16,7 @@ from evenstep_engines.options import EngineOptions
 from evenstep_service.config.source import PolicySource
 from evenstep_service.evaluation.episodes.candidates import LocalCandidate, Refused
 from evenstep_service.evaluation.episodes.diagnosis import diagnose
-from evenstep_service.evaluation.episodes.scoring import Score, predictions
+from evenstep_service.evaluation.episodes.scoring import Errors, predictions
 from evenstep_service.storage.datasets.lerobot import Dataset
 from evenstep_service.storage.datasets.moments import FrameIndices, Moments
 from evenstep_sim import DEMO_CHECKPOINT
@@ -66,18 +66,18 @@ def examine(episodes, settings):
         closing(Dataset(str(write_dataset(Path(folder), episodes)))) as dataset,
         candidate.run(Observer()) as running,
     ):
-        moments, places, score = (
+        moments, places, errors = (
             Moments(dataset, candidate.robot, None),
             FrameIndices(dataset.episodes, 8),
-            Score(candidate.robot),
+            Errors(candidate.robot),
         )
         findings = [each.mistake for each in diagnose(running, moments, places, 0, Observer()).findings]
         try:
             for moment, (chunk,) in predictions(running.predict, moments.read(places), 0):
-                score.add(moment, chunk)
+                errors.add(chunk, moment.actions)
         except Refused:
             return None, findings
-        return score.policy.mean, findings
+        return errors.mean, findings
 
 
 def main(clean_datasets=10):

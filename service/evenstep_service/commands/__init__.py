@@ -8,6 +8,7 @@ import typer
 
 from evenstep_policy.errors import EvenstepError
 from evenstep_service.commands import cache, policies
+from evenstep_service.commands.evaluate import EvalCommand
 from evenstep_service.config.command import Command
 from evenstep_service.config.flags import flag
 from evenstep_service.config.nvidia_flags import ServeCommand
@@ -15,6 +16,7 @@ from evenstep_service.observability.terminal import one_line
 
 # Each is a function in the module of its name.
 _COMMANDS = "serve build demo infer info verify doctor bench capacity replay export generate evaluate"
+_CLASSES = {"serve": ServeCommand, "evaluate": EvalCommand}
 
 app = typer.Typer(
     help="Serve Cosmos3 robot policies from prebuilt engines that cover every prompt length.",
@@ -26,7 +28,7 @@ app = typer.Typer(
 )
 for name in _COMMANDS.split():
     function = getattr(import_module(f"{__name__}.{name}"), name)
-    app.command("eval" if name == "evaluate" else name, cls=ServeCommand if name == "serve" else Command)(function)
+    app.command("eval" if name == "evaluate" else name, cls=_CLASSES.get(name, Command))(function)
 app.add_typer(policies.app, name="policies")
 app.add_typer(cache.app, name="cache")
 

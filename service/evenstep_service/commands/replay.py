@@ -30,7 +30,9 @@ def replay(
     credentials: Credentials,
     recordings: Annotated[list[Path], typer.Argument(help="Files from `serve --record`, or folders of them.")],
     server: Server = None,
-    tolerance: Annotated[float, flag("The most that any value of an action may differ, in its column's unit.")] = 1e-3,
+    tolerance: Annotated[
+        float | None, flag("The most that a value may differ, in its column's unit. Default: by unit and precision.")
+    ] = None,
     fingerprint: Annotated[str | None, flag("Replay only what the policy with this fingerprint answered.")] = None,
     plot: Annotated[Path | None, flag("Also draw the differences: a .png, .svg or .pdf file.")] = None,
     as_json: Annotated[bool, flag("Print JSON, with every request, instead.", "--json")] = False,

@@ -37,6 +37,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 Samples = Sequence[NDArray[Any]]  # one request's chunks
 
+# The default tolerance, as a share of a value's scale. FP8 gets no more, or most wrong policies would pass.
+_ROUNDING = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1, "fp8": 0.1}
+_LEAST_TOLERANCE = 1e-3  # in any unit, for values that hardly moved in training
+_UNIT_SCALES = {"degree": 180 / np.pi, "percent": 100}  # without statistics; any other unit's is 1
 # The settings that follow from a robot's description.
 _DESCRIBED = (
     "robot",
@@ -66,13 +70,16 @@ class Comparison:
     gripper_difference: float | None = None  # over the columns with "gripper" in their names
     error: str | None = None  # why there is nothing to compare
     column_differences: dict[str, float] = field(default_factory=dict)
+    share_of_default: float = 0.0  # the largest difference, with each value's default tolerance as its unit
 
     @property
     def difference(self) -> float:
         return max(self.arm_difference or 0.0, self.gripper_difference or 0.0)
 
-    def passes(self, tolerance: float) -> bool:
-        return self.replayed_outcome == self.recorded_outcome and self.difference <= tolerance
+    def passes(self, tolerance: float | None) -> bool:
+        """None stands for each value's default tolerance."""
+        is_close = self.share_of_default <= 1 if tolerance is None else self.difference <= tolerance
+        return self.replayed_outcome == self.recorded_outcome and is_close
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,7 @@ class Replay:
     pairings: dict[str, Pairing] = field(default_factory=dict)  # by recorded fingerprint
     comparisons: list[Comparison] = field(default_factory=list)
     worst: Worst | None = None
+    default_tolerances: dict[str, float] = field(default_factory=dict)  # by label; the largest that was used
 
     def add(self, record: RecordedRequest, outcome: str | None, **found: Any) -> None:
         """Notes what became of one request. `found` holds further fields of its `Comparison`."""
@@ -105,7 +113,15 @@ class Replay:
         names = record.request_id, record.policy_fingerprint
         self.comparisons.append(Comparison(*names, record.shared_call, before, outcome, **found))
 
-    def measure(self, record: RecordedRequest, outcome: str, now: Samples, before: Samples, robot: RobotSpec) -> None:
+    def measure(
+        self,
+        record: RecordedRequest,
+        outcome: str,
+        now: Samples,
+        before: Samples,
+        robot: RobotSpec,
+        precisions: Sequence[str],
+    ) -> None:
         """Notes a request that was answered again, with how far its samples are `now` from those `before`."""
         if messages.ended_in_nan(record):
             return self.add(record, outcome)
@@ -116,9 +132,26 @@ class Replay:
         sizes = {name: float(abs(replayed - recorded)[:, part].max()) for name, part in robot.slices.items()}
         arm = max((size for name, size in sizes.items() if "gripper" not in name), default=None)
         gripper = max((size for name, size in sizes.items() if "gripper" in name), default=None)
-        self.add(record, outcome, arm_difference=arm, gripper_difference=gripper, column_differences=sizes)
+        allowed = default_tolerances(robot, precisions)
+        for label, size in zip(robot.labels, allowed.tolist(), strict=True):
+            self.default_tolerances[label] = max(size, self.default_tolerances.get(label, 0))
+        found = {"column_differences": sizes, "share_of_default": float((abs(replayed - recorded) / allowed).max())}
+        self.add(record, outcome, arm_difference=arm, gripper_difference=gripper, **found)
         if self.worst is None or self.comparisons[-1].difference > self.worst.comparison.difference:
             self.worst = Worst(self.comparisons[-1], recorded, replayed, robot)
+
+
+def default_tolerances(robot: RobotSpec, precisions: Sequence[str]) -> NDArray[Any]:
+    """Says how far rounding in the coarsest of these precisions may move each value of a row, in its unit.
+
+    A model rounds its own numbers, so the scale is what 1 of those is to the robot: half the training data's range.
+    """
+    scales = np.array([_UNIT_SCALES.get(each.unit, 1) for each in robot.columns for _ in range(each.width)])
+    if robot.action_normalization.statistics:
+        low, high = robot.action_normalization.span
+        scales = (high - low) / 2
+    share = max(_ROUNDING.get(each, _ROUNDING["fp32"]) for each in precisions)
+    return np.maximum(share * scales, _LEAST_TOLERANCE)
 
 
 def replay(
@@ -215,7 +248,7 @@ def _replay_one(result: Replay, loaded: "LoadedPolicy", policy: RecordedPolicy, 
         result.add(record, None, error=str(error))
     else:
         outcome = _outcome(chunk, request, robot, messages.on_limit(policy))
-        result.measure(record, outcome, chunk.samples, recorded, robot)
+        result.measure(record, outcome, chunk.samples, recorded, robot, (policy.info.precision, loaded.precision))
 
 
 def check_comparable(

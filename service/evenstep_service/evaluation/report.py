@@ -16,18 +16,19 @@ REPORT_VERSION = 1
 _FAILURES_SHOWN = 10
 
 
-def as_json(replay: Replay, recordings: Sequence[Recording], tolerance: float) -> dict[str, Any]:
+def as_json(replay: Replay, recordings: Sequence[Recording], tolerance: float | None) -> dict[str, Any]:
     return {
         "version": REPORT_VERSION,
         "passed": all(each.passes(tolerance) for each in replay.comparisons),
-        "tolerance": tolerance,
+        "tolerance": max(replay.default_tolerances.values(), default=0.0) if tolerance is None else tolerance,
+        "default_tolerances": replay.default_tolerances,
         "files": [asdict(each) | {"path": str(each.path)} for each in recordings],
         "policies": [asdict(each) for each in replay.pairings.values()],
         "requests": [asdict(each) | {"passed": each.passes(tolerance)} for each in replay.comparisons],
     }
 
 
-def print_report(replay: Replay, tolerance: float) -> None:
+def print_report(replay: Replay, tolerance: float | None) -> None:
     rows = []
     for fingerprint, pairing in replay.pairings.items():
         verdict = "identities differ" if pairing.changes else "same identity"
@@ -46,10 +47,19 @@ def print_report(replay: Replay, tolerance: float) -> None:
     for each in repeated[:_FAILURES_SHOWN]:
         print(one_line(f"request {each.request_id}: ended in NaN, and does so again"))
     total = len(replay.comparisons)
-    print(f"{total - len(failed)} of {total} requests are within {tolerance:g} and have the same outcome.")
+    if tolerance is None and replay.default_tolerances:
+        labels: dict[str, list[str]] = {}
+        for label, size in replay.default_tolerances.items():
+            labels.setdefault(f"{size:.2g}", []).append(label)
+        parts = (
+            f"{size} for {', '.join(names) if len(labels) > 1 else 'every value'}" for size, names in labels.items()
+        )
+        print(one_line(f"Tolerance, by unit and precision: {'; '.join(parts)}."))
+    limit = "the tolerance" if tolerance is None else f"{tolerance:g}"
+    print(f"{total - len(failed)} of {total} requests are within {limit} and have the same outcome.")
 
 
-def _summary(group: Sequence[Comparison], tolerance: float) -> list[str]:
+def _summary(group: Sequence[Comparison], tolerance: float | None) -> list[str]:
     compared = [each for each in group if each.error is None]
     sizes = ["-"] * 3
     if compared:
@@ -71,20 +81,22 @@ def _failure(comparison: Comparison) -> str:
     return size if before == after else f"{size}; was {before}, would be {after}"
 
 
-def draw(replay: Replay, tolerance: float) -> "Figure":
+def draw(replay: Replay, tolerance: float | None) -> "Figure":
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 4.2), dpi=100, layout="constrained")
     overview, detail = figure.subplots(1, 2)
+    sizes = [each.share_of_default if tolerance is None else each.difference for each in replay.comparisons]
+    limit, unit = (1, "each value's tolerance") if tolerance is None else (tolerance, "the actions' units")
     for label, marker, passed in (("passed", "C0.", True), ("failed", "C3x", False)):
         chosen = [(index, each) for index, each in enumerate(replay.comparisons) if each.passes(tolerance) == passed]
-        points = [(index, each.difference) for index, each in chosen if each.error is None]
+        points = [(index, sizes[index]) for index, each in chosen if each.error is None]
         overview.plot([x for x, _ in points], [y for _, y in points], marker, label=f"{label} ({len(chosen)})")
-    overview.axhline(tolerance, color="gray", linestyle="--", label=f"tolerance ({tolerance:g})")
+    overview.axhline(limit, color="gray", linestyle="--", label=f"tolerance ({limit:g})")
     overview.set_yscale("symlog", linthresh=1e-7)  # so that identical answers show, at 0
-    largest = max(tolerance, 1e-6, *(each.difference for each in replay.comparisons))
+    largest = max(limit, 1e-6, *sizes)
     overview.set(title="Largest difference in each chunk", xlabel="request", ylim=(-2e-8, 5 * largest))
-    overview.set_ylabel("in the actions' units")
+    overview.set_ylabel(f"in {unit}")
     overview.locator_params(axis="x", integer=True)
     overview.legend()
     if replay.worst is not None:

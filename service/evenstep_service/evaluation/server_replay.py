@@ -90,7 +90,8 @@ def _compare(
         result.add(record, None, error=str(error))
     else:
         outcome = "clamped" if reply.clamped else "sent"
-        result.measure(record, outcome, [each.actions for each in samples], recorded, robot)
+        precisions = policy.info.precision, info.precision
+        result.measure(record, outcome, [each.actions for each in samples], recorded, robot, precisions)
 
 
 def _samples(reply: Reply) -> tuple[Sample, ...]:

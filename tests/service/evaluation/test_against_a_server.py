@@ -1,8 +1,10 @@
 """Labels, `eval --server`, `replay --server` and `export`, on one recording server."""
 
+import io
 import shutil
 import struct
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,10 +16,16 @@ from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_client.protocol.labels import Labels
 from evenstep_policy.errors import EvenstepError
+from evenstep_policy.robots.base import Column
+from evenstep_policy.robots.built_in import DROIDS
+from evenstep_policy.robots.normalization import Normalization
+from evenstep_service.evaluation.replay import default_tolerances
+from evenstep_service.storage.recording.export import Export
 from evenstep_service.storage.recording.reading import open_recordings
 from evenstep_sim.env import ReachEnv
 from tests.support.commands import json_of, run_here
 from tests.support.datasets import REACH
+from tests.support.noisy import noisy_demo
 from tests.support.server import QUICK_TORCH, Server
 
 SEEN = ReachEnv().reset(seed=0)[0]
@@ -73,6 +81,22 @@ def test_replay_on_a_server_passes_until_the_answers_change(server, recorded):
         run_here(*replay, "--backend", "torch")
 
 
+def test_replays_default_tolerance_passes_bf16_and_fails_other_weights(recorded, tmp_path):
+    replay = ("replay", recorded[0], "--backend", "torch", "--precision", "bf16", "--checkpoint")
+    rounded = json_of(*replay, "demo", "--plot", tmp_path / "a.png")
+    assert rounded["tolerance"] == 0.1 and all(each["arm_difference"] > 1e-3 for each in rounded["requests"])
+    wrong = json_of(*replay, noisy_demo(tmp_path / "other", 0.3), status=1)
+    assert all(each["share_of_default"] > 1 for each in wrong["requests"])
+
+
+def test_default_tolerances_follow_the_unit_or_else_the_statistics():
+    columns = Column("a", 1, "radian"), Column("b", 1, "degree"), Column("c", 1, "percent")
+    robot = replace(DROIDS["joint_pos"], columns=columns)
+    assert default_tolerances(robot, ["fp32", "fp32"]) == pytest.approx([0.001, 0.0573, 0.1], rel=1e-3)
+    robot = replace(robot, action_normalization=Normalization("minmax", ((0, -90, 5), (0.2, 90, 5))))
+    assert default_tolerances(robot, ["bf16", "fp32"]) == pytest.approx([0.01, 9, 0.001])
+
+
 def test_a_server_scores_as_its_checkpoint_does(server, recorded):
     flags = ("eval", "--dataset", REACH, "--episodes", 1, "--stride", 20)
     remote = json_of(*flags, "--server", server.grpc_address, "--compare", "two-step")
@@ -100,6 +124,17 @@ def test_an_export_has_images_plots_and_text(recorded, tmp_path):
 
     assert np.array_equal(positions("actions"), reply["actions"])
     assert np.array_equal(positions("state")[0][:7], SEEN["observation/joint_position"])
+
+
+def test_an_export_keeps_robots_with_similar_ids_apart(recorded):
+    policy, record = next(open_recordings(list(recorded[0].iterdir()))[0].entries())
+    export = Export(file := io.BytesIO())
+    for record.request.robot_id in ("arm 1", "arm/1", "arm_1_2", "", "robot", "arm 1"):
+        export.add(policy, record, 0)
+    export.finish()
+    file.seek(0)
+    logs = [channel.topic for _, channel, _ in make_reader(file).iter_messages() if channel.topic.endswith("/log")]
+    assert logs == [f"/{name}/log" for name in ("arm_1", "arm_1_2", "arm_1_2_2", "robot", "robot_2", "arm_1")]
 
 
 def test_an_export_never_replaces_or_joins_a_recording(recorded, tmp_path):

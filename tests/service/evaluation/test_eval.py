@@ -64,7 +64,7 @@ def test_the_report_holds_everything_and_keeps_text_as_text(tmp_path):
     page = Page(file.read_text())
     assert task in page.text and "<i>" in page.text and not page.tags & {"script", "b", "i", "link"}
     assert "task success alone decides" in page.text
-    assert len(page.sources) == 2 + 3 + 1 and all(each.startswith("data:image/") for each in page.sources)
+    assert len(page.sources) == 3 + 3 + 1 and all(each.startswith("data:image/") for each in page.sources)
 
 
 @pytest.mark.slow

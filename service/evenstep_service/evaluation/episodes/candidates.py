@@ -13,9 +13,10 @@ from evenstep_engines.observer import Observer
 from evenstep_policy.errors import EvenstepError, InvalidInput, NonFiniteOutput
 from evenstep_policy.observation import Observation
 from evenstep_policy.policy import Job, Policy
-from evenstep_policy.robots.base import Array, Column
+from evenstep_policy.robots.base import Array
 from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.source import PolicySource
+from evenstep_service.evaluation.episodes.training_run import step_of
 from evenstep_service.observability.terminal import one_line
 from evenstep_service.runtime.loader import load_source
 from evenstep_service.storage.datasets.features import Robot
@@ -47,8 +48,10 @@ class Running:
 class LocalCandidate:
     """Gives the model's own actions, which no limit has clamped."""
 
-    def __init__(self, name: str, source: PolicySource) -> None:
-        self.name, self._source = name, replace(source, checkpoint=source.open())
+    def __init__(self, name: str, source: PolicySource, is_of_a_run: bool = False) -> None:
+        self.name, self._source, self.is_of_a_run = name, replace(source, checkpoint=source.open()), is_of_a_run
+        self.folder = self._source.open().folder
+        self.step = None if self.folder is None else step_of(self.folder)
         self.robot = Robot.of(self._source.open().resolve_settings(source.settings))
 
     @contextmanager
@@ -80,6 +83,8 @@ def _predict_here(policy: Policy, observations: Sequence[Observation], seeds: Se
 class ServerCandidate:
     """`sampling` holds the settings that a request may change."""
 
+    folder, step, is_of_a_run = None, None, False
+
     def __init__(self, name: str, address: str, credentials: Credentials, sampling: Mapping[str, Any]) -> None:
         self.name, self._address, self._credentials, self._sampling = name, address, credentials, sampling
         self._warned: set[str] = set()
@@ -87,10 +92,7 @@ class ServerCandidate:
             info = client.info(_SECONDS_TO_CONNECT, sampling.get("policy"))
         if not info.get("robot"):
             raise EvenstepError(f"the server at {address} describes no robot, since it has no policy")
-        robot, settings, self._fingerprint = info["robot"], info["settings"], info["policy_fingerprint"]
-        cameras, columns = tuple(each["name"] for each in robot["cameras"]), tuple(map(_column, robot["columns"]))
-        timing = settings["rate_hz"], settings["action_chunk_size"]
-        self.robot = Robot(robot["name"], cameras, columns, robot["state_rows"], robot["absolute"], *timing)
+        self.robot, self._fingerprint = Robot.served(info), info["policy_fingerprint"]
 
     @contextmanager
     def run(self, observer: Observer) -> Iterator[Running]:
@@ -120,11 +122,6 @@ class ServerCandidate:
 
 
 Candidate = LocalCandidate | ServerCandidate
-
-
-def _column(column: Mapping[str, Any]) -> Column:
-    limits = (tuple(column["lowest"]), tuple(column["highest"])) if column["lowest"] else None
-    return Column(column["name"], column["width"], column["unit"], limits=limits)
 
 
 def _as_request(observation: Observation) -> dict[str, Any]:

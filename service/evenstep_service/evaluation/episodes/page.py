@@ -12,11 +12,11 @@ from PIL import Image
 from evenstep_policy.robots.base import Array
 from evenstep_service.evaluation.episodes.run import Evaluation
 from evenstep_service.evaluation.episodes.scoring import Miss
-from evenstep_service.evaluation.episodes.summary import Summary, sections
-from evenstep_service.storage.datasets.features import Robot
+from evenstep_service.evaluation.episodes.summary import Summary, letter, sections
 
 _IMAGE_SIZE = (480, 360)
 _MOST_VALUES_PLOTTED = 8  # of a worst moment: those with the largest errors
+_MOST_POLICIES_PLOTTED = 3  # through the episode: the best
 _SERIES = {
     "mean_absolute_error": ("policy", "C0"),
     "compared_error": ("second policy", "C1"),
@@ -30,11 +30,37 @@ def render(evaluation: Evaluation, summary: Summary) -> str:
     worst = [
         entry
         | {"images": {name: _jpeg(view) for name, view in miss.moment.observation.images.items()}}
-        | {"plot": _png(_chunks(miss, evaluation.score.robot))}
+        | {"plot": _png(_chunks(miss, evaluation))}
         for entry, miss in zip(summary["worst"], evaluation.score.worst, strict=True)
     ]
     plots = {"columns": _png(_by_column(summary)), "rows": _png(_by_row(summary))}
-    return template.render(summary=summary, sections=sections(summary), plots=plots, worst=worst)
+    has_steps = len({each["step"] for each in summary["ranking"]} - {None}) > 1
+    steps = _png(_by_step(summary)) if has_steps else None
+    episode = {"number": evaluation.score.trace.episode.number, "plot": _png(_episode(evaluation))}
+    parts = {"sections": sections(summary), "plots": plots, "steps": steps, "episode": episode, "worst": worst}
+    return template.render(summary=summary, **parts)
+
+
+def _by_step(summary: Summary) -> Figure:
+    figure = Figure(figsize=(9.5, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for index, each in enumerate(summary["ranking"]):
+        if (step := each["step"]) is not None:
+            error, colour = each["mean_absolute_error"], "C2" if each["rank"] == 1 else "C0"
+            axes.errorbar(step, error, each["interval"] and each["interval"][1] - error, fmt="o", c=colour, capsize=3)
+            axes.annotate(letter(index), (step, error), xytext=(6, 3), textcoords="offset points")
+    axes.set(xlabel="training step (green: rank 1)", ylabel="mean absolute error")
+    axes.set_ylim(bottom=0)
+    return figure
+
+
+def _episode(evaluation: Evaluation) -> Figure:
+    best = sorted(evaluation.policies, key=lambda each: each.errors.mean)[:_MOST_POLICIES_PLOTTED]
+    names = [f"policy {letter(index)}" for index in range(len(best))] if len(best) > 1 else ["predicted"]
+    lines = {name: each.trace.rows for name, each in zip(names, best, strict=True)}
+    recorded = evaluation.score.trace.rows
+    seconds = np.arange(len(recorded)) / evaluation.score.robot.rate_hz
+    return _beside_recording(seconds, recorded, lines, dict(enumerate(evaluation.moments.labels)), 2, "seconds")
 
 
 def _by_column(summary: Summary) -> Figure:
@@ -66,22 +92,31 @@ def _by_row(summary: Summary) -> Figure:
     return figure
 
 
-def _chunks(miss: Miss, robot: Robot) -> Figure:
-    recorded, labels = miss.moment.actions, [label for column in robot.columns for label in column.labels]
+def _chunks(miss: Miss, evaluation: Evaluation) -> Figure:
+    recorded = miss.moment.actions
     shown = sorted(np.argsort(-abs(miss.predicted - recorded).mean(0))[:_MOST_VALUES_PLOTTED])
-    across = min(len(shown), 4)
-    down = -(-len(shown) // across)
+    seconds = np.arange(1, len(recorded) + 1) / evaluation.score.robot.rate_hz
+    labels = {value: evaluation.moments.labels[value] for value in shown}
+    return _beside_recording(seconds, recorded, {"predicted": miss.predicted}, labels, 4, "seconds ahead")
+
+
+def _beside_recording(
+    seconds: Array, recorded: Array, lines: dict[str, Array], labels: dict[int, str], across: int, time: str
+) -> Figure:
+    """Plots each value that `labels` names by itself."""
+    across = min(len(labels), across)
+    down = -(-len(labels) // across)
     figure = Figure(figsize=(10.5, 0.5 + 1.4 * down), layout="constrained")
-    seconds = np.arange(1, len(recorded) + 1) / robot.rate_hz
-    for place, value in enumerate(shown, 1):
+    for place, (value, label) in enumerate(labels.items(), 1):
         axes = figure.add_subplot(down, across, place)
         axes.plot(seconds, recorded[:, value], "k.-", markersize=2, linewidth=1, label="recorded")
-        axes.plot(seconds, miss.predicted[:, value], "C0.-", markersize=2, linewidth=1, label="predicted")
-        axes.set_title(labels[value], fontsize=9, parse_math=False)
+        for index, (name, rows) in enumerate(lines.items()):
+            axes.plot(seconds, rows[:, value], ".-", markersize=2, linewidth=1, label=name, zorder=2 - index / 10)
+        axes.set_title(label, fontsize=9, parse_math=False)
         axes.tick_params(labelsize=8)
         axes.ticklabel_format(axis="y", useOffset=False)
-    figure.supxlabel("seconds ahead", fontsize=9)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    figure.supxlabel(time, fontsize=9)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 

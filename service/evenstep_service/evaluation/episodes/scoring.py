@@ -1,20 +1,22 @@
-"""Predicted against recorded actions. Only sums and the worst few moments are kept, so memory does not grow."""
+"""Predicted against recorded actions. Only sums, a number for each frame and the worst few moments are kept."""
 
 import heapq
+import sys
+from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from itertools import islice
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from evenstep_policy.robots.base import Array, with_nearest_signs
 from evenstep_service.evaluation.episodes.candidates import Predict, Refused
 from evenstep_service.storage.datasets.features import Robot
+from evenstep_service.storage.datasets.lerobot import Episode
 from evenstep_service.storage.datasets.moments import FrameIndex, Moment
 
 WORST_MOMENTS = 5
-_BATCH = 8
+BATCH = 8
 
 
 def seed_for(place: FrameIndex, seed: int, draw: int) -> int:
@@ -27,7 +29,7 @@ def predictions(
 ) -> Iterator[tuple[Moment, list[Array]]]:
     """Each moment with a chunk for each draw of noise, cut to the rows that were recorded."""
     remaining = iter(moments)
-    while batch := list(islice(remaining, _BATCH)):
+    while batch := list(islice(remaining, BATCH)):
         observations = [moment.observation for moment in batch]
         try:
             drawn = [predict(observations, [seed_for(each.place, seed, draw) for each in batch]) for draw in draws]
@@ -77,44 +79,50 @@ class Miss(NamedTuple):
     predicted: Array
 
 
-@dataclass
-class Score:
-    robot: Robot
-    frames: int = 0
-    episodes: int = 0
-    worst: list[Miss] = field(default_factory=list)  # the largest error first
+class Trace:
+    """The actions through one episode, as a robot would run them: each chunk until the next one comes."""
 
-    def __post_init__(self) -> None:
-        self.policy, self.still = Errors(self.robot), Errors(self.robot)
-        self._episode: int | None = None
+    def __init__(self, robot: Robot, episode: Episode) -> None:
+        self.episode, self.rows, self._robot = episode, np.full((episode.length, robot.width), np.nan), robot
+
+    def add(self, moment: Moment, chunk: Array) -> None:
+        if moment.place.episode.number == self.episode.number:
+            rows = with_nearest_signs(self._robot.columns, chunk, moment.actions)
+            self.rows[moment.place.frame :][: len(rows)] = rows
+
+
+class Frame(NamedTuple):
+    episode: int
+    task: str
+    rows: int  # that were compared
+    hold_still_error: float
+
+
+class Score:
+    """The frames, with the error of holding still and the first policy's worst moments."""
+
+    def __init__(self, robot: Robot, shown: Episode) -> None:
+        self.robot, self.still, self.trace = robot, Errors(robot), Trace(robot, shown)  # the trace is the recording's
+        self.frames: list[Frame] = []
+        self.worst: list[Miss] = []  # the largest error first
 
     def add(self, moment: Moment, predicted: Array) -> None:
-        errors = self.policy.add(predicted, moment.actions), self.still.add(moment.still, moment.actions)
-        candidates = [*self.worst, Miss(*errors, moment, predicted)]
-        self.worst = heapq.nlargest(WORST_MOMENTS, candidates, key=lambda miss: miss.error)
-        self.frames += 1
-        self.episodes += moment.place.episode.number != self._episode
-        self._episode = moment.place.episode.number
+        error = float(distance(self.robot, predicted, moment.actions).mean())
+        miss = Miss(error, self.still.add(moment.still, moment.actions), moment, predicted)
+        self.worst = heapq.nlargest(WORST_MOMENTS, [*self.worst, miss], key=lambda miss: miss.error)
+        task = sys.intern(moment.observation.prompt)
+        self.frames.append(Frame(moment.place.episode.number, task, len(predicted), miss.hold_still_error))
 
 
-class Comparison:
-    """A second policy against the first, beside the first against itself with other seeds.
+class Tally:
+    """What one policy has answered so far."""
 
-    The first's chunks wait in `spool`, so that the two policies need not be loaded at once.
-    """
+    def __init__(self, name: str, step: int | None, robot: Robot, shown: Episode) -> None:
+        self.name, self.step, self.fingerprint, self.seen = name, step, "", 0
+        self.errors, self.from_first, self.trace = Errors(robot), Errors(robot), Trace(robot, shown)
+        self.by_frame = array("d")
 
-    def __init__(self, robot: Robot, spool: BinaryIO) -> None:
-        self.second, self.between_policies = Errors(robot), Errors(robot)  # `second` is against the recording
-        self.reseeded, self.between_seeds = Errors(robot), Errors(robot)
-        self._spool = spool
-
-    def add_first(self, moment: Moment, predicted: Array, reseeded: Array) -> None:
-        self.reseeded.add(reseeded, moment.actions)
-        self.between_seeds.add(reseeded, predicted)
-        np.save(self._spool, predicted)
-
-    def add_second(self, answers: Iterable[tuple[Moment, list[Array]]]) -> None:
-        self._spool.seek(0)
-        for moment, (predicted,) in answers:
-            self.second.add(predicted, moment.actions)
-            self.between_policies.add(predicted, np.load(self._spool))
+    def add(self, moment: Moment, predicted: Array, first: Array) -> None:
+        """`first` is the first policy's chunk."""
+        self.by_frame.append(self.errors.add(predicted, moment.actions))
+        self.from_first.add(predicted, first)

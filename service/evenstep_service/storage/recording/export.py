@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Sequence
+from itertools import chain, count
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -49,17 +50,18 @@ class Export:
         }
         self._joint_schema = writer.register_schema("sensor_msgs/msg/JointState", "ros2msg", _JOINT_STATE.encode())
         self._channels: dict[str, int] = {}
+        self._names: dict[str, dict[str, str]] = {}  # by parent topic: what each robot or camera is called under it
         self.requests = 0
 
     def add(self, policy: RecordedPolicy, record: RecordedRequest, arrived_ns: int) -> None:
         request, robot = request_from_proto(record.request), messages.recorded_robot(policy)
         observation = observation_of(request, robot)
-        stem = f"/{_topic_name(request.labels.robot_id) or 'robot'}"
+        stem = self._topic("", request.labels.robot_id)
         tiled = observation.image
         for name, pixels in (observation.images if tiled is None else {"tiled": tiled}).items():
             height, width, _ = pixels.shape
             image = RawImage(width=width, height=height, encoding="rgb8", step=3 * width, data=pixels.tobytes())
-            self._add_message(f"{stem}/images/{_topic_name(name)}", arrived_ns, image)
+            self._add_message(self._topic(f"{stem}/images", name), arrived_ns, image)
         labels = robot.labels
         if (state := _present_state(observation, robot)) is not None:
             self._add_rows(f"{stem}/state", arrived_ns, labels, [state], 1)
@@ -72,6 +74,14 @@ class Export:
 
     def finish(self) -> None:
         self._writer.finish()
+
+    def _topic(self, parent: str, text: str) -> str:
+        """Names the topic of a robot or a camera. Of those whose names come out alike, the later ones get a number."""
+        if text not in (names := self._names.setdefault(parent, {})):
+            plain = "".join(each if each.isalnum() or each in "-_" else "_" for each in text) or "robot"
+            taken, numbered = set(names.values()), (f"{plain}_{number}" for number in count(2))
+            names[text] = next(name for name in chain([plain], numbered) if name not in taken)
+        return f"{parent}/{names[text]}"
 
     def _add_message(self, topic: str, time_ns: int, message: Any) -> None:
         message.timestamp.FromNanoseconds(time_ns)
@@ -86,10 +96,6 @@ class Export:
         if topic not in self._channels:
             self._channels[topic] = self._writer.register_channel(topic, encoding, schema)
         self._writer.add_message(self._channels[topic], time_ns, data, time_ns)
-
-
-def _topic_name(text: str) -> str:
-    return "".join(each if each.isalnum() or each in "-_" else "_" for each in text)
 
 
 def _present_state(observation: Observation, robot: RobotSpec) -> Array | None:
