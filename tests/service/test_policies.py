@@ -1,4 +1,4 @@
-"""One server with three policies, two robots and two sizes of model, asked by name on every port."""
+"""One server with two robots, two families and two sizes of Cosmos3, asked by name on every port."""
 
 import asyncio
 import json
@@ -20,6 +20,7 @@ from websockets.sync.client import connect
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_service.commands import app
 from evenstep_service.storage.recording.reading import Recording
+from tests.support import pi05
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
 from tests.support.robot_cases import LEROBOT_CASES, ROBOTS, lerobot_observation
 from tests.support.server import Server
@@ -28,17 +29,18 @@ from tests.support.sleeping import until
 pytestmark = pytest.mark.slow
 
 EDGE, NANO, SO101 = case("edge-small"), case("nano-small"), LEROBOT_CASES["lerobot-so101"]
+PI05 = pi05.CASES["so101-usual"]
 ASKED = {
     "edge": (EDGE.observation | {"seed": EDGE.seed}, EDGE.expected["actions"]),
     "nano-v1.2": (NANO.observation | {"seed": NANO.seed}, NANO.expected["actions"]),
+    "pi05": (PI05.request | {"seed": PI05.seed}, PI05.expected["actions"]),
     "so101": (lerobot_observation(SO101) | {"seed": SO101["seed"]}, SO101["expected"]["actions"]),
 }
-NAMES = "need one of edge, nano-v1.2, so101"
-SMALL = "image-height = 96\nimage-width = 128\nresolution = 256"
+NAMES = "need one of edge, nano-v1.2, pi05, so101"
+SMALL = "prompt-buckets = [256]\nimage-height = 96\nimage-width = 128\nresolution = 256"
 CONFIG = f"""
 backend = "torch"
 max-rows = 2
-prompt-buckets = [256]
 cache-dir = "cache"
 record = "recorded"
 
@@ -51,8 +53,12 @@ checkpoint = "{TINY_NANO}"
 limits = "none"
 {SMALL}
 
+[policies.pi05]
+checkpoint = "{PI05.checkpoint}"
+
 [policies.so101]
 checkpoint = "{ROBOTS}/checkpoints/tiny-lerobot-so101"
+prompt-buckets = [256]
 
 [policies.strict]
 checkpoint = "{TINY_EDGE}"
@@ -96,19 +102,19 @@ def test_each_matches_its_conformance_case_under_mixed_load_and_replay_follows_t
         for name, reply in zip(ASKED, replies, strict=True):
             check(name, reply)
 
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(10) as pool:
         robots = [pool.submit(ask, name) for name in ASKED for ask in (by_field, by_path)]
         for each in [*robots, pool.submit(by_key), pool.submit(in_a_batch)]:
             each.result()
     assert site.server.metrics().total("evenstep_recompiles_total") == 0
 
-    asyncio.run(until(lambda: site.server.metrics().total("evenstep_recorded_requests_total") == 12))
+    asyncio.run(until(lambda: site.server.metrics().total("evenstep_recorded_requests_total") == 16))
     files = sorted(shutil.copytree(site.config.parent / "recorded", tmp_path / "kept").iterdir())
     entries = [entry for file in files for entry in Recording(file).entries()]
     assert len(files) <= 2 and sorted(record.policy for _, record in entries) == sorted([*ASKED] * 4)
     assert all(policy.info.policy == record.policy for policy, record in entries)
     status, report = command("replay", *files, "--server", site.server.grpc_address, "--json")
-    assert (status, len(report["requests"])) == (0, 12)
+    assert (status, len(report["requests"])) == (0, 16)
     status, report = command("replay", *files, "--config", site.config, "--policy", "so101", "--json")
     assert (status, len(report["requests"])) == (0, 4)
     edge = ["--fingerprint", site.client.info(policy="edge")["policy_fingerprint"]]
@@ -166,9 +172,9 @@ def test_each_has_its_own_limits_even_on_equal_weights(site):
 
 def test_info_health_and_the_list_answer_for_each(site):
     listed = site.client.policies()
-    assert [(name, each["family"], each["on_limit"]) for name, each in listed.items() if name != "so101"] == [
-        ("edge", "edge", "report"), ("nano-v1.2", "nano", "report"), ("strict", "edge", "refuse"),
-    ]  # fmt: skip
+    described = [(listed[name]["family"], listed[name]["on_limit"]) for name in ("edge", "nano-v1.2", "strict")]
+    assert described == [("edge", "report"), ("nano", "report"), ("edge", "refuse")]
+    assert list(listed) == [*ASKED, "strict"]
     with grpc.insecure_channel(site.server.grpc_address) as channel:
         health = HealthStub(channel)
         for name, info in listed.items():
