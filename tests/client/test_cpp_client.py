@@ -11,11 +11,13 @@ import pytest
 from grpc_health.v1 import health, health_pb2
 
 from evenstep_client import PolicyClient
+from evenstep_client.protocol.messages import Reply, Sample, Violation
+from evenstep_client.protocol.proto import reply_to_proto, request_from_proto
 from evenstep_client.v1 import policy_pb2 as pb
 from tests.support.cases import TINY_EDGE, case
 from tests.support.certificates import make_certificates
 from tests.support.cpp import arguments, built, running
-from tests.support.recorder import recording
+from tests.support.recorder import ACTIONS, recording
 from tests.support.relay import relay
 from tests.support.robot_cases import two_arms
 from tests.support.server import QUICK_TORCH, Server
@@ -194,6 +196,19 @@ def test_every_option_reaches_the_server(ask):
                 capture_time={"seconds": 1000, "nanos": 500_000_000},
             )
             assert server.deadlines[-1] < 101
+
+
+def test_noise_and_guidance_reach_the_server_and_samples_come_back(ask):
+    samples = Sample(ACTIONS), Sample(ACTIONS + 1, (Violation("range", 0, 0, 0.1),), clamped=True)
+    reply = reply_to_proto(Reply(ACTIONS, "joint_pos", 15.0, 0, samples=samples, spread=ACTIONS / 2))
+    with recording() as server:
+        server._answer = lambda request, _: server.requests.append(request) or reply
+        answer = ask(addresses=server.address, prompt="", sampled=True)
+    assert answer.endswith(" 15 | 15 0 0 | 16 1 1 | 16 7.5")
+    sent = request_from_proto(server.requests[-1])
+    assert (sent.noise.tolist(), sent.num_samples) == ([[[0.5, -1]], [[2, 3]]], 2)
+    assert (sent.previous_actions.tolist(), sent.inference_delay, sent.execution_horizon) == ([[1, 2], [3, 4]], 0, 5)
+    assert (sent.prefix_attention_schedule, sent.max_guidance_weight) == ("exp", 2.5)
 
 
 def test_a_deadline_ends_a_call_and_a_wait(ask):

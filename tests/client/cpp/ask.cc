@@ -25,10 +25,24 @@ void Infer(PolicyClient& client, const Settings& settings) {
     observation.episode_id = "first";
     observation.capture_time_s = 1000.5;
   }
+  if (settings.Text("sampled")) {
+    options.noise = Noise{1, 2, {0.5, -1, 2, 3}};
+    options.num_samples = 2;
+    options.previous_actions = {ActionSpace::kAbsolute, 2, {1, 2, 3, 4}};
+    options.inference_delay = 0;
+    options.execution_horizon = 5;
+    options.prefix_attention_schedule = Schedule::kExp;
+    options.max_guidance_weight = 2.5;
+  }
   const Chunk chunk = client.Infer(observation, options);
   std::cout << "ok " << chunk.policy_id << '/' << Name(chunk.actions.space) << '/' << chunk.rate_hz;
   std::cout << '/' << chunk.seed;
   for (double value : chunk.actions.values) std::cout << ' ' << value;
+  for (const Sample& sample : chunk.samples) {
+    std::cout << " | " << sample.actions.values.back() << ' ' << sample.limit_violations.size();
+    std::cout << ' ' << sample.clamped;
+  }
+  if (!chunk.spread.empty()) std::cout << " | " << chunk.spread.size() << ' ' << chunk.spread.back();
 }
 
 void Info(PolicyClient& client) {
