@@ -27,6 +27,7 @@ import psutil
 from openpi_client import msgpack_numpy
 from PIL import Image
 
+from benchmarks.soak_management import ADMIN_TOKEN, Operator, make_guests
 from benchmarks.soak_neighbours import AUTHORIZATION, EXPECTED, SILENCE_SECONDS, TOKEN, channel_to, websocket_to
 from evenstep_client.protocol.droid import GRIPPER, JOINTS
 from evenstep_client.protocol.messages import IMAGE, MAX_BATCH_SIZE, Request
@@ -47,7 +48,7 @@ SETTINGS |= {"prompt_format": "plain"}
 ENGINE = {"backend": "torch", "max_rows": 4, "prompt_cache_bytes": 2**20}
 RECORD_MAX_BYTES = 8 * 2**20
 CLIENTS = 4
-WARM_SHARE, SWAP_SHARE = 0.2, 0.5
+PHASES = 5  # of equal length: warm, before and after the swap, managed, and the end
 MAX_GROWTH = 0.05
 REQUESTS_PER_VISIT = 1000  # of the bad neighbours, who also come at least once in each phase
 GREEDY_INDICES = itertools.count(10**7)  # beyond the robots'
@@ -78,6 +79,7 @@ class Outcome:
     actions: np.ndarray | None = None
     after_swap: bool = False  # sent once the server had reported the swap
     num_steps: int | None = None
+    possible: tuple = ("old", "new")  # the weights that served under its name while it was on its way
 
 
 def frontend_of(index):
@@ -253,10 +255,10 @@ def send(server, indices, after_swap, on_answer):
         return [outcome for outcomes in pool.map(work, range(CLIENTS)) for outcome in outcomes]
 
 
-def load(server, count, point_at, on_answer):
+def load(server, count, point_at, operator, on_answer):
     """The robots' outcomes, the neighbours', and the server's resident MiB at the end of each phase."""
     process, swapped, outcomes, resident = psutil.Process(server.process.pid), threading.Event(), [], {}
-    warm, swap = int(count * WARM_SHARE), int(count * SWAP_SHARE)
+    warm, swap, managed, last = (count * each // PHASES for each in range(1, PHASES))
     visits = Counter()
 
     def phase(name, start, stop):
@@ -278,21 +280,26 @@ def load(server, count, point_at, on_answer):
         during.result()
         point_at("other")
         server.process.send_signal(signal.SIGHUP)
-        during = pool.submit(phase, "after_swap", swap, count - warm)
+        during = pool.submit(phase, "after_swap", swap, managed)
         server.wait_for_log("(?s)((swapped from|swap failed).*){2}")
         swapped.set()
         during.result()
-        phase("end", count - warm, count)
+        during = pool.submit(phase, "managed", managed, last)
+        operator.run(during.done)
+        during.result()
+        del resident["managed"]  # taken at any point of a cycle
+        resident["with_guest"] = operator.resident_with_guest
+        phase("end", last, count)
     return outcomes, visits, resident
 
 
 @cache
 def references(folder):
-    """The weights before and after the swap, without a server, a scheduler or shared calls."""
+    """The weights before and after the swap and the guests', without a server, a scheduler or shared calls."""
     from evenstep_engines.startup.policy import load_policy
 
     options = EngineOptions(**ENGINE, cache_dir=folder)
-    paths = {"old": TINY_EDGE, "new": folder / "other"}
+    paths = {"old": TINY_EDGE, "new": folder / "other"} | {path.name: path for path in folder.glob("*_guest")}
     return {name: load_policy(path, SETTINGS, options, warm=False) for name, path in paths.items()}
 
 
@@ -300,13 +307,17 @@ def check(outcome, folder):
     """Which weights the answer's fingerprint names, its error against them, and now and then against the others."""
     sent = observation(outcome.index)
     state = {"joint_position": sent[JOINTS][None], "gripper_position": np.reshape(sent[GRIPPER], (1, 1))}
-    result = {"weights": None, "after_swap": outcome.after_swap}
+    result = {"weights": None, "after_swap": outcome.after_swap, "possible": outcome.possible}
     for name, loaded in references(folder).items():
         if (is_named := loaded.fingerprint == outcome.fingerprint) or outcome.index % 100 == 0:
             seen = Observation(sent["prompt"], sent[IMAGE], state=state)
             chunk = loaded.policy.infer(seen, sent["seed"], Sampling(outcome.num_steps))
             error = float(relative_error(outcome.actions, chunk.actions))
-            result |= {"weights": name, "error": error} if is_named else {"other_error": error}
+            result |= (
+                {"weights": name, "error": error}
+                if is_named
+                else {"other_error": min(error, result.get("other_error", error))}
+            )
     return result
 
 
@@ -321,9 +332,11 @@ def soak(count, folder):
     from tests.support.weights import nudged_copy
 
     unfinished_copy(nudged_copy(TINY_EDGE, folder / "other"), folder / "unfinished")
+    make_guests(folder / "other", folder)
     link = folder / "current"
     link.symlink_to(TINY_EDGE)
     options = SETTINGS | ENGINE | {"record": folder / "recordings", "record_max_bytes": RECORD_MAX_BYTES}
+    options |= {"admin_token": ADMIN_TOKEN, "admin_folder": folder}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     pending = []
 
@@ -331,18 +344,28 @@ def soak(count, folder):
         link.unlink()
         link.symlink_to(folder / name)
 
+    def on_answer(outcome):
+        pending.append(checker.submit(check, outcome, folder))
+
+    def on_guests_answer(index, fingerprint, actions, possible):
+        on_answer(Outcome(index, "answered", fingerprint, np.array(actions), possible=possible))
+
     # Answers are checked while the load runs, on whatever processor time the server leaves.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.nice, (5,)) as checker:
         with Server("--checkpoint", link, "--token", TOKEN, *flags, cache_dir=folder) as server:
-            started = time.monotonic()
-            outcomes, visits, resident = load(
-                server, count, point_at, lambda each: pending.append(checker.submit(check, each, folder))
-            )
+            started, operator = time.monotonic(), Operator(server, folder, observation, on_guests_answer)
+            outcomes, visits, resident = load(server, count, point_at, operator, on_answer)
             seconds, metrics = time.monotonic() - started, server.metrics()
-        return summary(count, seconds, outcomes, visits, [each.result() for each in pending], metrics, resident)
+        checks = [each.result() for each in pending]
+    return summary(count, seconds, outcomes, visits, operator.outcomes, checks, metrics, resident)
 
 
-def summary(count, seconds, outcomes, visits, checks, metrics, resident):
+def count_unexpected(outcomes):
+    return sum(times for each, times in outcomes.items() if not each.endswith("as expected"))
+
+
+def summary(count, seconds, outcomes, visits, managed, checks, metrics, resident):
+    cycles = managed["unload second_guest: as expected"]  # each has two swaps that fail, and one that succeeds
     weights = Counter(each["weights"] for each in checks)
     errors, others = ([each[key] for each in checks if key in each] for key in ("error", "other_error"))
     unexpected = [each for each in outcomes if each.status != expected_status(each.index)]
@@ -352,8 +375,16 @@ def summary(count, seconds, outcomes, visits, checks, metrics, resident):
         "outcomes": dict(sorted(Counter(f"{frontend_of(each.index)} {each.status}" for each in outcomes).items())),
         "unexpected_outcomes": len(unexpected) + count - len(outcomes),
         "neighbours": dict(sorted(visits.items())),
-        "unexpected_for_neighbours": sum(times for each, times in visits.items() if not each.endswith("as expected")),
-        "swaps_failed_and_ok": [metrics.total("evenstep_swaps_total", result=each) for each in ("failed", "ok")],
+        "unexpected_for_neighbours": count_unexpected(visits),
+        "management": dict(sorted(managed.items())),
+        "unexpected_in_management": count_unexpected(managed),
+        "swaps_failed_and_ok": [
+            metrics.total("evenstep_swaps_total", result=result) - guests * cycles
+            for result, guests in (("failed", 2), ("ok", 1))
+        ],
+        "checked_for_each_guest": [weights["first_guest"], weights["second_guest"]],
+        "answers_of_another_policy": sum(each["weights"] not in each["possible"] for each in checks),
+        "policies_in_the_metrics": sorted({dict(labels).get("policy", "") for _, labels in metrics} - {""}),
         "checked_before_and_after_swap": [weights["old"], weights["new"]],
         "unknown_fingerprints": weights[None],
         "old_weights_after_swap": sum(each["after_swap"] and each["weights"] == "old" for each in checks),
@@ -372,7 +403,12 @@ def summary(count, seconds, outcomes, visits, checks, metrics, resident):
 
 def breaches(report):
     zeros = "unexpected_outcomes unknown_fingerprints old_weights_after_swap wrong_answers internal_errors recompiles"
-    found = [name for name in (*zeros.split(), "unexpected_for_neighbours") if report[name]]
+    zeros += " unexpected_for_neighbours unexpected_in_management answers_of_another_policy"
+    found = [name for name in zeros.split() if report[name]]
+    found += ["checked_for_each_guest"] * (0 in report["checked_for_each_guest"])
+    found += ["policies_in_the_metrics"] * (report["policies_in_the_metrics"] != ["default"])
+    if report["resident_mib"]["with_guest"] < (1 + 2 * MAX_GROWTH) * report["resident_mib"]["warm"]:
+        found.append("resident_mib")  # a guest that stayed in memory would not have shown
     found += ["swaps_failed_and_ok"] * (report["swaps_failed_and_ok"] != [1, 1])
     if not report["error_against_the_other_weights"] > 100 * TOLERANCE:
         found.append("error_against_the_other_weights")  # the check could not have told them apart

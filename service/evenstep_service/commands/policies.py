@@ -13,6 +13,7 @@ from evenstep_client import AdminClient, PolicyError
 from evenstep_policy.errors import EvenstepError
 from evenstep_policy.values import setting
 from evenstep_service.commands._shared import print_columns
+from evenstep_service.config.access import Tokens
 from evenstep_service.config.command import Command
 from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.flags import Configuration, flag, with_flags
@@ -37,7 +38,8 @@ class Management(Credentials, Configuration):
     @contextmanager
     def managing(self, address: str) -> Iterator[AdminClient]:
         tls = {name: value for name, value in vars(self).items() if name.startswith("tls")}
-        arguments = Credentials(self.admin_token, self.admin_token_file, **tls).client_arguments()
+        tokens = Tokens("--admin-token", self.admin_token, None if self.admin_token else self.admin_token_file)
+        arguments = Credentials(tokens.current[0] if tokens else None, **tls).client_arguments()
         try:
             with AdminClient(address, **arguments) as client:
                 yield client
