@@ -126,6 +126,7 @@ def test_every_rpc_refuses_a_wrong_or_missing_token(with_token, files, authoriza
             "InferBatch": lambda: stub.InferBatch(pb.InferBatchRequest(requests=[REQUEST]), **options),
             "Stream": lambda: list(stub.Stream(iter([pb.StreamRequest(request=REQUEST)]), **options)),
             "GetPolicyInfo": lambda: stub.GetPolicyInfo(pb.GetPolicyInfoRequest(), **options),
+            "ListPolicies": lambda: stub.ListPolicies(pb.ListPoliciesRequest(), **options),
         }
         assert set(calls) == set(pb.DESCRIPTOR.services_by_name["PolicyService"].methods_by_name)
         for call in calls.values():
