@@ -57,7 +57,7 @@ def _is_sensed(key: Any) -> bool:
 
 def _length(value: Any) -> int | None:
     """Measures the first axis. Text, a file's bytes and a number have none."""
-    return len(value) if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) else None
+    return len(value) if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0 else None
 
 
 def _on_host(value: Any) -> Any:

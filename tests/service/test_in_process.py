@@ -14,6 +14,7 @@ from evenstep_policy.errors import EvenstepError
 from evenstep_service.in_process import LocalPolicy
 from evenstep_sim.cameras import VIEW_KEYS
 from evenstep_sim.env import ReachEnv
+from tests.support import pi05
 from tests.support.cases import TOLERANCE, relative_error
 from tests.support.server import Server
 
@@ -72,6 +73,15 @@ def test_a_stack_above_max_message_bytes_gets_each_environments_answer(request, 
     assert good["actions"].shape == (32, 8) and str(MAX_BYTES) in refused.details()
     with pytest.raises(PolicyError, match="environment 1: .* do not stack"):
         policy.infer_batch(STACKED, num_samples=[1, 2, 1, 1, 1])
+
+
+def test_it_gives_lerobots_answer_for_pi05(tmp_path):
+    case = next(each for each in pi05.CASES.values() if each.checkpoint == pi05.LIBERO and not each.rtc)
+    stacked = {key: [value] * 2 for key, value in case.request.items()}
+    with LocalPolicy(case.checkpoint, backend="torch", max_rows=2, cache_dir=tmp_path) as policy:
+        result = policy.infer_batch(stacked, seed=[case.seed + 1, case.seed], num_steps=case.sampling.num_steps)
+    other, same = (relative_error(each, np.array(case.expected["actions"])) for each in result["actions"])
+    assert same < TOLERANCE < other
 
 
 def test_a_runner_drives_it(local):
