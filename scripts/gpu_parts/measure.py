@@ -24,6 +24,7 @@ from evenstep_service.bench.server import serve
 from evenstep_service.bench.timing import SEED
 from evenstep_service.bench.workload import open_workload
 from evenstep_service.config.source import PolicySource
+from scripts.gpu_parts import pi05
 from scripts.gpu_parts.report import CLIENTS, write
 from scripts.gpu_parts.weights import CONFORMANCE, held, write_checkpoint
 
@@ -86,6 +87,22 @@ class Part:
             if self.name in ("torch", "fp8", "tensorrt"):
                 self.save(throughput=requests.throughput(served, workload, 2 * self.repeats, CLIENTS))
                 self.save(prompts=requests.prompts(served, workload))
+            self.save(memory=served.memory(), recompiles=served.recompiles())
+        if self.results["recompiles"]:
+            sys.exit(f"{self.results['recompiles']} recompiles after warm-up")
+
+    def pi05(self) -> None:
+        """Times π0.5 through gRPC, with a state and a task that change."""
+        options = EngineOptions("torch", self.job["precision"], Path(self.job["cache"]))
+        if self.is_tiny:
+            folder, options = pi05.TINY, replace(options, max_rows=1)
+        else:
+            folder = pi05.write_folder(self.output.with_name("pi05"), pi05.sized(self.job["layers"]))
+        workload = pi05.Requests(pi05.observations(9))
+        with serve(PolicySource(str(folder), None, pi05.SETTINGS | {"robot": pi05.ROBOT}, options)) as served:
+            self.save(policy=served.policy, startup=served.startup)
+            self.save(latency=requests.latency(served, workload, self.repeats))
+            self.save(throughput=requests.throughput(served, workload, 2 * self.repeats, CLIENTS))
             self.save(memory=served.memory(), recompiles=served.recompiles())
         if self.results["recompiles"]:
             sys.exit(f"{self.results['recompiles']} recompiles after warm-up")
@@ -162,4 +179,4 @@ class Part:
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     part = Part(sys.argv[1], Path(sys.argv[2]))
-    {"machine": part.machine, "float32": part.float32, "kernels": part.kernels}.get(part.name, part.server)()
+    getattr(part, part.name, part.server)()

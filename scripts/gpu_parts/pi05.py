@@ -13,10 +13,16 @@ from evenstep_policy.checkpoint.files import MODEL
 from evenstep_policy.cosmos3.checkpoint.synthetic import RandomWeights
 from evenstep_policy.observation import Observation
 from evenstep_policy.pi05.checkpoint.schema import Pi05Config, all_shapes
+from evenstep_policy.robots.base import Cameras, Caption, Column, RobotSpec
+from evenstep_policy.robots.normalization import Normalization
 from scripts.gpu_parts.weights import CONFORMANCE, HeldWeights
 
 TINY = CONFORMANCE / "pi05/checkpoints/tiny-pi05-so101"  # its robot and its toy tokenizer serve for every size
 SETTINGS = {"conditioning_fps": 30}
+# Ready-made, because reading a description needs pydantic, which a machine for `make gpu-check` may lack.
+_CAMERAS = Cameras((("wrist",), ("front",)), None, "letterbox", picture_size=(224, 224))
+_UNITS = Normalization("minmax", ((-50.0,) * 6, (50.0,) * 6))
+ROBOT = RobotSpec("arm", "0", _CAMERAS, Caption(), (Column("state", 6),), 1, _UNITS, _UNITS)
 _TASKS = ("pick up the banana and put it in the red bowl", "stack the blue block", "open the drawer and wipe the table")
 
 
@@ -33,6 +39,18 @@ class SmallNorms(RandomWeights):
 
 class _Held(HeldWeights, SmallNorms):
     pass
+
+
+@dataclass(frozen=True)
+class Requests:
+    """The part of a `Workload` that timing needs."""
+
+    observations: list[Observation]
+
+    def request(self, index: int) -> dict:
+        observation = self.observations[index % len(self.observations)]
+        images = {f"observation.images.{name}": view for name, view in observation.images.items()}
+        return {"prompt": observation.prompt, "observation.state": observation.state["state"]} | images
 
 
 def sized(layers: int | None = None, vocabulary: int | None = None) -> Pi05Config:

@@ -12,10 +12,23 @@ from typing import Any
 Report = dict[str, Any]
 Row = tuple[str, str]
 
-USUAL_PARTS = ("torch", "restart", "fp8", "float32", "kernels", "pruned", "libero", "nano", "pruned-fp8", "tests")
+USUAL_PARTS = (
+    "torch",
+    "restart",
+    "fp8",
+    "float32",
+    "kernels",
+    "pi05",
+    "pruned",
+    "libero",
+    "nano",
+    "pruned-fp8",
+    "tests",
+)
 CLIENTS = (1, 4, 8)
 _KERNELS_SHOWN = 12
-_GOALS = {"Cold start": "30 s", "bf16, 1 client": "95 ms", "FP8, 1 client": "67 ms"}
+_PI05 = "π0.5 with two cameras, bf16"
+_GOALS = {"Cold start": "30 s", "bf16, 1 client": "95 ms", "FP8, 1 client": "67 ms", _PI05: "12 ms"}
 
 
 def write(path: Path, report: Report) -> None:
@@ -59,6 +72,9 @@ def _figures(report: Report) -> Iterator[Row]:
     alone = {"pruned": f"Pruned, {usual}", "pruned-fp8": "Pruned, FP8", "onnxruntime": "ONNX Runtime, on the CPU"}
     for name, label in (alone | {"libero": f"LIBERO's sizes, {usual}", "nano": f"Nano, {usual}"}).items():
         yield from row(label, name, "latency", lambda latency: _round_trip(latency["round_trip"]))
+    for index, count in enumerate(CLIENTS):
+        label = _PI05.replace("bf16", usual) + f", {count} clients" * (count > 1)
+        yield from row(label, "pi05", "throughput", partial(_load, index))
     if "float32" in parts:
         for name, label in (loaded | alone).items():
             yield from row(f"{label}, distance from float32", name, "actions", partial(_distance, parts["float32"]))

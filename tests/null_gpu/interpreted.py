@@ -8,13 +8,16 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.offload import StreamedTower
 from evenstep_engines.backends.torch import operations
 from evenstep_engines.backends.torch.layouts import gpu_module
 from evenstep_engines.backends.torch.runners import EagerEngine
 from evenstep_engines.cosmos3.graphs import graph_spec
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
+from evenstep_engines.family import open_family
 from evenstep_engines.observer import Observer, run_here
+from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity.distances import distance
 from evenstep_engines.parity.probes import Call, engine_feed
 from evenstep_engines.runner import GraphRunner
@@ -28,7 +31,7 @@ from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 from evenstep_policy.graphs import Shape
 from evenstep_policy.model import fp8
 from evenstep_policy.model.weight_pool import WeightPool
-from tests.support import sabotage
+from tests.support import pi05, sabotage
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
 from tests.support.parity import compare
 
@@ -212,3 +215,22 @@ def test_a_conformance_case_gives_nvidias_actions():
     policy = Cosmos3Policy(checkpoint.config, settings, load_tokenizer(checkpoint), graphs, PromptCache(0))
     actions = policy.infer(example.typed_observation, example.seed).actions
     assert relative_error(actions, example.expected["actions"]) < TOLERANCE
+
+
+def pi05_specs(precision):
+    family = open_family(open_checkpoint(pi05.LIBERO), {"num_steps": 2})
+    checkpoint = replace(family.checkpoint, recipe=replace(family.checkpoint.recipe, chunk=3))  # a program a token
+    return replace(family, checkpoint=checkpoint).specs(EngineOptions(precision=precision), get_backend("torch"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("index", [1, 2, 3], ids=["prefill", "denoise", "one step"])
+def test_a_graph_of_pi05_is_as_close_to_float32_as_plain_torch(index, precision):
+    spec, exact = pi05_specs(precision)[index], pi05_specs("fp32")[index]
+    call = Call(Shape(spec.graph, 2, 7), (7, 2)) if index == 2 else Call(Shape(spec.graph, 1, 7), (5,))
+    feed = engine_feed(spec, call, {length: spec.probe(length) for length in call.lengths})
+    kept = {name: x.clone() for name, x in feed.items()}
+    ours, plain, expected = gpu_module(spec, CPU)(feed), spec.module()(feed), exact.module()(feed)
+    assert all(torch.equal(feed[name], kept[name]) for name in feed)
+    for name, wanted in expected.items():
+        assert distance(ours[name], wanted) < max(1e-5, 2 * distance(plain[name], wanted))

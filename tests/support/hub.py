@@ -21,10 +21,13 @@ _CLIENT = """
 import json, logging, os, sys
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from evenstep_policy.checkpoint import hub, open_checkpoint
+from evenstep_policy.checkpoint import hub, open_checkpoint, outline_checkpoint
 from evenstep_policy.errors import CheckpointError
+from evenstep_policy.pi05.tokenizer import Tokenizer
 
 calls = {
+    "outlined": lambda source: outline_checkpoint(source)[0].model_name,
+    "pi05 tokens": lambda source, text: Tokenizer(open_checkpoint(source).tokenizer, 400).encode(text),
     "open": lambda *arguments: str(open_checkpoint(*arguments).folder),
     "outline": hub.outline,
     "part": lambda repository, folder, part: hub.download_part(repository, Path(folder), part),

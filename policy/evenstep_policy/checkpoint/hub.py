@@ -121,6 +121,19 @@ def download_part(repository: str, folder: Path, part: str) -> None:
         raise CheckpointError(f"cannot download {part}/ of {repository}: {_explain(error)}") from None
 
 
+def download_file(repository: str, name: str) -> Path:
+    """Returns one file of a repository that is no policy. Once it is cached, the Hub is not asked again."""
+    from huggingface_hub import hf_hub_download
+
+    check_repository(repository, _cache_of(repository))
+    with suppress(OSError, ValueError):
+        return Path(hf_hub_download(repository, name, local_files_only=True))
+    try:
+        return Path(_within(_WAIT_WITHOUT_CACHE_S, lambda: hf_hub_download(repository, name)))
+    except Exception as error:
+        raise CheckpointError(f"the Hub did not provide it: {_explain(error)}") from None
+
+
 def _list(repository: str, revision: str | None) -> _Snapshot:
     from huggingface_hub.hf_api import HfApi, RepoFile
 

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from evenstep_policy.checkpoint import hub
-from evenstep_policy.errors import CheckpointError, InvalidInput
+from evenstep_policy.errors import CheckpointError, InvalidInput, NotAllowed
 
 _FILE = "tokenizer.json"
 
@@ -23,6 +23,8 @@ class Tokenizer:
                 raise ValueError("it has no <bos>, so it is not PaliGemma's")
             if (size := reader.get_vocab_size(with_added_tokens=False)) > vocabulary:
                 raise ValueError(f"it has {size} tokens, and the model only {vocabulary} embeddings")
+        except NotAllowed:
+            raise
         except Exception as error:  # tokenizers raises bare Exception for a damaged file
             problem = f"cannot use the tokenizer {source}: {' '.join(str(error).split())[:300]}"
             raise CheckpointError(f"{problem}; --tokenizer takes a copy of its {_FILE}") from None

@@ -1,0 +1,57 @@
+"""π0.5 through a real server's ports, and through the other commands."""
+
+import json
+from contextlib import closing
+
+import pytest
+from openpi_client.websocket_client_policy import WebsocketClientPolicy
+
+from evenstep_client import PolicyClient, PolicyError
+from evenstep_engines.costs import measure_costs, write_costs
+from evenstep_engines.observer import Observer
+from tests.support.cases import TOLERANCE, relative_error
+from tests.support.commands import json_of, run_here
+from tests.support.pi05 import CASES, LIBERO, SO101, load
+from tests.support.server import Server
+
+QUICK = ["--backend", "torch", "--max-rows", 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "names",
+    [("so101-usual", "so101-3-steps", "so101-empty-prompt"), ("libero-usual", "libero-three-cameras-1-step")],
+    ids=["so101", "libero"],
+)
+def test_the_usual_cases_through_grpc_and_openpi_and_their_recording_replays(names, tmp_path):
+    cases = [CASES[name] for name in names]
+    usual, flags = cases[0], ["--checkpoint", cases[0].checkpoint, *QUICK, "--cache-dir", tmp_path]
+    with Server(*flags, "--record", tmp_path / "recorded") as server, PolicyClient(server.grpc_address) as client:
+        replies = [client.infer(c.request, seed=c.seed, num_steps=c.sampling.num_steps) for c in cases]
+        # By the names that the model has for its cameras, where `rename_map` gives them others.
+        renamed = {key.replace("agentview", "image"): value for key, value in usual.request.items()}
+        replies.append(WebsocketClientPolicy(f"ws://{server.openpi_address}").infer(renamed | {"seed": usual.seed}))
+        with pytest.raises(PolicyError, match="need at most 200"):
+            client.infer(usual.request | {"prompt": "lift it and " * 100})
+        info = client.info()
+        assert server.metrics().total("evenstep_recompiles_total") == 0
+    for case, reply in zip([*cases, usual], replies, strict=True):
+        assert relative_error(reply["actions"], case.expected["actions"]) <= TOLERANCE
+    assert replies[0]["prompt_tokens"] == len(usual.expected["token_ids"])
+    assert "--conditioning-fps" in replies[0]["warnings"] and "--conditioning-fps" in server.log
+    assert (info["family"], info["limits"]["max_prompt_tokens"]) == ("pi05", 200)
+    assert info["robot"]["state_width"] == len(usual.request["observation.state"])
+    replayed = json_of("replay", *tmp_path.glob("recorded/*.mcap"), *flags)
+    assert [each["passed"] for each in replayed["requests"]] == [True] * len(replies)
+
+
+def test_the_other_commands_take_it(tmp_path):
+    flags = ["--checkpoint", SO101, *QUICK, "--cache-dir", tmp_path]
+    with closing(load(SO101, tmp_path, max_rows=1)) as loaded:
+        write_costs(tmp_path / "costs.json", measure_costs(loaded.graphs, loaded.identities, 1, Observer()))
+    found = json_of("doctor", *flags)["checkpoint"]
+    assert (found["family"], found["policy_id"]) == ("pi05", loaded.policy_id)
+    assert json_of("capacity", *flags, "--costs", tmp_path / "costs.json")["replan_hz"] == 30 / 50
+    assert "12 of 12 checks passed" in run_here("verify", *flags)[1]
+    described = json.loads(run_here("info", "--checkpoint", LIBERO)[1])
+    assert described["cameras"]["rows"] == [["agentview"], ["wrist"]] and described["state"]["width"] == 8
