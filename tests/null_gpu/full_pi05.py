@@ -13,5 +13,5 @@ from tests.null_gpu.memory_table import BlankWeights
 def load(folder, layers=None, observer=None):
     """With the default plan, and without the gate, which would compare zeros with zeros."""
     checkpoint = pi05.synthetic(pi05.sized(layers), BlankWeights)
-    with mock.patch.object(launch, "judge", lambda *_: {}):
+    with mock.patch.object(launch, "judge", lambda *_, **__: {}):
         return load_policy(checkpoint, pi05.SETTINGS, EngineOptions("torch", cache_dir=folder), observer or Observer())

@@ -107,7 +107,7 @@ def _timed_spec(build: PolicyBuildSpec) -> GraphSpec:
 def _has_a_choice(build: PolicyBuildSpec) -> bool:
     spec = _timed_spec(build)
     is_open = build.options.kernels == AUTO and build.backend.uses_gpu and spec.precision == "bf16"
-    return is_open and bool(candidate_kernels(spec, build.backend))
+    return is_open and any(candidate_kernels(spec, build.backend).values())
 
 
 def _with_kernels(build: PolicyBuildSpec, kernels: Kernels) -> PolicyBuildSpec:
