@@ -122,11 +122,14 @@ $(BIN)/pip $(STUBS_BIN)/pip $(NULL_GPU_BIN)/pip:
 	touch $@
 
 # Made afresh, because uv keeps any installed version that is still allowed.
-.venv-floors/.installed: pyproject.toml
+.venv-floors/.installed: pyproject.toml clients/pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	$(FLOORS_BIN)/python -m pip install --quiet --constraint constraints.txt uv pytest pytest-timeout
 	$(FLOORS_BIN)/uv pip install --python $(@D) --resolution lowest-direct --only-binary :all: --requirements $<
 	$(FLOORS_BIN)/uv pip install --python $(@D) --no-deps --editable .
+	@# A robot may have an older grpcio than the server needs.
+	$(FLOORS_BIN)/uv pip install --python $(@D) --resolution lowest-direct --only-binary :all: --target $(@D)/client \
+		--requirements clients/pyproject.toml
 	touch $@
 
 # LeRobot needs Python 3.12 and pins packages that we pin otherwise. Only its torch follows ours, for a fair benchmark.

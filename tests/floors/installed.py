@@ -1,7 +1,10 @@
 """Serves a request at the lowest declared versions. `make test-floors` installs them and runs this file."""
 
 import json
-from importlib.metadata import version
+import subprocess
+import sys
+from importlib.metadata import distributions, version
+from pathlib import Path
 
 import pytest
 from packaging.version import Version
@@ -9,8 +12,8 @@ from websockets.sync.client import connect
 
 from evenstep_client import PolicyClient
 from tests.floors.declared import floors
-from tests.support.cases import TOLERANCE, case, relative_error
-from tests.support.server import Server, run_evenstep
+from tests.support.cases import ROOT, TOLERANCE, case, relative_error
+from tests.support.server import Server, environment, run_evenstep
 
 
 @pytest.mark.parametrize(("name", "floor"), floors(extras=False).items(), ids=str)
@@ -34,3 +37,14 @@ def test_a_request_is_answered_rightly_and_recorded(backend, tmp_path):
     replay = run_evenstep("replay", tmp_path / "recorded", *flags, "--json", "--plot", tmp_path / "plot.png")
     assert replay.returncode == 0, replay.stderr
     assert len(json.loads(replay.stdout)["requests"]) == 1
+
+
+def test_the_client_is_answered_at_its_own_floors():
+    packages = Path(sys.prefix, "client")
+    installed = {each.name: Version(each.version) for each in distributions(path=[str(packages)])}
+    for name, floor in floors("clients", extras=False).items():
+        assert installed[name].release[: len(floor.release)] == floor.release
+    with Server("--checkpoint", "demo", "--backend", "torch") as server:
+        command = [sys.executable, ROOT / "examples/one_request.py", server.grpc_address]
+        result = subprocess.run(command, env=environment({"PYTHONPATH": str(packages)}), capture_output=True, text=True)
+    assert result.stdout.startswith("actions: (32, 8)"), result.stderr

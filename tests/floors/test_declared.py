@@ -29,8 +29,10 @@ def test_every_dependency_has_a_floor():
     assert {canonicalize_name(each.name) for each in requirements(extras=False)} == floors(extras=False).keys()
 
 
-def test_the_client_declares_the_floors_that_are_tested_with_the_server():
-    assert floors("clients").items() <= floors().items()
+def test_the_clients_floors_are_the_servers_but_for_grpcio():
+    """Only a server needs grpcio's bound on messages. `make test-floors` tests the client on its own floors too."""
+    client, server = floors("clients"), floors()
+    assert client.pop("grpcio") <= server["grpcio"] and client.items() <= server.items()
 
 
 @pytest.fixture
