@@ -84,7 +84,9 @@ class SharingEngine(Engine):
         self._keys = {spec.name: _key(spec, build.options, build.backend) for spec in build.specs}
         self._graphs = {name: graph for name, key in self._keys.items() if (graph := shared.borrow(key))}
         self.borrowed = dict(self._graphs)
-        self.verdicts = {graph.spec.graph: graph.verdict for graph in self.borrowed.values() if graph.verdict}
+        self.verdicts: dict[str, Verdict] = {
+            each.spec.graph: each.verdict for each in self.borrowed.values() if each.verdict
+        }
         if self.borrowed:
             logger.info("sharing %s with a policy that is loaded", " and ".join(self.borrowed))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from evenstep_policy.checkpoint.weights import Stamp
+from evenstep_policy.checkpoint.weights import Digests, Stamp
 
 _WARM_UP_STEPS = 40
 _DECAY_SHARE = 0.7
@@ -44,6 +44,9 @@ class Learner:
 
     def read(self, name: str) -> Tensor:
         return self._leaves[name].view(self._shapes[name])
+
+    def describe(self, name: str, digests: Digests) -> object:
+        raise TypeError("weights that are being trained have no digest")
 
     def result(self) -> dict[str, Tensor]:
         return {name: self.read(name).detach() for name in self._shapes}

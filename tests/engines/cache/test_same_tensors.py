@@ -15,6 +15,7 @@ from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.policy import build_engines, load_policy
 from evenstep_engines.store import file_digest
 from evenstep_policy.checkpoint import open_checkpoint, weights
+from tests.support import pi05
 from tests.support.cases import ROOT, TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
 from tests.support.robot_cases import ROBOTS
 from tests.support.weights import nudged_copy
@@ -23,7 +24,7 @@ SO101, EXPORT = (ROBOTS / "checkpoints" / name for name in ("tiny-lerobot-so101"
 
 
 def specs_of(checkpoint):
-    settings = {} if "robot" in checkpoint.stored_settings else {"robot": "droid", "prompt_format": "json"}
+    settings = {} if checkpoint.describes_its_robot else {"robot": "droid", "prompt_format": "json"}
     return open_family(checkpoint, settings).specs(EngineOptions(), get_backend("torch"))
 
 
@@ -53,7 +54,7 @@ def lora(folder, module, scale=1):
     return open_checkpoint(folder, base=TINY_NANO)
 
 
-@pytest.mark.parametrize("folder", [TINY_EDGE, TINY_NANO, SO101], ids=["edge", "nano", "so101"])
+@pytest.mark.parametrize("folder", [TINY_EDGE, TINY_NANO, SO101, pi05.LIBERO], ids=lambda folder: folder.name)
 def test_a_graph_lists_every_tensor_that_it_reads(folder, monkeypatch):
     read, real = [], weights.TensorFiles.read
     monkeypatch.setattr(weights.TensorFiles, "read", lambda self, name: read.append(name) or real(self, name))

@@ -6,6 +6,7 @@ from itertools import permutations
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from evenstep_engines import memory
 from evenstep_engines.backends import get_backend
@@ -15,7 +16,7 @@ from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.policy import load_policy
 from evenstep_engines.startup.sharing import Shared
 from evenstep_policy.observation import Observation
-from tests.support import sabotage
+from tests.support import pi05, sabotage
 from tests.support.cases import TINY_EDGE, case
 from tests.support.weights import nudged_copy
 
@@ -113,6 +114,18 @@ def test_only_equal_graphs_and_their_prompts_are_shared(load, modules, name, cha
     second = load(name, shared, **changes)
     assert modules() == copies
     assert second.policy.cached_bytes == (first.policy.cached_bytes if copies[1] == 1 else 0)
+
+
+def test_a_fine_tune_of_pi05s_expert_shares_the_rest(modules, tmp_path):
+    example, tuned = next(each for each in pi05.CASES.values() if each.checkpoint == pi05.LIBERO), tmp_path / "tuned"
+    tensors = load_file(file := pi05.copy_of(pi05.LIBERO, tuned) / "model.safetensors")
+    save_file({name: each * 1.1 if "expert.model" in name else each for name, each in tensors.items()}, file)
+    options, shared = EngineOptions("torch", cache_dir=tmp_path, max_rows=1), Shared()
+    loaded = [load_policy(folder, {}, options, shared=shared) for folder in (pi05.LIBERO, tuned)]
+    assert modules() == (1, 1, 2)
+    loaded.append(load_policy(tuned, {}, options, warm=False))
+    base, borrower, alone = (each.policy.infer(example.typed_observation, 1).actions.tolist() for each in loaded)
+    assert base != borrower == alone
 
 
 def test_all_prompts_stay_within_the_smallest_budget(load):
