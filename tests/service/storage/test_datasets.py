@@ -81,6 +81,14 @@ def test_metadata_saved_on_windows_reads_the_same(tmp_path):
     assert read(tmp_path)[0].observation.prompt == "tâche 0"
 
 
+@pytest.mark.parametrize("length", ["NaN", "Infinity", "-9"])
+def test_an_episode_of_no_real_length_is_not_passed_over(tmp_path, length):
+    file = write_dataset(tmp_path, [episode(0, 2), episode(1)], "v2.1", videos=False) / "meta/episodes.jsonl"
+    file.write_text(file.read_text().replace('"length": 2', f'"length": {length}'))
+    with pytest.raises(DatasetError, match="episode 0 has the length"):
+        read(tmp_path)
+
+
 def test_features_with_other_names_are_listed_and_can_be_paired(tmp_path):
     one = episode(0)
     state, action = one.values.values()

@@ -69,6 +69,8 @@ class Dataset:
         with self._reading("meta/episodes"):
             found = self._episodes_v3() if version == "v3.0" else self._episodes_v2()
             listed = {each.number: each for each in found}
+            if odd := [each for each in listed.values() if type(each.length) is not int or each.length < 0]:
+                raise ValueError(f"episode {odd[0].number} has the length {odd[0].length!r}")
             self.episodes = [each for _, each in sorted(listed.items()) if each.length > 0]
         if not self.episodes:
             raise DatasetError(f"{name} has no episode under meta/; was its recording finalized?")
