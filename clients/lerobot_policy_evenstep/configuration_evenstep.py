@@ -7,11 +7,14 @@ from typing import Any, NoReturn
 
 from lerobot.configs.policies import PreTrainedConfig
 from lerobot.configs.types import FeatureType, NormalizationMode, PolicyFeature
+from lerobot.policies import Cosmos3Config
 from lerobot.utils.constants import ACTION, OBS_IMAGES, OBS_STATE
 
 from evenstep_client import PolicyClient
 
 CANNOT_TRAIN = "an evenstep policy has no weights to train; train the checkpoint that the server loads"
+_HAND_WIDTH = 10  # a motion, two columns of a rotation, and the gripper
+_LIBERO_CAMERAS = {"agentview": "image", "wrist": "image2"}  # the built-in robot's, as LeRobot's simulator names them
 
 
 @PreTrainedConfig.register_subclass("evenstep")
@@ -59,10 +62,13 @@ class EvenstepConfig(PreTrainedConfig):
         self.chunk_size: int = self.info["settings"]["action_chunk_size"]
         self.n_obs_steps = max(robot["state_rows"], 1)
         self.n_action_steps = self.chunk_size if self.n_action_steps is None else self.n_action_steps
+        self.server_keys = _camera_keys(robot)
         self.input_features = _input_features(robot, self.info["settings"])
         self.output_features = {ACTION: PolicyFeature(FeatureType.ACTION, (robot["width"],))}
         self.action_feature_names = _motors(self.action_feature_names, robot)
         self.validate_features()
+        if robot["width"] == _HAND_WIDTH and self.info["family"] in ("edge", "nano"):
+            self.__class__ = _Cosmos3HandConfig
 
     def client(self) -> PolicyClient:
         token = os.environ.get("EVENSTEP_TOKEN")
@@ -96,12 +102,27 @@ class EvenstepConfig(PreTrainedConfig):
         return None
 
 
+@Cosmos3Config.register
+class _Cosmos3HandConfig(EvenstepConfig):
+    """Counts as a `Cosmos3Config`, for which alone LeRobot turns 10 values into LIBERO's 7, and only in LIBERO."""
+
+    @classmethod
+    def get_choice_name(cls, subcls: type) -> str:
+        return "evenstep"
+
+
+def _camera_keys(robot: dict[str, Any]) -> dict[str, str]:
+    """Maps each camera's key in LeRobot to the server's."""
+    renamed, names = _LIBERO_CAMERAS if robot["name"] == "libero" else {}, [each["name"] for each in robot["cameras"]]
+    return {f"{OBS_IMAGES}.{renamed.get(name, name)}": f"{OBS_IMAGES}.{name}" for name in names}
+
+
 def _input_features(robot: dict[str, Any], settings: dict[str, Any]) -> dict[str, PolicyFeature]:
     """The server takes images of any size, and LeRobot compares only their channels."""
     shape = (3, *(robot[f"view_{side}_px"] or settings[f"image_{side}_px"] for side in ("height", "width")))
-    features = {f"{OBS_IMAGES}.{each['name']}": PolicyFeature(FeatureType.VISUAL, shape) for each in robot["cameras"]}
+    features = {key: PolicyFeature(FeatureType.VISUAL, shape) for key in _camera_keys(robot)}
     if robot["state_rows"]:
-        features[OBS_STATE] = PolicyFeature(FeatureType.STATE, (robot["width"],))
+        features[OBS_STATE] = PolicyFeature(FeatureType.STATE, (robot["state_width"] or robot["width"],))
     return features
 
 

@@ -132,14 +132,15 @@ class EvenstepPolicy(PreTrainedPolicy):
         if self._robot["absolute"] and OBS_STATE in batch and batch[OBS_STATE].shape[-1] == self._robot["width"]:
             keys.append(OBS_STATE)
         seed = None if self._seeds is None else next(self._seeds) % 2**32
-        return {key: _array(batch[key][index]) for key in keys} | {"task": task, "seed": seed}
+        arrays = {self.config.server_keys.get(key, key): _array(batch[key][index]) for key in keys}
+        return arrays | {"task": task, "seed": seed}
 
     def _ask(self, observations: list[dict[str, Any]]) -> list[dict[str, Any]]:
         options: Any = {name: getattr(self.config, name) for name in ("num_steps", "guidance", "shift", "on_limit")}
         options["pinned_policy_id"] = self.config.info["policy_id"]  # the features hold for this policy alone
         if len(observations) == 1:  # a robot, which the server puts before any batch
             return [self._client.infer(observations[0], **options)]
-        size = _SPARE_BYTES + sum(observations[0][key].size for key in self.config.image_features)
+        size = _SPARE_BYTES + sum(observations[0][key].size for key in self.config.server_keys.values())
         most = max(min(self._limits["max_batch_size"], self._limits["max_message_bytes"] // size), 1)
         replies: list[dict[str, Any]] = []
         for start in range(0, len(observations), most):

@@ -11,14 +11,15 @@ import numpy as np
 import pytest
 import torch
 from lerobot.configs.policies import PreTrainedConfig
+from lerobot.envs import make_env_config, make_env_pre_post_processors
 from lerobot.policies.factory import get_policy_class, make_policy_config, make_pre_post_processors
 from lerobot.policies.utils import prepare_observation_for_inference
 from lerobot.utils.import_utils import register_third_party_plugins
 
 from evenstep_client import PolicyError
 from evenstep_sim import DEMO_CHECKPOINT
-from tests.integrations.inside_lerobot import reach
-from tests.support.cases import ROOT, TINY_EDGE, TOLERANCE, relative_error
+from tests.integrations.inside_lerobot import libero_stand_in, reach
+from tests.support.cases import ROOT, TINY_EDGE, TINY_NANO, TOLERANCE, relative_error
 from tests.support.guest import TOKEN, serve, serve_with_tls_and_token
 from tests.support.isolation import require_no_route
 from tests.support.robot_cases import LEROBOT_CASES, ROBOTS, lerobot_observation, two_arms
@@ -86,6 +87,33 @@ def test_lerobot_eval_solves_the_demo_task(demo, tmp_path):
     assert (overall["n_success"], overall["n_episodes"]) == (8, 8)
     assert len({each["target"] for each in results(tmp_path)}) > 1  # so each environment was told its own task
     assert [path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()] == []
+
+
+@pytest.mark.parametrize("trainer", ["lerobot", "nvidia"])
+def test_lerobot_eval_drives_libero_with_seven_values(tmp_path, trainer):
+    served, cameras = [ROBOTS / "checkpoints/tiny-lerobot-libero"], ("image", "image2")
+    if trainer == "nvidia":
+        (statistics := tmp_path / "stats.json").write_text(json.dumps({"q01": [-1] * 10, "q99": [1] * 10}))
+        served, cameras = [TINY_NANO, "--robot", "libero", "--action-stats-path", statistics], ("agentview", "wrist")
+    with serve(*served, "--num-steps", "2") as server:
+        flags = [f"--policy.path={FOLDER}", f"--policy.address={server.grpc_address}", "--policy.seed=0"]
+        flags += ["--env.type=libero", "--env.discover_packages_path=libero_stand_in", "--eval.use_async_envs=false"]
+        command = [Path(sys.executable).with_name("lerobot-eval"), *flags, "--eval.n_episodes=1", "--eval.batch_size=1"]
+        variables = environment({"PYTHONPATH": f"{Path(__file__).parent}:{ROOT / 'clients'}"})
+        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        config = policy_for(server).config
+        images = dict(
+            zip((f"observation.images.{each}" for each in cameras), libero_stand_in.PIXELS.values(), strict=True)
+        )
+        with config.client() as client:
+            rows = client.infer(images | {"task": libero_stand_in.TASK}, seed=0)["actions"][:3]
+    assert relative_error(np.array(results(tmp_path))[:, :3], rows[:, :3]) < TOLERANCE
+    assert np.array(results(tmp_path))[:, 6] == pytest.approx((1 - 2 * rows[:, 9]).clip(-1, 1), abs=1e-4)
+    _, elsewhere = make_env_pre_post_processors(make_env_config("reach"), config)
+    assert not elsewhere.steps and config.output_features["action"].shape == (10,)
+    config.save_pretrained(tmp_path / "saved")
+    assert json.loads((tmp_path / "saved/config.json").read_text())["type"] == "evenstep"
 
 
 # A loaded machine may leave the queue empty for a while, which by default ends a run with real-time chunking.
