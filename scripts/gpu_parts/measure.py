@@ -22,7 +22,7 @@ from evenstep_service.bench import requests
 from evenstep_service.bench.kernels import floor
 from evenstep_service.bench.server import serve
 from evenstep_service.bench.timing import SEED
-from evenstep_service.bench.workload import open_workload
+from evenstep_service.bench.workload import Workload, open_workload
 from evenstep_service.config.source import PolicySource
 from scripts.gpu_parts import pi05
 from scripts.gpu_parts.report import CLIENTS, write
@@ -98,7 +98,8 @@ class Part:
             folder, options = pi05.TINY, replace(options, max_rows=1)
         else:
             folder = pi05.write_folder(self.output.with_name("pi05"), pi05.sized(self.job["layers"]))
-        workload = pi05.Requests(pi05.observations(9))
+        unused: Any = None  # only Cosmos3's timings of new prompts read a workload's model
+        workload = Workload(unused, unused, unused, pi05.observations(9))
         with serve(PolicySource(str(folder), None, pi05.SETTINGS | {"robot": pi05.ROBOT}, options)) as served:
             self.save(policy=served.policy, startup=served.startup)
             self.save(latency=requests.latency(served, workload, self.repeats))

@@ -12,6 +12,7 @@ from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.checkpoint.files import MODEL
 from evenstep_policy.cosmos3.checkpoint.synthetic import RandomWeights
 from evenstep_policy.observation import Observation
+from evenstep_policy.pi05.checkpoint import Pi05Checkpoint
 from evenstep_policy.pi05.checkpoint.schema import Pi05Config, all_shapes
 from evenstep_policy.robots.base import Cameras, Caption, Column, RobotSpec
 from evenstep_policy.robots.normalization import Normalization
@@ -41,18 +42,6 @@ class _Held(HeldWeights, SmallNorms):
     pass
 
 
-@dataclass(frozen=True)
-class Requests:
-    """The part of a `Workload` that timing needs."""
-
-    observations: list[Observation]
-
-    def request(self, index: int) -> dict:
-        observation = self.observations[index % len(self.observations)]
-        images = {f"observation.images.{name}": view for name, view in observation.images.items()}
-        return {"prompt": observation.prompt, "observation.state": observation.state["state"]} | images
-
-
 def sized(layers: int | None = None, vocabulary: int | None = None) -> Pi05Config:
     """The published widths, with this many layers in each of the three transformers."""
     config = Pi05Config(vocabulary=vocabulary or Pi05Config.vocabulary)
@@ -60,8 +49,10 @@ def sized(layers: int | None = None, vocabulary: int | None = None) -> Pi05Confi
     return replace(config, **{name: replace(stack, num_hidden_layers=layers) for name, stack in stacks.items()})
 
 
-def synthetic(config: Pi05Config, weights: type[RandomWeights] = SmallNorms):
-    return replace(open_checkpoint(TINY), config=config, weights=weights(all_shapes(config), 0))
+def synthetic(config: Pi05Config, weights: type[RandomWeights] = SmallNorms) -> Pi05Checkpoint:
+    tiny = open_checkpoint(TINY)
+    assert isinstance(tiny, Pi05Checkpoint)
+    return replace(tiny, config=config, weights=weights(all_shapes(config), 0))
 
 
 def write_folder(folder: Path, config: Pi05Config) -> Path:

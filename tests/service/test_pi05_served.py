@@ -2,15 +2,19 @@
 
 import json
 from contextlib import closing
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_engines.costs import measure_costs, write_costs
 from evenstep_engines.observer import Observer
+from evenstep_service.evaluation.episodes.scoring import seed_for
 from tests.support.cases import TOLERANCE, relative_error
 from tests.support.commands import json_of, run_here
+from tests.support.datasets import Episode, write_dataset
 from tests.support.pi05 import CASES, LIBERO, SO101, load
 from tests.support.server import Server
 
@@ -55,3 +59,16 @@ def test_the_other_commands_take_it(tmp_path):
     assert "12 of 12 checks passed" in run_here("verify", *flags)[1]
     described = json.loads(run_here("info", "--checkpoint", LIBERO)[1])
     assert described["cameras"]["rows"] == [["agentview"], ["wrist"]] and described["state"]["width"] == 8
+
+
+def test_eval_scores_a_state_of_another_width_than_the_actions(tmp_path):
+    """The dataset's actions are the policy's own answer to its first frame."""
+    case = CASES["libero-usual"]
+    request, seed = case.request, seed_for(SimpleNamespace(episode=SimpleNamespace(number=0), frame=0), 0, 0)
+    actions = load(LIBERO, tmp_path).policy.infer(case.typed_observation, seed).actions[:3]
+    values = {"observation.state": np.tile(request["observation.state"], (3, 1)), "action": actions}
+    images = {key: np.stack([image] * 3) for key, image in request.items() if ".images." in key}
+    dataset = write_dataset(tmp_path / "data", [Episode(request["prompt"], values, images)], fps=10, videos=False)
+    flags = ["--checkpoint", LIBERO, *QUICK, "--cache-dir", tmp_path, "--conditioning-fps", 10]
+    result = json_of("eval", *flags, "--dataset", dataset, "--stride", 3, "--seed", 0)
+    assert (result["frames"], len(result["by_column"])) == (1, 7) and result["mean_absolute_error"] < 1e-4

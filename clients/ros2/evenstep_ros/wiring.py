@@ -59,7 +59,8 @@ class Wiring:
         """Raises unless the parameters describe the robot that the server's policy drives."""
         _check_policy(parameters, info)
         robot = info["robot"]
-        _check_names("cameras", list(parameters.cameras), [each["name"] for each in robot["cameras"]])
+        cameras = [each for each in robot["cameras"] if each["name"] in parameters.cameras or not each.get("optional")]
+        _check_names("cameras", list(parameters.cameras), [each["name"] for each in cameras])
         _check_distinct("cameras", "topic", list(parameters.cameras.values()))
         given: dict[str, dict[str, Any]] = {}
         for name, value in parameters.columns.items():

@@ -33,6 +33,15 @@ def test_the_shipped_controllers_take_those_commands_and_go_on_from_the_last():
     assert f'default="{" ".join(controllers)}"' in (ROOT / "clients/ros2/launch/policy.launch.xml").read_text()
 
 
+def test_a_camera_may_be_left_unwired_only_if_it_is_optional():
+    info = droid_info()
+    info["robot"]["cameras"].append(extra := {"name": "top", "optional": True})
+    assert wire(info=info) == wire({"cameras.top": "/top"}, info)
+    extra["optional"] = False
+    with pytest.raises(ValueError, match="cameras: got .*top"):
+        wire(info=info)
+
+
 def test_top_speeds_are_in_ross_units():
     info = droid_info()
     assert [each.top_speed for each in wire().joints[6:]] == [2, np.inf]
