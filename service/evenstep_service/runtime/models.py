@@ -83,7 +83,7 @@ class Routes(NamedTuple):
     default: str | None
 
     def get(self, name: str | None) -> ServedModel:
-        if (wanted := name or self.default) in self.models:
+        if (wanted := name or self.default) and wanted in self.models:
             return self.models[wanted]
         need = f"need one of {', '.join(sorted(self.models))}" if self.models else "no policy is loaded"
         if wanted is None:
