@@ -127,7 +127,7 @@ def robot_to_proto(spec: RobotSpec, settings: PolicySettings) -> pb.Robot:
         width=spec.width,
         absolute=spec.absolute,  # type: ignore[arg-type]  # None leaves it unset
         state_rows=settings.state_rows,
-        state_width=len(spec.state_labels),
+        state_width=spec.state_width,
         state_normalization=spec.state_normalization.method,
         action_normalization=spec.action_normalization.method,
         view_description=spec.caption.view,

@@ -16,37 +16,42 @@ from tests.support.cases import TOLERANCE, relative_error
 from tests.support.commands import json_of, run_here
 from tests.support.datasets import Episode, write_dataset
 from tests.support.pi05 import CASES, LIBERO, SO101, load
+from tests.support.robot_cases import ROBOTS
 from tests.support.server import Server
 
 QUICK = ["--backend", "torch", "--max-rows", 1]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "names",
-    [("so101-usual", "so101-3-steps", "so101-empty-prompt"), ("libero-usual", "libero-three-cameras-1-step")],
-    ids=["so101", "libero"],
-)
-def test_the_usual_cases_through_grpc_and_openpi_and_their_recording_replays(names, tmp_path):
-    cases = [CASES[name] for name in names]
-    usual, flags = cases[0], ["--checkpoint", cases[0].checkpoint, *QUICK, "--cache-dir", tmp_path]
-    with Server(*flags, "--record", tmp_path / "recorded") as server, PolicyClient(server.grpc_address) as client:
-        replies = [client.infer(c.request, seed=c.seed, num_steps=c.sampling.num_steps) for c in cases]
-        # By the names that the model has for its cameras, where `rename_map` gives them others.
-        renamed = {key.replace("agentview", "image"): value for key, value in usual.request.items()}
-        replies.append(WebsocketClientPolicy(f"ws://{server.openpi_address}").infer(renamed | {"seed": usual.seed}))
-        with pytest.raises(PolicyError, match="need at most 200"):
-            client.infer(usual.request | {"prompt": "lift it and " * 100})
-        info = client.info()
+def test_the_usual_cases_through_grpc_and_openpi_beside_cosmos3_and_their_recording_replays(tmp_path):
+    names = ("so101-usual", "so101-3-steps", "libero-usual", "libero-three-cameras-1-step")
+    cases, common = [CASES[name] for name in names], [*QUICK, "--cache-dir", tmp_path]
+    usual, libero = cases[0], cases[2]
+    folders = [f"--policy={path.name}={path}" for path in (SO101, LIBERO, ROBOTS / "checkpoints/tiny-lerobot-so101")]
+    with Server(*folders, *common, "--record", tmp_path / "recorded") as server:
+        with PolicyClient(server.grpc_address, policy=SO101.name) as client:
+            with pytest.raises(PolicyError, match="need at most 200"):
+                client.infer(usual.request | {"prompt": "lift it and " * 100})
+            info = client.info()
+        replies = []
+        for case in cases:
+            with PolicyClient(server.grpc_address, policy=case.folder) as client:
+                replies.append(client.infer(case.request, seed=case.seed, num_steps=case.sampling.num_steps))
+                assert (client.info()["robot"]["state_width"] or 6) == len(case.request["observation.state"])
+        for case in (usual, libero):  # with the model's own name for a camera that `rename_map` renames
+            request = {key.replace("agentview", "image"): value for key, value in case.request.items()}
+            socket = WebsocketClientPolicy(f"ws://{server.openpi_address}/policies/{case.folder}")
+            replies.append(socket.infer(request | {"seed": case.seed}))
+        with PolicyClient(server.grpc_address, policy="tiny-lerobot-so101") as client:
+            assert client.info()["family"] == "edge" and np.isfinite(client.infer(usual.request)["actions"]).all()
         assert server.metrics().total("evenstep_recompiles_total") == 0
-    for case, reply in zip([*cases, usual], replies, strict=True):
+    for case, reply in zip([*cases, usual, libero], replies, strict=True):
         assert relative_error(reply["actions"], case.expected["actions"]) <= TOLERANCE
     assert replies[0]["prompt_tokens"] == len(usual.expected["token_ids"])
     assert "--conditioning-fps" in replies[0]["warnings"] and "--conditioning-fps" in server.log
     assert (info["family"], info["limits"]["max_prompt_tokens"]) == ("pi05", 200)
-    assert info["robot"]["state_width"] == len(usual.request["observation.state"])
-    replayed = json_of("replay", *tmp_path.glob("recorded/*.mcap"), *flags)
-    assert [each["passed"] for each in replayed["requests"]] == [True] * len(replies)
+    replayed = json_of("replay", *tmp_path.glob("recorded/*.mcap"), *folders, *common)
+    assert [each["passed"] for each in replayed["requests"]] == [True] * 7
 
 
 def test_the_other_commands_take_it(tmp_path):

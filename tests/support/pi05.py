@@ -35,7 +35,7 @@ class Case:
 
     @property
     def sampling(self):
-        return Sampling(self.settings.get("num_inference_steps"))
+        return Sampling(self.settings.get("num_inference_steps", 10))
 
     @property
     def request(self):
@@ -68,7 +68,10 @@ def load(folder, cache_dir, settings=None, backend="torch", **options):
 @cache
 def shared_policy(folder, cache_dir, backend="torch"):
     """One for all tests of a process. The SO-101's first camera is optional, as one case needs."""
-    return load(folder, cache_dir, OPTIONAL_WRIST if folder == SO101 else {}, backend, max_rows=2).policy
+    settings = OPTIONAL_WRIST if folder == SO101 else {}
+    if backend != "torch":  # exporting ten steps takes minutes; with these, some cases run on each denoise engine
+        settings = settings | {"num_steps": 3 if folder == SO101 else 1}
+    return load(folder, cache_dir, settings, backend, max_rows=2).policy
 
 
 def copy_of(folder, target):
