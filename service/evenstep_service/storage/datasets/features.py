@@ -41,19 +41,36 @@ class Robot:
 
     @classmethod
     def of(cls, settings: PolicySettings) -> "Robot":
-        spec, timing = robot_for(settings).spec, (settings.conditioning_fps, settings.action_chunk_size)
-        habits = spec.cameras.resize in _NVIDIA_FILTERS, spec.state_width, spec.cameras.optional or ()
-        return cls(spec.name, spec.cameras.names, spec.columns, settings.state_rows, spec.absolute, *timing, *habits)
+        spec = robot_for(settings).spec
+        return cls(
+            spec.name,
+            spec.cameras.names,
+            spec.columns,
+            settings.state_rows,
+            spec.absolute,
+            settings.conditioning_fps,
+            settings.action_chunk_size,
+            one_wording=spec.cameras.resize in _NVIDIA_FILTERS,
+            state_width=spec.state_width,
+            optional_cameras=spec.cameras.optional or (),
+        )
 
     @classmethod
     def served(cls, info: Mapping[str, Any]) -> "Robot":
         """Reads what `PolicyClient.info` gives."""
-        robot, timing = info["robot"], (info["settings"]["rate_hz"], info["settings"]["action_chunk_size"])
-        cameras, columns = tuple(each["name"] for each in robot["cameras"]), tuple(map(_column, robot["columns"]))
-        state_width = None if robot["state_width"] in (0, robot["width"]) else robot["state_width"]
-        optional = tuple(each["name"] for each in robot["cameras"] if each["optional"])
-        habits = robot["resize"] in _NVIDIA_FILTERS, state_width, optional
-        return cls(robot["name"], cameras, columns, robot["state_rows"], robot["absolute"], *timing, *habits)
+        robot = info["robot"]
+        return cls(
+            robot["name"],
+            tuple(each["name"] for each in robot["cameras"]),
+            tuple(map(_column, robot["columns"])),
+            robot["state_rows"],
+            robot["absolute"],
+            info["settings"]["rate_hz"],
+            info["settings"]["action_chunk_size"],
+            one_wording=robot["resize"] in _NVIDIA_FILTERS,
+            state_width=None if robot["state_width"] in (0, robot["width"]) else robot["state_width"],
+            optional_cameras=tuple(each["name"] for each in robot["cameras"] if each["optional"]),
+        )
 
     @property
     def width(self) -> int:
