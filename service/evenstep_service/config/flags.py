@@ -124,17 +124,20 @@ class PolicyFlags:
 
     def policies(self) -> PolicySet:
         """Returns every policy, for a command that runs several."""
-        names, sources = self.names, {}
+        names, sources, unserved = self.names, {}, {}
         if not names.keys:
             return PolicySet.of(self.source())
         if names.default not in (None, *names.keys):
             raise SettingsError(f"--default-policy: got {names.default!r:.80}, need one of {', '.join(names.keys)}")
-        for name in names.served:
+        for name, keys in names.keys.items():
             with about(name):
-                flags = self.from_keys(names.keys[name])
-            sources[name] = replace(flags, names=replace(names, asked={name: ""})).source()
+                flags = self.from_keys(keys)
+            if name in names.served:
+                sources[name] = replace(flags, names=replace(names, asked={name: ""})).source()
+            else:
+                unserved[name] = flags._source_of("")
         default = names.default if names.default in sources else None
-        return PolicySet(sources, default, self.from_keys(names.common)._source_of(""))
+        return PolicySet(sources, default, self.from_keys(names.common)._source_of(""), unserved)
 
     def name_on_server(self) -> str | None:
         """Returns the policy to ask `--server` for. A variable's checkpoints are meant for `serve`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from evenstep_client.protocol.messages import DEFAULT_NAME
@@ -56,6 +56,7 @@ class PolicySet:
     sources: Mapping[str, PolicySource]  # by name
     default: str | None  # as stated
     common: PolicySource  # the flags of a policy that is loaded later; its checkpoint is not used
+    unserved: Mapping[str, PolicySource] = field(default_factory=dict)  # the same, of the tables that were left out
 
     @classmethod
     def of(cls, source: PolicySource) -> "PolicySet":

@@ -15,6 +15,7 @@ from evenstep_client.protocol.messages import InputError, read_policy_name
 from evenstep_engines.errors import OutOfMemory
 from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_policy.errors import EvenstepError, NotAllowed, SettingsError
+from evenstep_policy.fence import Fence
 from evenstep_policy.observation import Observation
 from evenstep_service.config.http import NO_HTTP, HttpOptions, HttpSettings
 from evenstep_service.config.options import NO_WORLD, WorldOptions
@@ -40,6 +41,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_CLOSING_SECONDS = 10  # a load waits this long for the memory of replaced models, which a job may hold for minutes
 
 Loaded = tuple["LoadedPolicy | None", "LoadedWorld | None", HttpPolicies | None]
 
@@ -80,7 +83,7 @@ class Loader:
 
     def source_for(self, name: str, checkpoint: str, revision: str | None = None) -> PolicySource:
         """Puts another checkpoint under a policy's flags. A name that was never configured gets the common ones."""
-        source = self._policies.sources.get(name, self._policies.common)
+        source = {**self._policies.unserved, **self._policies.sources}.get(name, self._policies.common)
         return replace(source, checkpoint=checkpoint, revision=revision)
 
     async def load(self, name: str, source: PolicySource) -> ServedModel:
@@ -91,9 +94,17 @@ class Loader:
             raise describe(error) from None
         return await self._in_turn(partial(self._add_or_swap, name, source))
 
-    async def reload(self, name: str) -> ServedModel:
-        """Swaps a policy for what its checkpoint holds now."""
-        return await self._in_turn(lambda: self._add_or_swap(name, self.sources[self._models.get(name).name]))
+    async def reload(self, name: str, fence: Fence | None = None) -> ServedModel:
+        """Swaps a policy for what its checkpoint holds now. `fence` is a remote caller's."""
+
+        def swap() -> Awaitable[ServedModel]:
+            source = self.sources[self._models.get(name).name]
+            # The operator's own checkpoint may lie anywhere, but in the folder a caller could have repointed it.
+            if fence and not source.fence and fence.is_writable(str(source.checkpoint)):
+                source = source.within(fence)
+            return self._add_or_swap(name, source)
+
+        return await self._in_turn(swap)
 
     async def unload(self, name: str) -> None:
         """Refuses new requests for a policy, and returns once the others are answered and it is closed."""
@@ -117,6 +128,8 @@ class Loader:
     async def _add_or_swap(self, name: str, source: PolicySource) -> ServedModel:
         old, title = self._models.current.get(name), title_of(name)
         logger.info("%s%s", title, "swap: loading the checkpoint again" if old else "loading the checkpoint")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._models.wait_closed(), _CLOSING_SECONDS)
         try:
             limits = old.limits if old else self._limits_of(source)
             new = await start_thread(partial(self._load_while_serving, name, source, limits, old))
@@ -130,7 +143,7 @@ class Loader:
             await self._note_change()
             return model
         for each in self._models.current.values():
-            self._service.scheduler.check_device(_running(each).graphs.engine)
+            self._service.scheduler.check_device(each.running.graphs.engine)
         self._service.scheduler.call_when_idle(gc.collect)  # the traceback held whatever had been loaded
         await asyncio.wrap_future(self._service.scheduler.call_when_idle(return_freed_memory))
         raise failure
@@ -151,13 +164,11 @@ class Loader:
         return ServingError("DOES_NOT_FIT" if is_memory else "LOAD_FAILED", cause)
 
     async def _remove(self, name: str) -> None:
-        model = self._models.remove(name)
-        del self.sources[model.name]
+        del self.sources[name := self._models.remove(name).name]
         await self._note_change()
-        await model.drained.wait()
-        self._metrics.remove_policy(model.name)
-        await asyncio.wrap_future(self._service.scheduler.call_when_idle(return_freed_memory))  # after its closing
-        logger.info("%sunloaded", title_of(model.name))
+        await self._models.wait_closed(name)
+        self._metrics.remove_policy(name)
+        logger.info("%sunloaded", title_of(name))
 
     async def _note_change(self) -> None:
         """The only configured policy is the default while it is alone. No other ever takes the default's place."""
@@ -185,7 +196,7 @@ class Loader:
             self._metrics.describe_parity(name, ("world_prefill", "world_denoise"), world.failed_graphs)
         if http is not None:
             self._metrics.describe_parity(name, ("encode", "denoise"), http.geometries.failed_graphs, "http_")
-        title, checkpoint = title_of(name), _running(model).checkpoint
+        title, checkpoint = title_of(name), model.running.checkpoint
         logger.info("%sserving checkpoint %r, revision %s", title, checkpoint.origin, checkpoint.revision or "none")
         arm = "none" if policy is None else limits.name_for(policy.policy.settings.robot)
         logger.info("%saction limits %r, on_limit %s", title, arm, limits.on_limit)
@@ -198,7 +209,7 @@ class Loader:
             return self._load_successor(old, source) if old else self._load(name, source, limits, StartupProgress())
 
     def _load_successor(self, old: ServedModel, source: PolicySource) -> Loaded:
-        checkpoint, running = source.open(), _running(old)
+        checkpoint, running = source.open(), old.running
         if isinstance(old.derived, HttpPolicies):
             old.derived.check_successor(HttpSettings(checkpoint, source.settings))
         elif old.loaded is not None:
@@ -268,10 +279,6 @@ class Loader:
 
     def _on_device(self, work: Callable[[], T]) -> T:
         return self._service.scheduler.call_when_idle(work).result()
-
-
-def _running(model: ServedModel) -> "LoadedPolicy | LoadedWorld":
-    return model.world or model.as_policy().loaded
 
 
 def _name(loaded: "LoadedPolicy | None") -> str:

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
+from weakref import WeakSet
 
 from evenstep_client.protocol.messages import DEFAULT_NAME, POLICY, Request
 from evenstep_policy.robots.base import RobotSpec
@@ -61,6 +62,10 @@ class ServedModel:
     def robot(self) -> RobotSpec | None:
         return self.policy.robot if self.policy else None
 
+    @property
+    def running(self) -> "LoadedPolicy | LoadedWorld":
+        return self.world or self.as_policy().loaded
+
     def as_policy(self) -> ServedPolicy:
         if self.policy is None:
             raise ServingError("NOT_A_POLICY", "this server has a world model, but its checkpoint cannot drive a robot")
@@ -97,6 +102,7 @@ class ServedModels:
     def __init__(self, scheduler: Scheduler, metrics: Metrics, options: ServingOptions) -> None:
         self._scheduler, self._metrics, self.limits = scheduler, metrics, LimitChoice(options)
         self.current: dict[str, ServedModel] = {}
+        self._retired: WeakSet[ServedModel] = WeakSet()  # replaced or unloaded
         self.default: str | None = DEFAULT_NAME  # answers a request that names no policy
         self.started = asyncio.Event()  # the first models are installed, or the server has given up on that
         self.stopping = asyncio.Event()
@@ -120,14 +126,22 @@ class ServedModels:
             self._metrics.describe_policy(name, loaded)
         old, self.current[name] = self.current.get(name), ServedModel(name, limits, policy, world, derived)
         if old is not None:
+            self._retired.add(old)
             self._close_if_unused(old)
         self.started.set()
         return self.current[name]
 
     def remove(self, name: str) -> ServedModel:
         """Refuses later requests for `name`. The model is closed once those in flight have ended."""
-        self._close_if_unused(model := self.current.pop(self.get(name).name))
+        self._retired.add(model := self.current.pop(self.get(name).name))
+        self._close_if_unused(model)
         return model
+
+    async def wait_closed(self, name: str | None = None) -> None:
+        """Returns once every replaced or unloaded model of that name, or of any, has been closed."""
+        for drained in [model.drained for model in self._retired if name in (None, model.name)]:
+            await drained.wait()
+        await asyncio.wrap_future(self._scheduler.call_when_idle(lambda: None))  # which runs after their closing
 
     def require_ready(self) -> None:
         if self.stopping.is_set():

@@ -1,6 +1,7 @@
 """`--policy`, `--default-policy` and the `[policies.NAME]` tables."""
 
 import shlex
+from contextlib import closing
 
 import pytest
 import typer
@@ -10,6 +11,9 @@ from evenstep_service.cluster.config import read_args
 from evenstep_service.config.command import Command
 from evenstep_service.config.flags import PolicyFlags, with_flags
 from evenstep_service.config.options import ServingOptions
+from evenstep_service.observability.metrics import Metrics
+from evenstep_service.runtime.loader import Loader
+from evenstep_service.runtime.service import InferenceService
 from tests.support.server import environment
 
 FILE = """
@@ -76,6 +80,14 @@ def test_a_flag_gives_a_table_another_checkpoint_and_a_revision_stays_with_its_o
     assert (other.checkpoint, other.settings, other.revision) == ("~/lr=0.1", {"num_steps": 8}, None)
     assert (policies.sources["default"].revision, policies.common.revision) == ("old", None)
     assert checkpoints(read(text="", EVENSTEP_POLICY="a=x b=y").policies()) == {"a": "x", "b": "y"}
+
+
+def test_a_table_that_was_left_out_at_the_start_still_holds_for_a_later_load(read, tmp_path):
+    with closing(InferenceService(Metrics())) as service:
+        loader = Loader(service, read("--policy v1.2").policies())
+        left, new = (loader.source_for(name, "pushed") for name in ("left", "new"))
+    assert (left.checkpoint, left.limits, left.settings["guidance"]) == ("pushed", str(tmp_path / "arm.json"), 3)
+    assert (new.limits, new.settings) == (None, {"num_steps": 2})
 
 
 def test_a_command_that_runs_one_policy_never_guesses(read):

@@ -9,6 +9,7 @@ import pytest
 
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.errors import CheckpointError, SettingsError
+from evenstep_policy.fence import Fence
 from evenstep_service.config.http import HttpOptions
 from evenstep_service.config.source import PolicySet, PolicySource
 from evenstep_service.errors import ServingError
@@ -29,8 +30,11 @@ async def serving(monkeypatch, *names, default=None):
     service = InferenceService(Metrics())
     rig = SimpleNamespace(service=service, closed=[], loads=threading.Event(), steps=threading.Event())
 
+    rig.opened = []
+
     def load_source(source, *_, **__):
         rig.loads.wait()
+        rig.opened.append(source)
         if source.checkpoint == "broken":
             raise CheckpointError("it is broken")
         loaded = SleepingPolicy(1, 0.001, 1, lambda _: rig.steps.wait()).loaded()
@@ -44,6 +48,7 @@ async def serving(monkeypatch, *names, default=None):
             return failure.reason
 
     monkeypatch.setattr(loading, "load_source", load_source)
+    monkeypatch.setattr(loading.Loader, "_load_successor", lambda _, old, source: (load_source(source), None, None))
     rig.ask, policies = ask, PolicySet({name: source(name) for name in names}, default, source(""))
     rig.loader = loading.Loader(service, policies)
     try:
@@ -80,6 +85,27 @@ async def test_an_unload_answers_the_request_in_flight_before_it_closes(monkeypa
         rig.steps.set()
         await unloading
         assert rig.closed == ["a"] and [await in_flight, await rig.ask("b")] == ["a", "b"]
+
+
+@in_loop
+async def test_an_unload_and_a_load_wait_for_the_model_that_a_swap_replaced(monkeypatch):
+    async with serving(monkeypatch, "a") as rig:
+        for change in (lambda: rig.loader.load("b", source("b")), lambda: rig.loader.unload("a")):
+            with rig.service.models.hold():  # as a request does
+                await rig.loader.reload("a")
+                changing = asyncio.create_task(change())
+                await asyncio.wait([changing], timeout=0.2)
+                assert not changing.done()
+            await changing
+        assert rig.closed == ["a"] * 3
+
+
+@in_loop
+async def test_a_remote_reload_is_fenced_even_behind_the_operators_own(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    async with serving(monkeypatch, "a") as rig:
+        await asyncio.gather(rig.loader.reload("a"), rig.loader.reload("a", Fence(tmp_path, False)))
+        assert [each.fence and each.fence.folder for each in rig.opened] == [None, None, tmp_path]
 
 
 @in_loop

@@ -57,11 +57,7 @@ class AdminRpcs:
         return pb.LoadPolicyResponse(policy=self._describe(await self._loader.load(request.name, source)))
 
     async def _reload(self, request: pb.ReloadPolicyRequest) -> pb.ReloadPolicyResponse:
-        """The operator's own checkpoint may lie anywhere, but in the folder a caller could have repointed it."""
-        name = self._models.get(request.name).name
-        if (source := self._loader.sources[name]).fence is None and self._fence.is_writable(str(source.checkpoint)):
-            self._loader.sources[name] = source.within(self._fence)
-        return pb.ReloadPolicyResponse(policy=self._describe(await self._loader.reload(name)))
+        return pb.ReloadPolicyResponse(policy=self._describe(await self._loader.reload(request.name, self._fence)))
 
     async def _unload(self, request: pb.UnloadPolicyRequest) -> pb.UnloadPolicyResponse:
         await self._loader.unload(request.name)
@@ -76,7 +72,7 @@ class AdminRpcs:
         return name if is_hub_id else path
 
     def _describe(self, model: ServedModel) -> pb.LoadedPolicy:
-        checkpoint = (model.world or model.as_policy().loaded).checkpoint
+        checkpoint = model.running.checkpoint
         return pb.LoadedPolicy(
             name=model.name,
             policy_id=model.loaded.policy_id if model.loaded else None,
