@@ -1,5 +1,6 @@
 """Takes a vectorised simulator's dict of stacked arrays apart, and stacks the results."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,13 +10,12 @@ import numpy as np
 from evenstep_client._calls import Outcome, Result
 from evenstep_client._errors import PolicyError
 from evenstep_client.protocol import droid
-from evenstep_client.protocol.messages import COMMITTED, IMAGE, PREVIOUS, STATE, InputError
+from evenstep_client.protocol.messages import COMMITTED, PREVIOUS, InputError
 from evenstep_client.protocol.options import NESTED, OPTIONS
 
-_OPENPI_KEYS = (IMAGE, droid.EXTERIOR_0, *droid.VIEW_FIELDS, *droid.STATE_FIELDS)
+_SENSED = re.compile(r"(observation/.*image.*|observation\.(images\..*|(image|state)(\..*)?))(?<!_is_pad)")
 _BLOCKS = (COMMITTED, PREVIOUS, "noise")  # rows of values, for each environment
 _ONE_OR_EACH = ("prompt", "task", "committed_action_space", *OPTIONS)
-_LABELS = ("robot_id", "episode_id", "session_id", "capture_time")
 _SHARED = ("action_space", "rate_hz")  # of a result
 
 
@@ -37,7 +37,7 @@ def _split(stacked: Mapping[str, Any], count: int, first: str) -> list[dict[str,
         if key == NESTED and isinstance(value, Mapping):
             columns[key] = _split({name: each for name, each in value.items() if each is not None}, count, first)
         elif not is_own and key not in _ONE_OR_EACH:  # a label or an unknown key, which may be anything
-            columns[key] = value if key in _LABELS and length == count else [value] * count
+            columns[key] = value if length == count else [value] * count
         elif length == count:
             columns[key] = _on_host(value)
         elif not is_own and length in (None, 1):
@@ -51,8 +51,8 @@ def _split(stacked: Mapping[str, Any], count: int, first: str) -> list[dict[str,
 
 
 def _is_sensed(key: Any) -> bool:
-    is_named = isinstance(key, str) and key.startswith(("observation.images.", "observation.image.", f"{STATE}."))
-    return key in (*_OPENPI_KEYS, "observation.image", STATE) or (is_named and not key.endswith("_is_pad"))
+    """Says whether it is an image or a state, whose whole stack would pass for one environment's history."""
+    return key in droid.STATE_FIELDS or (isinstance(key, str) and bool(_SENSED.fullmatch(key)))
 
 
 def _length(value: Any) -> int | None:

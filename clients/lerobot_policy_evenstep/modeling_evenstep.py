@@ -23,7 +23,6 @@ from lerobot_policy_evenstep.limits import rows_to_execute
 _log = logging.getLogger(__name__)
 
 _ROLLOUT_FPS = 30.0  # lerobot-rollout's default
-_SPARE_BYTES = 2**16  # of each request, for all but its images
 
 Batch = dict[str, Any]
 
@@ -34,7 +33,7 @@ class EvenstepPolicy(PreTrainedPolicy):
 
     def __init__(self, config: EvenstepConfig, **_: Any) -> None:
         super().__init__(config)
-        self._robot, self._settings, self._limits = (config.info[key] for key in ("robot", "settings", "limits"))
+        self._robot, self._settings = config.info["robot"], config.info["settings"]
         _check_rollout_rate(self._settings["rate_hz"])
         self._client = config.client()
         weakref.finalize(self, self._client.close)
@@ -84,9 +83,12 @@ class EvenstepPolicy(PreTrainedPolicy):
         execution_horizon: int | None = None,
     ) -> torch.Tensor:
         """[environments, chunk, width], in the robot's units. The rows that run during the wait are committed."""
-        if noise is not None:
-            raise ValueError("noise: the server draws its own; set the policy's seed instead")
         observations = [self._observation(batch, index, task) for index, task in enumerate(self._tasks_of(batch))]
+        if noise is not None:
+            if len(noise) != len(observations) or not self.config.info["noise_shape"]:  # an old server ignores it
+                need = "need the noise_shape that the server states, for each environment"
+                raise ValueError(f"noise: got shape {tuple(noise.shape)}, {need}")
+            observations = [each | {"noise": own} for each, own in zip(observations, _array(noise), strict=True)]
         if prev_chunk_left_over is not None and prev_chunk_left_over.numel():
             self._last = prev_chunk_left_over.expand(len(observations), -1, -1)[:, 0].clone()
         if inference_delay and prev_chunk_left_over is not None:
@@ -140,15 +142,12 @@ class EvenstepPolicy(PreTrainedPolicy):
         options["pinned_policy_id"] = self.config.info["policy_id"]  # the features hold for this policy alone
         if len(observations) == 1:  # a robot, which the server puts before any batch
             return [self._client.infer(observations[0], **options)]
-        size = _SPARE_BYTES + sum(observations[0][key].size for key in self.config.server_keys.values())
-        most = max(min(self._limits["max_batch_size"], self._limits["max_message_bytes"] // size), 1)
         replies: list[dict[str, Any]] = []
-        for start in range(0, len(observations), most):
-            for outcome in self._client.infer_batch(observations[start : start + most], **options):
-                if isinstance(outcome, PolicyError):
-                    outcome.add_note(f"in environment {len(replies)} of the batch")
-                    raise outcome
-                replies.append(outcome)
+        for outcome in self._client.infer_batch(observations, **options):
+            if isinstance(outcome, PolicyError):
+                outcome.add_note(f"in environment {len(replies)} of the batch")
+                raise outcome
+            replies.append(outcome)
         return replies
 
     def _warn(self, template: str, text: str) -> None:

@@ -1,5 +1,6 @@
 """What a policy of any family is asked to do, and the limits of a request. No torch is imported."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ SAMPLING_RANGES = {"num_steps": (1, MAX_STEPS, True), "shift": (0.01, 100, False
 _DRAW_RANGES = {"num_samples": (1, MAX_SAMPLES, True), "max_guidance_weight": (0, 100, False)}
 
 
-class PolicySettings:
+class PolicySettings(ABC):
     """Everything besides the weights and the tokenizer that decides an answer. Every family has the fields below.
 
     A family derives a frozen dataclass from this, and each of its `setting` fields becomes a flag.
@@ -35,9 +36,9 @@ class PolicySettings:
     image_height: int
     image_width: int
 
+    @abstractmethod
     def as_json(self) -> dict[str, Any]:
         """Returns them as fingerprints and recordings have them. `Checkpoint.resolve_settings` takes that back."""
-        raise NotImplementedError
 
     @property
     def chunk_seconds(self) -> float:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from evenstep_client import AsyncPolicyClient, PolicyClient, PolicyError
+from evenstep_client._stacks import unstack
 from evenstep_client.protocol.droid import GRIPPER, JOINTS
 from evenstep_client.protocol.messages import IMAGE, STATE
 from tests.support.recorder import ACTIONS, OBSERVATION, recording
@@ -65,6 +66,7 @@ def test_a_stack_sends_what_its_environments_would_alone(client, servicer, base,
     ("stacked", "message"),
     [
         (OBSERVATION, f"{JOINTS}: got 7 along its first axis, need an entry for each of the 5 environments in {IMAGE}"),
+        (DROID | {"observation/wrist_image": PIXELS[:2]}, "observation/wrist_image: got 2 along"),
         (DROID | {GRIPPER: 0}, f"{GRIPPER}: got one int"),
         (DROID | {JOINTS: VALUES[:1]}, f"{JOINTS}: got 1 along"),
         (DROID | {"prompt": WORDS[:2]}, "prompt: got 2 along"),
@@ -79,6 +81,12 @@ def test_what_is_not_stacked_is_refused_before_anything_is_sent(client, servicer
     with pytest.raises(PolicyError, match=message) as caught:
         client.infer_batch(stacked)
     assert caught.value.reason == "INVALID_INPUT" and not servicer.requests
+
+
+@pytest.mark.parametrize("key", ["observation/wrist_image", "observation/state", "observation.images.top_is_pad"])
+def test_no_environment_gets_a_whole_stack_which_would_pass_for_its_history(key):
+    environments, _ = unstack(DROID | {key: PIXELS}, {})
+    np.testing.assert_array_equal([each[key] for each in environments], PIXELS, strict=True)
 
 
 @pytest.mark.parametrize(("bad", "reason"), [("full", "QUEUE_FULL"), (None, "INVALID_INPUT")])

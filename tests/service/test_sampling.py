@@ -7,8 +7,11 @@ import time
 
 import numpy as np
 import pytest
+from openpi_client.msgpack_numpy import packb, unpackb
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
+from PIL import Image
 from typer.testing import CliRunner
+from websockets.sync.client import connect
 
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_client.protocol.droid import GRIPPER, JOINTS
@@ -23,6 +26,7 @@ from evenstep_service.runtime.action_limits import check_samples, spread_of
 from evenstep_service.runtime.robot_limits import LimitChoice
 from evenstep_service.storage.recording.messages import model_samples
 from tests.support.cases import TINY_EDGE, TOLERANCE, relative_error
+from tests.support.commands import json_of, run_here
 from tests.support.held_service import in_loop, plain, request, running
 from tests.support.server import QUICK_TORCH, Server
 from tests.support.sleeping import POSE, until
@@ -103,6 +107,22 @@ def test_every_way_of_asking_gives_one_answer_and_no_recompile(server):
     results.append(WebsocketClientPolicy(host, int(port)).infer(SEEN | options))
     assert max(relative_error(each["samples"], expected) for each in results) <= TOLERANCE
     assert server.metrics().total("evenstep_recompiles_total") == 0
+
+
+def test_an_observation_files_samples_are_printed(server, tmp_path):
+    Image.fromarray(PICTURE).save(tmp_path / "seen.png")
+    (file := tmp_path / "seen.json").write_text(json.dumps(SEEN | {IMAGE: "seen.png", JOINTS: POSE, "num_samples": 2}))
+    words = "infer", "--server", server.grpc_address, "--observation", file, "--seed", 3
+    expected = server.client.infer(SEEN, seed=3, num_samples=2)
+    assert relative_error(json_of(*words)["samples"], expected["samples"]) <= TOLERANCE
+    assert "the first of 2 samples" in run_here(*words)[1]
+
+
+def test_a_path_that_answers_with_a_bare_array_refuses_samples(server):
+    with connect(f"ws://{server.openpi_address}/v1/realtime/robot/openpi") as socket:
+        socket.recv()
+        socket.send(packb(SEEN | {"num_samples": 2}))
+        assert unpackb(socket.recv())["message"].startswith("num_samples: this protocol answers with one chunk")
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,12 @@ class Request:
         """Gives `image` and `images` together, by key."""
         return dict(self.images) if self.image is None else {IMAGE: self.image, **self.images}
 
+    def for_one_chunk(self) -> "Request":
+        """Gives itself, for a protocol whose answer has no place for further samples."""
+        if (self.num_samples or 1) > 1:
+            raise InputError("num_samples", "this protocol answers with one chunk; need gRPC or OpenPI's own path")
+        return self
+
     def without_images(self) -> "Request":
         return replace(self, image=None, images={})
 

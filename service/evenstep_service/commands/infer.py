@@ -94,7 +94,7 @@ def infer(
         raise EvenstepError(with_keys_that_came(str(error), values)) from None
     if as_json:
         result |= {"input": shown.as_json()} if shown else {}
-        typer.echo(json.dumps(result | {"actions": result["actions"].tolist()}))
+        typer.echo(json.dumps(result, default=lambda array: array.tolist()))
     else:
         _print_table(result)
         for line in shown.lines() if shown else ():
@@ -150,6 +150,8 @@ def _print_table(result: dict[str, Any]) -> None:
     headings, legend = _headings(result)
     print_table(("step", *map(one_line, headings)), rows)
     typer.echo(one_line(f"{legend}. Seed {result['seed']}."))
+    if (count := len(result.get("samples", ()))) > 1:
+        typer.echo(f"This is the first of {count} samples; --json prints them all.")
     if result["limit_violations"]:
         outcome = "Clamped to the robot's limits" if result["clamped"] else "Beyond the robot's limits"
         typer.echo(one_line(f"{outcome}: {result['limit_violations']}."))

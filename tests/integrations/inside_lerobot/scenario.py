@@ -163,18 +163,25 @@ def test_the_features_are_the_checkpoints(so101):
     assert stated == theirs["input_features"] | theirs["output_features"]
 
 
-@pytest.mark.parametrize(("most", "sizes"), [(64, [3]), (2, [2, 1])])
-def test_environments_go_as_one_batch_and_each_gets_its_own_answer(so101, monkeypatch, most, sizes):
+def test_environments_go_as_one_batch_and_each_gets_its_own_answer(so101, monkeypatch):
     tasks, policy, sent = ["open the drawer", SO101["observation"]["task"], "wave"], policy_for(so101, seed=0), []
-    infer_batch, policy._limits["max_batch_size"] = policy._client.infer_batch, most
+    infer_batch = policy._client.infer_batch
     monkeypatch.setattr(
         policy._client, "infer_batch", lambda each, **o: sent.append(len(each)) or infer_batch(each, **o)
     )
     chunks = policy.predict_action_chunk(so101_batch(tasks))
-    assert sent == sizes
+    assert sent == [3]
     for seed, task in enumerate(tasks):
         alone = policy_for(so101, seed=seed).predict_action_chunk(so101_batch([task]))
         assert relative_error(chunks[seed], alone[0]) < TOLERANCE
+
+
+def test_each_environment_starts_from_its_own_noise(so101):
+    batch, rows = so101_batch(["wave", "wave"]), policy_for(so101).config.info["settings"]["history_length"]
+    noise = torch.tensor(np.array([np.random.RandomState(seed).standard_normal((rows + 32, 64)) for seed in (0, 9)]))
+    plain = policy_for(so101, seed=0).predict_action_chunk(batch)
+    steered = policy_for(so101, seed=0).predict_action_chunk(batch, noise=noise[:, rows:])
+    assert relative_error(steered[0], plain[0]) < TOLERANCE < 0.01 < relative_error(steered[1], plain[1])
 
 
 def test_a_new_task_drops_the_queued_actions(so101):
@@ -212,8 +219,8 @@ def test_refusals_name_what_is_wrong(so101):
     batch = so101_batch(["wave", "wave"])
     with pytest.raises(ValueError, match=r"observation\.images\.front: missing.*--rename_map"):
         policy_for(so101).select_action({key: value for key, value in batch.items() if "front" not in key})
-    with pytest.raises(ValueError, match="noise: the server draws its own"):
-        policy_for(so101).select_action(batch, noise=torch.zeros(2, 32, 64))
+    with pytest.raises(ValueError, match=r"noise: got shape \(3, 32, 64\)"):
+        policy_for(so101).select_action(batch, noise=torch.zeros(3, 32, 64))
     with pytest.raises(ValueError, match="task: got an empty one"):
         policy_for(so101).select_action(so101_batch([""]))
     with pytest.raises(PolicyError, match="every camera is blank"):

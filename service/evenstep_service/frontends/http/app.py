@@ -106,7 +106,7 @@ class _Routes:
         return {"actions": [reply.actions.tolist() for reply in replies], "warnings": _warnings(replies)}
 
     def _read(self, item: Any, with_video: bool = False) -> Request:
-        request = read_item(item, self._service.admission.decoding)
+        request = read_item(item, self._service.admission.decoding).for_one_chunk()
         seed = (self._service.options.seed or 0) if request.seed is None else request.seed
         return replace(request, seed=seed, return_video=with_video)
 

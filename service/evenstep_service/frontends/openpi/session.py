@@ -115,9 +115,8 @@ async def _answer(service: InferenceService, frame: Frame, name: str | None, bar
     except Exception as error:
         refusal, error.__traceback__ = service.refusal(error), None
         return _error_frame(str(refusal), bare)
-    with_video = service.options.decode_video and not bare  # a bare array has no place for it
     try:
-        read = partial(_read_request, message, name, with_video)
+        read = partial(_read_request, message, name, service.options.decode_video, bare)
         reply = await service.infer(read, len(frame), wait=True, connection=connection)
     except ServingError as failure:
         let_go(failure)
@@ -149,14 +148,15 @@ def _endpoint(message: dict[Any, Any]) -> str:
     raise InputError("endpoint", f"got {got}, need infer or reset")
 
 
-def _read_request(message: dict[Any, Any], name: str | None, with_video: bool) -> Request:
+def _read_request(message: dict[Any, Any], name: str | None, with_video: bool, bare: bool) -> Request:
     prompt = message.get(key := prompt_key(message))
     if isinstance(prompt, bytes) and len(prompt) > MAX_PROMPT_BYTES:  # decoding could make it four times as large
         raise InputError(key, f"got {len(prompt)} bytes, need at most {MAX_PROMPT_BYTES}")
     request = request_from_dict(message)
     if read_policy_name(name) and request.policy not in (None, name):
         raise InputError(POLICY, f"got {request.policy!r}, and {name!r} in the connection's path; need one of them")
-    return replace(request, policy=name or request.policy, return_video=with_video)
+    request = replace(request, policy=name or request.policy)
+    return request.for_one_chunk() if bare else replace(request, return_video=with_video)  # bare has no place for it
 
 
 def _in_the_clients_terms(failure: ServingError, message: dict[Any, Any]) -> str:
