@@ -132,6 +132,11 @@ class Policy(ABC, Generic[J]):
     def expect_seed(self, seed: int) -> None:
         """Gets ready for a request that has not arrived yet. Any thread may call it."""
 
+    @property
+    def format_advice(self) -> str:
+        """What to tell a user whose data `with_other_format` fits better."""
+        return ""
+
     def with_other_format(self) -> "Policy[J] | None":
         """Returns this policy with its text in the other format that training may have used, if there are two."""
         return None

@@ -49,6 +49,7 @@ from evenstep_client.protocol.options import stated_options
 from evenstep_client.protocol.proto import ACTION_SPACES, ON_LIMIT, SCHEDULES
 
 _LONE_IMAGE = "observation.image"  # LeRobot's key for a robot's only camera, which we name "image"
+_LIBERO_WRIST = "observation/wrist_image"  # OpenPI's LIBERO client sends it, with a state that its policy ignores
 _MISSING_CAMERA = re.compile(r"observation[./]\S*image\S*( \(\S+\))?: missing")  # gRPC adds the field in the proto
 _MAX_UINT32 = 2**32 - 1
 PROTO_FIELDS = {
@@ -75,6 +76,8 @@ def request_from_dict(observation: Mapping[str, Any]) -> Request:
     own_state, prompt, views = _droid_state(observation), _prompt(observation), _views(observation)
     images = views or _named_images(observation)
     state = own_state if views and own_state else own_state | _named_state(observation)
+    if IMAGE in views and not own_state and observation.get(_LIBERO_WRIST) is not None:
+        images[image_key("wrist_image")] = read_image(_LIBERO_WRIST, observation[_LIBERO_WRIST])
     frames = stacked_frames(observation.get(IMAGE if IMAGE in views else WRIST))
     is_alike = frames > 1 and any(len(rows) == frames for key, rows in state.items() if key not in (GRIPPER, EEF_QUAT))
     return Request(

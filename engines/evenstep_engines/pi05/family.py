@@ -1,5 +1,6 @@
 """π0.5 as a family: its graphs, and the policy that drives them."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from torch import Tensor
@@ -37,7 +38,8 @@ class Pi05Family(Family):
 
     def specs(self, options: EngineOptions, backend: Backend, scales: Scales | None = None) -> list[GraphSpec]:
         plan = policy_plan(self.checkpoint.config, self.settings, options)
-        common = self.checkpoint, plan, base_precision(options, backend)
+        checkpoint = replace(self.checkpoint, recipe=self.settings.recipe)  # for openpi's folders, a flag chose it
+        common = checkpoint, plan, base_precision(options, backend)
         shared = not backend.builds  # a built engine holds weights of its own
         one_step = DenoiseSpec(*common, variant=ONE_STEP, shares_weights=shared, changes_answer=False, num_steps=None)
         whole = DenoiseSpec(*common, num_steps=self.settings.num_steps)

@@ -199,6 +199,10 @@ class Cosmos3Policy(Policy[Cosmos3Job]):
         assert job.canvas is not None
         return Shown(job.canvas, job.caption, self.robot.clean_rows(observation))
 
+    @property
+    def format_advice(self) -> str:
+        return "the policy was trained on the other caption format; change --prompt-format"
+
     def with_other_format(self) -> "Cosmos3Policy":
         other = replace(self.settings, prompt_format="plain" if self.settings.prompt_format == "json" else "json")
         return Cosmos3Policy(self.config, other, self.tokenizer, self.graphs, self.cache)

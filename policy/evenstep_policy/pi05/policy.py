@@ -136,14 +136,25 @@ class Pi05Policy(Policy[Pi05Job]):
         image = torch.cat(list(self.robot.pictures(observation)), 1).round().clamp(0, 255).byte().numpy()
         return Shown(image, self.robot.text(observation), self.robot.clean_rows(observation))
 
-    def with_other_format(self) -> "Pi05Policy":
+    @property
+    def format_advice(self) -> str:
+        if self.settings.old_preprocessing:
+            return "the policy was trained with LeRobot 0.5 or later; leave out --old-preprocessing"
+        return "the policy was trained with a LeRobot before 0.5; pass --old-preprocessing"
+
+    def with_other_format(self) -> "Pi05Policy | None":
+        if self.settings.recipe.is_openpi:
+            return None
         other = replace(self.settings, old_preprocessing=not self.settings.old_preprocessing)
         return Pi05Policy(self.config, other, self.tokenizer, self.graphs)
 
     def _tokens(self, observation: Observation) -> tuple[int, ...]:
         """Refuses what training would have cut, since the state comes last."""
         checked_prompt(observation.prompt)
-        if len(tokens := self.tokenizer.encode(self.robot.text(observation))) > self.max_prompt_tokens:
+        text, encode = self.robot.text(observation), self.tokenizer.encode
+        # Where the text has no state, openpi encodes its closing newline apart.
+        tokens = encode(text) if self.settings.use_state else encode(text[:-1]) + encode(text[-1])[1:]
+        if len(tokens) > self.max_prompt_tokens:
             problem = f"got {len(tokens)} tokens with the state, need at most {self.max_prompt_tokens}"
             raise InvalidInput("prompt", f"{problem}; shorten the task, since cutting it would lose the state")
         return tokens

@@ -1,4 +1,4 @@
-"""How LeRobot shows a robot to π0.5: each camera's picture apart, and the state as words of the prompt."""
+"""How training shows a robot to π0.5: each camera's picture apart, and the state as words of the prompt."""
 
 import numpy as np
 import torch
@@ -8,7 +8,8 @@ from evenstep_policy.errors import InvalidInput
 from evenstep_policy.observation import Observation
 from evenstep_policy.pi05.settings import Pi05Settings
 from evenstep_policy.robots.adapter import TILED, RobotAdapter, checked_image
-from evenstep_policy.robots.base import Array
+from evenstep_policy.robots.base import WHOLE_STATE, Array
+from evenstep_policy.robots.tiling import resized
 
 _EPS = np.float32(1e-8)
 # Before 0.5, LeRobot padded the state with zeros, and its bars were as far below black as white is above.
@@ -35,12 +36,21 @@ class Pi05Adapter(RobotAdapter):
 
     def text(self, observation: Observation) -> str:
         task = observation.prompt.strip().replace("_", " ").replace("\n", " ")
+        if not self.spec.state_rows:
+            return f"{task}\n"
         self.clean_rows(observation)  # which refuses a state in other units
-        state = self._normalized(self.state(observation)[-1].astype(np.float32))
+        precision = np.float64 if self.settings.recipe.is_openpi else np.float32
+        state = self._normalized(self.state(observation)[-1].astype(precision))
         if self.settings.old_preprocessing:
             state = np.pad(state, (0, max(_OLD_STATE_WIDTH - len(state), 0)))
         bins = (np.floor(128 * state.astype(np.float64)) + 128).clip(-1, 255).astype(int)
         return f"Task: {task}, State: {' '.join(map(str, bins))};\nAction: "
+
+    def state(self, observation: Observation, steps: int = 1) -> Array:
+        parts, given = self.settings.recipe.state_parts, observation.state
+        if not parts or WHOLE_STATE in given:
+            return super().state(observation, steps)
+        return np.concatenate([self._recent(given, name, width, steps) for name, width in parts], 1)
 
     def origin(self, observation: Observation) -> Array | None:
         """Gives what is added to the model's actions, if they are relative."""
@@ -70,17 +80,19 @@ class Pi05Adapter(RobotAdapter):
         return [checked_image(self._key(name), views[name]) for name in cameras.slots if name in views]
 
     def _resized(self, view: Array, height: int, width: int) -> torch.Tensor:
-        """Bilinear, with no antialiasing and no rounding."""
+        """LeRobot's filter is bilinear, with no antialiasing and no rounding."""
+        if self.settings.recipe.is_openpi:
+            return torch.from_numpy(resized(view, (height, width), "pillow").astype(np.float32))
         pixels = torch.from_numpy(view.astype(np.float32, order="C"))[None].permute(0, 3, 1, 2)
         return F.interpolate(pixels, (height, width), mode="bilinear")[0].permute(1, 2, 0)
 
     @np.errstate(over="ignore")
     def _normalized(self, state: Array) -> Array:
-        """In float32 and in training's order of operations, since a value at the edge of a bin may fall either way."""
+        """In training's precision and order of operations, since a value at the edge of a bin may fall either way."""
         normalization = self.spec.state_normalization
         if not normalization.statistics:
             return state
-        first, second = np.array(normalization.statistics, np.float32)
+        first, second = np.array(normalization.statistics, state.dtype)
         if normalization.method == "meanstd":
             return (state - first) / (second + _EPS)
         return 2 * (state - first) / np.where(second == first, _EPS, second - first) - 1

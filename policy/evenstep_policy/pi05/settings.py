@@ -22,12 +22,14 @@ _DESCRIBED = ("action_chunk_size", "conditioning_fps", "num_steps")  # the setti
 
 @dataclass(frozen=True)
 class Recipe:
-    """What training fixed besides the weights and the robot. No flag changes it."""
+    """What training fixed besides the weights and the robot. No flag overrides it."""
 
     chunk: int
     image_side: int
     max_tokens: int  # of text
     relative: tuple[bool, ...] = ()  # for each value of an action, whether the model gives it less the state's
+    is_openpi: bool = False  # rather than LeRobot, which resizes and normalises a little otherwise
+    state_parts: tuple[tuple[str, int], ...] = ()  # names and widths, where clients do not send the state whole
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Pi05Settings(PolicySettings):
     num_steps: int = setting(10, "Denoising steps.")
     conditioning_fps: float = setting(ASSUMED_RATE, "Actions a second.")
     old_preprocessing: bool = setting(False, "For pi05: it was trained with a LeRobot before 0.5.")
+    openpi_config: str | None = setting(None, "For openpi's folders: pi05_droid or pi05_libero.")
     tokenizer: Path | None = setting(None, "For pi05: a tokenizer.json or its folder. Default: the checkpoint's.")
     warnings: tuple[str, ...] = ()  # true of every answer
 
@@ -49,6 +52,7 @@ class Pi05Settings(PolicySettings):
     def as_json(self) -> dict[str, Any]:
         """The tokenizer counts by its content, and not by where it lies."""
         chosen = {name: getattr(self, name) for name in ("num_steps", "conditioning_fps", "old_preprocessing")}
+        chosen |= {"openpi_config": self.openpi_config} if self.openpi_config else {}
         return chosen | {"recipe": asdict(self.recipe), "robot": describe_robot(self.robot, with_extremes=False)}
 
     def description(self, robot: RobotSpec) -> dict[str, Any]:
@@ -68,6 +72,8 @@ def resolve_settings(stored: StoredRobot, recipe: Recipe, num_steps: int, overri
     unknown = (overrides.keys() - {*_FLAGS, *ROBOT_FLAGS, "recipe"}) | (robot.settings.keys() - set(_DESCRIBED))
     if unknown:
         raise SettingsError(f"{min(unknown)}: it does not apply to pi05; leave it out")
+    if overrides.get(other := "old_preprocessing" if recipe.is_openpi else "openpi_config"):
+        raise SettingsError(f"--{other.replace('_', '-')}: it is for another trainer's folders; leave it out")
     stated = {"num_steps": num_steps, **robot.settings, **overrides}
     values = {name: stated[name] for name in _FLAGS if name in stated}
     warnings = () if "conditioning_fps" in values else (ASSUMED_RATE_WARNING,)

@@ -55,7 +55,7 @@ def open_lerobot(opening: Opening) -> Pi05Checkpoint:
     relative = _relative(before, steps, width)
     robot = _robot(path, values, steps, width, bool(relative)) | {"settings": {"action_chunk_size": chunk}}
 
-    config, weights = _model(opening, bool(values.get("use_peft")))
+    config, weights = read_model(opening, bool(values.get("use_peft")))
     shortest, longest = _number(path, values, "min_period", 0.004, 1e6), _number(path, values, "max_period", 4.0, 1e6)
     require_values(path, values, {"image_resolution": [config.image_side] * 2, "max_action_dim": config.action_dim})
     if not 1 <= width <= config.action_dim:
@@ -68,7 +68,7 @@ def open_lerobot(opening: Opening) -> Pi05Checkpoint:
     return Pi05Checkpoint(name, folder, config, weights, StoredRobot(robot, folder), recipe, num_steps, tokenizer)
 
 
-def _model(opening: Opening, uses_peft: bool) -> tuple[schema.Pi05Config, Weights]:
+def read_model(opening: Opening, uses_peft: bool) -> tuple[schema.Pi05Config, Weights]:
     """Without the weights, as in an outline of a Hub id, the dimensions are the published ones."""
     folder, has_weights = opening.folder, opening.has_weights
     base, lora = folder, None

@@ -43,6 +43,7 @@ class Running:
     fingerprint: str
     predict: Predict
     predict_with_other_caption: Predict | None = None  # a server's caption format is fixed
+    format_advice: str = ""  # for where that predicts better
 
 
 class LocalCandidate:
@@ -59,7 +60,7 @@ class LocalCandidate:
         with closing(load_source(self._source, observer, warm=False)) as loaded:
             other = loaded.policy.with_other_format()
             reworded = partial(_predict_here, other) if other else None
-            yield Running(loaded.fingerprint, partial(_predict_here, loaded.policy), reworded)
+            yield Running(loaded.fingerprint, partial(_predict_here, loaded.policy), reworded, loaded.policy.format_advice)
 
 
 def _predict_here(policy: Policy, observations: Sequence[Observation], seeds: Sequence[int]) -> list[Array]:

@@ -40,7 +40,7 @@ class Diagnosis:
 def diagnose(running: Running, moments: Moments, places: FrameIndices, seed: int, observer: Observer) -> Diagnosis:
     """Fixes the worst mistake and looks again, because a large one hides a small one."""
     with_caption = running.predict_with_other_caption is not None
-    mistakes = list(usual_mistakes(moments.robot, with_caption))
+    mistakes = list(usual_mistakes(moments.robot, running.format_advice if with_caption else None))
     trial = _Trial(running, moments, list(replace(places, stride=1, most=_FRAMES)), seed)
     diagnosis = Diagnosis(len(trial.places), len(mistakes), [] if with_caption else ["caption_format"])
     while len(diagnosis.findings) < _MOST_MISTAKES:

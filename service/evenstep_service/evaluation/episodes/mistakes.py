@@ -56,13 +56,12 @@ class Mistake:
         return (predicted - self.actions.offset) / self.actions.scale
 
 
-def usual_mistakes(robot: Robot, with_caption: bool) -> Iterator[Mistake]:
+def usual_mistakes(robot: Robot, format_advice: str | None) -> Iterator[Mistake]:
     yield from _in_images(robot.cameras)
     yield from _camera_orders(robot.cameras)
     yield from _in_values(robot)
-    if with_caption:
-        advice = "the policy was trained on the other caption format; change --prompt-format"
-        yield Mistake("caption_format", advice, other_caption=True)
+    if format_advice is not None:
+        yield Mistake("caption_format", format_advice, other_caption=True)
     for shift in _SHIFTS:
         frames = f"{abs(shift)} {'frames' if abs(shift) > 1 else 'frame'} {'late' if shift > 0 else 'early'}"
         yield Mistake("frame_offset", f"the images are about {frames} for the state", image_shift=shift)
