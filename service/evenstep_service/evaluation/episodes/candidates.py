@@ -60,7 +60,9 @@ class LocalCandidate:
         with closing(load_source(self._source, observer, warm=False)) as loaded:
             other = loaded.policy.with_other_format()
             reworded = partial(_predict_here, other) if other else None
-            yield Running(loaded.fingerprint, partial(_predict_here, loaded.policy), reworded, loaded.policy.format_advice)
+            yield Running(
+                loaded.fingerprint, partial(_predict_here, loaded.policy), reworded, loaded.policy.format_advice
+            )
 
 
 def _predict_here(policy: Policy, observations: Sequence[Observation], seeds: Sequence[int]) -> list[Array]:
