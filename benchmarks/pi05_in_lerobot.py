@@ -1,4 +1,4 @@
-"""LeRobot's side of `pi05_against_lerobot`, run by LeRobot's own Python. Each line that it reads asks for one request."""
+"""LeRobot's side of `pi05_against_lerobot`, run by LeRobot's own Python. Each line that it reads is one request."""
 
 import json
 import os
