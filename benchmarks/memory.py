@@ -35,10 +35,10 @@ _SIZE = MAX_MESSAGE_BYTES - 1024  # with room for the rest of the message
 # Nobody is dropped for being slow, which on a busy machine would only flatter the result.
 _SERVER = """
 from evenstep_service.frontends import intake, sockets
-from evenstep_service.runtime.loader import Loader
+from evenstep_service.runtime import loader
 from tests.support import sleeping
 intake._STALL_SECONDS = sockets.HANDSHAKE_SECONDS = 600
-Loader._load = lambda self, name, source, limits, display: (self._load_policy(source, display), None, None)
+loader.Loader._load = lambda *_: (loader.load_source(), None, None)
 sleeping.main()
 """
 COMMAND = [sys.executable, "-c", _SERVER, 1, 0.01, 1]

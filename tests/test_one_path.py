@@ -17,7 +17,7 @@ MAY_ASK = {
     "service/evenstep_service/messages.py",
     "service/evenstep_service/frontends/openpi/session.py",
     "service/evenstep_service/storage/recording/messages.py",
-    "service/evenstep_service/config/http.py",
+    "service/evenstep_service/runtime/http_policies.py",
     "service/evenstep_service/commands/infer.py",
     "policy/evenstep_policy/cosmos3/checkpoint/recipes.py",
 }

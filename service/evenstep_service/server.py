@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from evenstep_policy.errors import SettingsError
 from evenstep_service.config.access import Access
-from evenstep_service.config.http import NO_HTTP, HttpOptions
-from evenstep_service.config.options import NO_WORLD, Listening, ServingOptions, WorldOptions
+from evenstep_service.config.options import NO_HTTP, NO_WORLD, HttpOptions, Listening, ServingOptions, WorldOptions
 from evenstep_service.config.signals import RELOAD, STOP, has_terminal, heeded
 from evenstep_service.config.source import PolicySet
 from evenstep_service.frontends.grpc.admin import AdminRpcs

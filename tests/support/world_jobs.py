@@ -6,8 +6,8 @@ from evenstep_engines.cosmos3.world.loading import load_world
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.checkpoint import open_checkpoint
-from evenstep_service.config.options import WorldOptions
-from evenstep_service.runtime.world_jobs import WorldJob
+from evenstep_service.config.options import WorldOptions, WorldSizes
+from evenstep_service.runtime.world_jobs import WorldJob, planned_geometries
 from tests.support.cases import TINY_NANO
 
 OPTIONS = WorldOptions(world_model=True, guardrail="none")
@@ -23,7 +23,7 @@ class Recompiles(Observer):
 def world(geometries=None, backend="torch", policy=None, observer=None, **options):
     """On tiny-nano, or beside `policy`."""
     checkpoint = policy.checkpoint if policy else open_checkpoint(TINY_NANO)
-    planned = WorldOptions(geometries, world_model=True, guardrail="none").planned() if geometries else []
+    planned = planned_geometries(WorldSizes(geometries))
     options = EngineOptions(backend, prompt_buckets=(256,), **options)
     return load_world(checkpoint, options, planned, policy, observer or Observer())
 

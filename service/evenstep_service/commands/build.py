@@ -7,12 +7,13 @@ import typer
 
 from evenstep_service.commands._shared import USUAL
 from evenstep_service.config.flags import PolicyFlags, with_flags
-from evenstep_service.config.http import NO_HTTP, HttpOptions, HttpSettings
-from evenstep_service.config.options import WorldSizes
+from evenstep_service.config.options import NO_HTTP, HttpOptions, WorldSizes
 from evenstep_service.config.source import PolicySource, about, title_of
 from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import StartupProgress
+from evenstep_service.runtime.http_policies import HttpSettings
 from evenstep_service.runtime.loader import calibration_of
+from evenstep_service.runtime.world_jobs import planned_geometries
 
 if TYPE_CHECKING:
     from evenstep_engines.cache.engines import Entry
@@ -41,7 +42,7 @@ def _build(source: PolicySource, world: WorldSizes, http: HttpOptions) -> "list[
     from evenstep_engines.startup.launch import fetch_engines
     from evenstep_engines.startup.policy import build_engines
 
-    geometries, checkpoint, entries = world.planned(), source.open(), []
+    geometries, checkpoint, entries = planned_geometries(world), source.open(), []
     with StartupProgress() as progress:
         if http.http_sizes or http.http_port is not None:
             settings = HttpSettings(checkpoint, source.settings)

@@ -7,8 +7,7 @@ from evenstep_service.cluster.options import Scaling
 from evenstep_service.commands._shared import USUAL
 from evenstep_service.config.access import Access
 from evenstep_service.config.flags import PolicyFlags, with_flags
-from evenstep_service.config.http import HttpOptions
-from evenstep_service.config.options import Listening, ServingOptions, WorldOptions
+from evenstep_service.config.options import HttpOptions, Listening, ServingOptions, WorldOptions
 from evenstep_service.observability.logs import LogOptions, configure_logging
 
 _NETWORK = "--host --grpc-port --openpi-port --metrics-port"

@@ -1,19 +1,17 @@
 """How requests are served, as opposed to what answers them. Importing this does not import torch."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES
-from evenstep_policy.cosmos3.world.task import Limits
 from evenstep_policy.errors import SettingsError
 from evenstep_policy.settings import MAX_SEED
 from evenstep_policy.values import setting
 
-if TYPE_CHECKING:
-    from evenstep_policy.cosmos3.world.geometries import JobGeometry
-
 _MIN_RECORD_BYTES = 2**20
+_SIZE = re.compile(r"([0-9]{1,4})x([0-9]{1,4})(\+state)?")
 LIMITS_HELP = "panda, fr3, none, or a JSON file of limits by column. Default: the robot's own, and panda for DROID."
 GUARDRAIL_CHOICES = "cosmos, none, or your own as MODULE:CLASS"
 
@@ -58,19 +56,6 @@ class WorldSizes:
         if min(self.max_pixels, self.max_frames) < 1:
             raise SettingsError("--max-pixels and --max-frames must be at least 1")
 
-    @property
-    def limits(self) -> Limits:
-        return Limits(self.max_pixels, self.max_frames)
-
-    def planned(self) -> "list[JobGeometry]":
-        from evenstep_policy.cosmos3.world.geometries import parse_geometry
-
-        planned = [parse_geometry(name) for name in (self.geometries or "").replace(",", " ").split()]
-        for each in planned:
-            if each.width * each.height > self.max_pixels or each.frames > self.max_frames:
-                raise SettingsError(f"--geometries: {each} is beyond --max-pixels or --max-frames")
-        return planned
-
 
 @dataclass(frozen=True)
 class WorldOptions(WorldSizes):
@@ -91,6 +76,44 @@ class WorldOptions(WorldSizes):
 
 
 NO_WORLD = WorldOptions()
+
+
+class RequestGeometry(NamedTuple):
+    """All that an HTTP request decides about the policy that answers it."""
+
+    height: int  # of the image, once it is resized to `image_size`
+    width: int
+    domain: str | None = None  # None where only the geometry matters
+    has_state: bool = False
+
+    @property
+    def size_text(self) -> str:
+        return f"{self.width}x{self.height}"
+
+
+@dataclass(frozen=True)
+class HttpOptions:
+    http_port: int | None = setting(None, "Also serve NVIDIA's HTTP protocol (LIBERO, RoboCasa); 0 picks a free port.")
+    http_sizes: str | None = setting(
+        None, "HTTP image sizes to build engines for, as WIDTHxHEIGHT, such as '512x256 512x256+state'."
+    )
+    http_400_on_error: bool = setting(False, "Answer failed HTTP inferences with status 400 rather than 200.")
+
+    def __post_init__(self) -> None:
+        if not 0 <= (self.http_port or 0) <= 65535:
+            raise SettingsError(f"--http-port: got {self.http_port}, need 0 to 65535")
+        self.planned()
+
+    def planned(self) -> list[RequestGeometry]:
+        geometries = []
+        for word in (self.http_sizes or "").replace(",", " ").split():
+            if not (match := _SIZE.fullmatch(word.lower())):
+                raise SettingsError(f"--http-sizes: got {word!r:.40}, need WIDTHxHEIGHT or WIDTHxHEIGHT+state")
+            geometries.append(RequestGeometry(int(match[2]), int(match[1]), has_state=bool(match[3])))
+        return geometries
+
+
+NO_HTTP = HttpOptions()
 
 
 @dataclass(frozen=True)

@@ -17,20 +17,20 @@ from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_policy.errors import EvenstepError, NotAllowed, SettingsError
 from evenstep_policy.fence import Fence
 from evenstep_policy.observation import Observation
-from evenstep_service.config.http import NO_HTTP, HttpOptions, HttpSettings
-from evenstep_service.config.options import NO_WORLD, WorldOptions
+from evenstep_service.config.options import NO_HTTP, NO_WORLD, HttpOptions, WorldOptions
 from evenstep_service.config.source import PolicySet, PolicySource, about, title_of
 from evenstep_service.errors import ServingError, describe
 from evenstep_service.observability.metrics import CountingObserver
 from evenstep_service.observability.terminal import StartupProgress, one_line
 from evenstep_service.runtime.allocator import return_freed_memory
 from evenstep_service.runtime.background import start_thread
-from evenstep_service.runtime.http_policies import HttpPolicies
+from evenstep_service.runtime.http_policies import HttpPolicies, HttpSettings
 from evenstep_service.runtime.models import ServedModel
 from evenstep_service.runtime.robot_limits import LimitChoice
 from evenstep_service.runtime.rollout import check_rollout
 from evenstep_service.runtime.service import InferenceService
 from evenstep_service.runtime.swap_checks import check_same_robot
+from evenstep_service.runtime.world_jobs import planned_geometries
 from evenstep_service.storage.observations import read_calibration
 
 if TYPE_CHECKING:
@@ -234,7 +234,7 @@ class Loader:
                 logger.warning("--http-port: %s", http_settings.not_for_other_ports)
             source = replace(source, checkpoint=http_settings.checkpoint, settings=http_settings.main_overrides)
         if has_world := is_default and self._world.world_model:
-            geometries, source = self._world.planned(), replace(source, checkpoint=source.open())
+            geometries, source = planned_geometries(self._world), replace(source, checkpoint=source.open())
             if no_policy := source.open().why_no_policy(source.settings):
                 logger.info("serving only the world model, because %s", no_policy)
         with ExitStack() as on_failure:

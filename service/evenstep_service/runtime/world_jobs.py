@@ -18,8 +18,9 @@ from evenstep_client.protocol.messages import InputError
 from evenstep_client.protocol.proto import read_image, read_video
 from evenstep_client.protocol.world import OPTION_FIELDS
 from evenstep_client.v1 import world_model_pb2 as pb
-from evenstep_policy.cosmos3.world.task import Clip, Task
-from evenstep_service.config.options import WorldOptions
+from evenstep_policy.cosmos3.world.task import Clip, Limits, Task
+from evenstep_policy.errors import SettingsError
+from evenstep_service.config.options import WorldOptions, WorldSizes
 from evenstep_service.errors import ServingError
 from evenstep_service.runtime.background import JobTurns, in_thread
 from evenstep_service.runtime.guardrails import Guardrail, checked
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from evenstep_engines.cosmos3.world.loading import LoadedWorld
     from evenstep_engines.startup.policy import LoadedPolicy
     from evenstep_policy.cosmos3.policy import Cosmos3Policy
+    from evenstep_policy.cosmos3.world.geometries import JobGeometry
     from evenstep_policy.cosmos3.world.run import Progress
     from evenstep_policy.policy import Turn
 
@@ -36,6 +38,16 @@ logger = logging.getLogger(__name__)
 
 _OPTION_NAMES = {field: name for name, field in OPTION_FIELDS.items()}
 _MAX_ACTION_VALUES = 1024
+
+
+def planned_geometries(sizes: WorldSizes) -> "list[JobGeometry]":
+    from evenstep_policy.cosmos3.world.geometries import parse_geometry
+
+    planned = [parse_geometry(name) for name in (sizes.geometries or "").replace(",", " ").split()]
+    for each in planned:
+        if each.width * each.height > sizes.max_pixels or each.frames > sizes.max_frames:
+            raise SettingsError(f"--geometries: {each} is beyond --max-pixels or --max-frames")
+    return planned
 
 
 class WorldJob:
@@ -62,7 +74,8 @@ class WorldJob:
             raise InputError("return_latents", "the guardrail cannot check latents, so this server sends none")
         if bool(message.actions) != (rpc == "ForwardDynamics") and rpc != "InverseDynamics":
             raise InputError("actions", "ForwardDynamics needs them, and no other call takes them")
-        self._order = accept(_task(rpc, message, options.max_frames, self.check), world.model, options.limits)
+        task = _task(rpc, message, options.max_frames, self.check)
+        self._order = accept(task, world.model, Limits(options.max_pixels, options.max_frames))
         self.output_count = self._order.settings.num_outputs
         if not options.unplanned_geometries and not world.is_planned(self._order.geometry):
             planned = ", ".join(map(str, world.geometries)) or "none"

@@ -89,7 +89,7 @@ def test_a_message_names_only_flags_of_the_commands_that_can_print_it():
     allowed |= dict.fromkeys([*ROOT.glob("policy/**/*.py"), *ROOT.glob("engines/**/*.py")], everywhere)
     in_the_world_model = flags_of("serve") & flags_of("build") & flags_of("generate")
     allowed |= {path: in_the_world_model for path in allowed if path.parent.name == "world"}
-    allowed[service / "config/http.py"] = flags_of("serve") & flags_of("build")
+    allowed[service / "runtime/http_policies.py"] = flags_of("serve") & flags_of("build")
     for command in COMMANDS.keys() - {"serve"}:
         allowed |= dict.fromkeys(service.glob(f"commands/{command}.py"), flags_of(command))
     del allowed[service / "config/nvidia_flags.py"]

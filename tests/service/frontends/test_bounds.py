@@ -27,8 +27,7 @@ from evenstep_client.protocol.proto import request_to_proto
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
 from evenstep_service.config.access import Access
-from evenstep_service.config.http import HttpOptions
-from evenstep_service.config.options import ServingOptions
+from evenstep_service.config.options import HttpOptions, ServingOptions
 from evenstep_service.frontends import intake, sockets
 from evenstep_service.frontends.grpc import server as grpc_server
 from evenstep_service.frontends.grpc.server import GrpcFrontend

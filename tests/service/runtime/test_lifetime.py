@@ -10,7 +10,7 @@ import pytest
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.errors import CheckpointError, SettingsError
 from evenstep_policy.fence import Fence
-from evenstep_service.config.http import HttpOptions
+from evenstep_service.config.options import HttpOptions
 from evenstep_service.config.source import PolicySet, PolicySource
 from evenstep_service.errors import ServingError
 from evenstep_service.observability.metrics import Metrics

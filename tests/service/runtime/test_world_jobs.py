@@ -20,6 +20,7 @@ from evenstep_service.config.options import WorldOptions
 from evenstep_service.runtime.background import JobTurns, start_thread
 from evenstep_service.runtime.guardrails import load_guardrail
 from evenstep_service.runtime.priority import order
+from evenstep_service.runtime.world_jobs import planned_geometries
 from tests.support import sleeping
 from tests.support.cases import TINY_EDGE, case
 from tests.support.held_service import in_loop, running
@@ -289,7 +290,7 @@ def test_the_service_is_off_unless_enabled():
 )
 def test_flags_that_do_not_fit_together(flags, message):
     with pytest.raises(SettingsError, match=message):
-        WorldOptions(**{"world_model": True, "guardrail": "none"} | flags).planned()
+        planned_geometries(WorldOptions(**{"world_model": True, "guardrail": "none"} | flags))
 
 
 @pytest.mark.parametrize(

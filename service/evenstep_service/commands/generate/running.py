@@ -32,12 +32,12 @@ def run_alone(
     options = WorldOptions(**asdict(sizes), world_model=True, guardrail=guardrail or "none")
     checker = load_guardrail(guardrail or "none")
     from evenstep_engines.cosmos3.world.loading import load_world
-    from evenstep_service.runtime.world_jobs import WorldJob
+    from evenstep_service.runtime.world_jobs import WorldJob, planned_geometries
 
     engines = source.options
     if engines.backend == "auto" and not sizes.geometries:  # building a text engine for one prompt would not pay
         engines = replace(engines, backend="torch")
-    with closing(load_world(source.open(), engines, sizes.planned(), None, display, warm=False)) as world:
+    with closing(load_world(source.open(), engines, planned_geometries(sizes), None, display, warm=False)) as world:
         accepted = WorldJob(job.rpc, task, world, options, checker)
         segments = accepted.segments(secrets.token_hex(8), run_here, display.progress)
         with closing(segments), writing("--output", *job.options["output"]), Delivery(job.options) as delivery:

@@ -20,7 +20,7 @@ from starlette.routing import Route
 
 from evenstep_client.protocol.messages import IMAGE, InputError, Reply, Request
 from evenstep_service.config.access import Access
-from evenstep_service.config.http import HttpOptions
+from evenstep_service.config.options import HttpOptions
 from evenstep_service.errors import ServingError
 from evenstep_service.frontends.http.codec import batch_items, encode_video, has_large_image, parse_body, read_item
 from evenstep_service.frontends.intake import Sender, let_go

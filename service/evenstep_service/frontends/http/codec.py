@@ -15,7 +15,7 @@ from evenstep_client.protocol.images import decode_image, numeric_array
 from evenstep_client.protocol.messages import MAX_BATCH_SIZE, STATE, InputError, Request
 from evenstep_client.protocol.openpi import read_options
 from evenstep_client.protocol.options import stated_options
-from evenstep_service.config.http import RequestGeometry
+from evenstep_service.config.options import RequestGeometry
 from evenstep_service.runtime.http_policies import RequestWithGeometry
 from evenstep_service.runtime.priority.robots import MAX_ROBOT_MESSAGE_BYTES, MAX_ROBOT_PIXELS, count_pixels
 

@@ -9,7 +9,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from evenstep_service.config.access import Access
-from evenstep_service.config.http import HttpOptions
+from evenstep_service.config.options import HttpOptions
 from evenstep_service.frontends import sockets
 from evenstep_service.frontends.http.app import make_app
 from evenstep_service.frontends.intake import Intake, Sender

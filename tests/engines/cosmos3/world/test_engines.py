@@ -9,6 +9,7 @@ from evenstep_engines.runner import GraphRunner
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.errors import SettingsError
 from evenstep_service.config.options import WorldOptions
+from evenstep_service.runtime.world_jobs import planned_geometries
 from tests.support.cases import TINY_EDGE, TINY_NANO, relative_error
 from tests.support.server import run_evenstep
 from tests.support.world import SIZE, clip
@@ -37,7 +38,7 @@ def worlds(sound_checkpoint, engine_cache):
     options = [
         EngineOptions(backend, cache_dir=engine_cache, prompt_buckets=(256,)) for backend in ("onnxruntime", "torch")
     ]
-    return *(load_world(checkpoint, each, OPTIONS.planned(), None, observer) for each in options), observer
+    return *(load_world(checkpoint, each, planned_geometries(OPTIONS), None, observer) for each in options), observer
 
 
 def latents(world, rpc, values):
@@ -85,4 +86,4 @@ def test_tensorrt_builds_the_engines_of_a_checkpoint_that_is_no_policy(distilled
 )
 def test_a_geometry_that_the_checkpoint_cannot_do_is_refused(checkpoint, cause):
     with pytest.raises(SettingsError, match=f"got sound:80x48x9@24, but .*{cause}"):
-        load_world(open_checkpoint(checkpoint), EngineOptions("torch"), OPTIONS.planned(), None, Observer())
+        load_world(open_checkpoint(checkpoint), EngineOptions("torch"), planned_geometries(OPTIONS), None, Observer())

@@ -5,8 +5,7 @@ import asyncio
 import pytest
 
 from evenstep_service.config.access import Access
-from evenstep_service.config.http import HttpOptions
-from evenstep_service.config.options import ServingOptions
+from evenstep_service.config.options import HttpOptions, ServingOptions
 from evenstep_service.frontends.http import app, server
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.runtime.service import InferenceService

@@ -13,9 +13,9 @@ from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.cosmos3.settings import resolve_settings
 from evenstep_policy.errors import InvalidInput, SettingsError
-from evenstep_service.config.http import HttpOptions, HttpSettings, RequestGeometry
+from evenstep_service.config.options import HttpOptions, RequestGeometry
 from evenstep_service.frontends.http.codec import batch_items, read_item
-from evenstep_service.runtime.http_policies import MAX_GEOMETRIES, HttpPolicies, RequestWithGeometry
+from evenstep_service.runtime.http_policies import MAX_GEOMETRIES, HttpPolicies, HttpSettings, RequestWithGeometry
 from evenstep_service.runtime.models import ServedPolicy
 from tests.support.cases import CONFORMANCE
 from tests.support.http_cases import encoded
