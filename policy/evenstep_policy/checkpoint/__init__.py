@@ -35,63 +35,52 @@ class _Finder:
         self.missing_bytes: int | None = 0
 
     def open(self, source: str | Path, revision: str | None) -> Checkpoint:
-        name, folder, has_weights = self._find(source, revision, None)
-        if not (folder / "transformer").exists():
-            _refuse_shards_of_training(name, folder)
+        opening = self._find(source, revision, None)
+        _refuse_shards_of_training(name := opening.name, folder := opening.folder)
         readers = checkpoint_readers()
         reader = next((each for each in readers if each.recognises(folder)), readers[0])
-        checkpoint: Checkpoint = reader.open_folder(Opening(name, folder, has_weights, self._find_base))
+        checkpoint: Checkpoint = reader.open_folder(opening)
         if self._base is not None and not self._base_was_needed:
             raise CheckpointError(f"--base-checkpoint: {name} is whole and takes nothing from a base; leave it out")
         return checkpoint
 
-    def _find(self, source: str | Path, revision: str | None, parts: tuple[str, ...] | None) -> tuple[str, Path, bool]:
-        if path := _local_folder(source, revision):
+    def _find(self, source: str | Path, revision: str | None, parts: files.Parts) -> Opening:
+        path = Path(source).expanduser()
+        if path.exists() or not _HUB_ID.fullmatch(str(source)):
             # The name keeps its links and the folder does not: repointing a link is how users roll out new weights.
-            return str(path.absolute()), _policy_within(path.resolve()), True
+            return Opening(str(path.absolute()), _local_policy(source, revision), True, self._find_base)
         if self._downloads_weights:
-            return str(source), hub.download(str(source), revision, parts), True
+            return Opening(str(source), hub.download(str(source), revision, parts), True, self._find_base)
         folder, missing = hub.outline(str(source), revision, parts)
         self.missing_bytes = None if missing is None or self.missing_bytes is None else self.missing_bytes + missing
-        return str(source), folder, False
+        return Opening(str(source), folder, False, self._find_base)
 
-    def _find_base(self, named: str | None, revision: str | None, parts: tuple[str, ...] | None) -> tuple[Path, bool]:
+    def _find_base(self, named: str | None, revision: str | None, parts: files.Parts) -> Opening:
         self._base_was_needed = True
-        if not (source := self._base or named):
+        if not (source := str(self._base or named or "")):
             raise CheckpointError(
                 "this checkpoint does not say which model it was trained from; pass --base-checkpoint"
             )
-        source, revision = str(source), None if self._base else revision
-        if Path(source).expanduser().is_dir():
-            revision = None
-        elif _HUB_ID.fullmatch(source.partition("@")[0]) and "@" in source:
+        is_folder = Path(source).expanduser().is_dir()
+        revision = None if self._base or is_folder else revision
+        if not is_folder and _HUB_ID.fullmatch(source.partition("@")[0]) and "@" in source:
             source, _, revision = source.partition("@")
         try:
-            return self._find(source, revision, parts)[1:]
+            return self._find(source, revision, parts)
         except CheckpointError as error:
             if self._base:
                 raise CheckpointError(f"--base-checkpoint: {error}") from None
             raise CheckpointError(f"the checkpoint's base: {error}; pass a copy as --base-checkpoint") from None
 
 
-def _local_folder(source: str | Path, revision: str | None) -> Path | None:
-    """None for a Hub id."""
-    path = Path(source).expanduser()
-    is_hub_id = not path.exists() and _HUB_ID.fullmatch(str(source))
-    if not is_hub_id:
-        check_folder(path)
-    if path.is_dir():
-        if revision is not None:
-            raise CheckpointError(f"revision {revision!r} was given, but {source} is a folder and not a Hub id")
-        return path
-    if not is_hub_id:
+def _local_policy(source: str | Path, revision: str | None) -> Path:
+    """Resolves a folder. LeRobot's trainer keeps a step's policy in a subfolder, beside the optimiser's state."""
+    check_folder(path := Path(source).expanduser())
+    if not path.is_dir():
         raise CheckpointError(f"{source} is not a folder or a Hub id; need the folder that holds the whole checkpoint")
-    return None
-
-
-def _policy_within(folder: Path) -> Path:
-    """LeRobot's trainer keeps a step's policy in a subfolder, beside the optimiser's state."""
-    if (folder / "transformer").exists() or not (folder / files.LIVE).is_dir():
+    if revision is not None:
+        raise CheckpointError(f"revision {revision!r} was given, but {source} is a folder and not a Hub id")
+    if ((folder := path.resolve()) / "transformer").exists() or not (folder / files.LIVE).is_dir():
         return folder
     if (folder / files.AVERAGED).is_dir():
         raise CheckpointError(f"{folder} holds two policies; name its {files.AVERAGED} (averaged) or {files.LIVE}")
@@ -100,7 +89,8 @@ def _policy_within(folder: Path) -> Path:
 
 def _refuse_shards_of_training(name: str, folder: Path) -> None:
     """PyTorch's distributed checkpoints (DCP) hold pickles, which only their trainer should read."""
-    if any(folder.glob("*model*.safetensors")) or not any((*folder.glob("*.distcp"), *folder.glob("*/*.distcp"))):
+    has_weights = (folder / "transformer").exists() or any(folder.glob("*model*.safetensors"))
+    if has_weights or not any((*folder.glob("*.distcp"), *folder.glob("*/*.distcp"))):
         return
     if (folder / files.PREPROCESSOR).exists():
         command = f"lerobot-convert-dcp --checkpoint_dir={shlex.quote(str(folder.parent))}"

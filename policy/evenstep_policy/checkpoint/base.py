@@ -66,6 +66,6 @@ class Opening(NamedTuple):
     name: str
     folder: Path
     has_weights: bool  # false where only the configs were downloaded
-    # (the base that the folder names, its revision, the parts needed or None for all) -> the base's folder, and
-    # whether its weights are there. --base-checkpoint beats the name.
-    find_base: Callable[[str | None, str | None, tuple[str, ...] | None], tuple[Path, bool]]
+    # (the base that the folder names, its revision, the parts needed or None for all) -> the base.
+    # --base-checkpoint beats the name.
+    find_base: Callable[[str | None, str | None, tuple[str, ...] | None], "Opening"]

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from evenstep_policy.checkpoint import files
 from evenstep_policy.checkpoint.files import Parts
@@ -32,11 +32,6 @@ T = TypeVar("T")
 # How long the Hub gets to list a commit and send its configs. A world model asks twice, and must start within 15 s.
 _WAIT_S = 7.0
 _WAIT_WITHOUT_CACHE_S = 60.0
-
-
-class HubOutline(NamedTuple):
-    folder: Path  # in the Hub's cache; it holds the configs, but perhaps no weights or tokenizer
-    missing_bytes: int | None  # what a start would download; None if the Hub failed and a start would use the cache
 
 
 @dataclass(frozen=True)
@@ -95,14 +90,17 @@ def download(repository: str, revision: str | None, parts: Parts = None) -> Path
     return snapshot.folder
 
 
-def outline(repo_id: str, revision: str | None, parts: Parts = None) -> HubOutline:
-    """Fetches only the configs, within seconds. Raises CheckpointError if neither the Hub nor the cache has them."""
+def outline(repo_id: str, revision: str | None, parts: Parts = None) -> tuple[Path, int | None]:
+    """Fetches only the configs, within seconds, and counts the bytes that a start would download.
+
+    The count is None if the Hub failed and a start would use the cache.
+    """
     cached = _cached(repo_id, revision, parts)
     try:
         snapshot = _within(_WAIT_S, lambda: _fetch_configs(repo_id, revision))
-        return HubOutline(snapshot.folder, snapshot.missing_bytes(snapshot.large_files(parts)))
+        return snapshot.folder, snapshot.missing_bytes(snapshot.large_files(parts))
     except Exception as error:
-        return HubOutline(_fall_back(repo_id, cached, error), None)
+        return _fall_back(repo_id, cached, error), None
 
 
 def download_part(repository: str, folder: Path, part: str) -> None:

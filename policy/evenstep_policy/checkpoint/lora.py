@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from evenstep_policy.checkpoint.base import Opening
+from evenstep_policy.checkpoint.files import ADAPTER_CONFIG
 from evenstep_policy.checkpoint.weights import Digests, Shapes, TensorFiles, check_tensors
 from evenstep_policy.errors import CheckpointError
-from evenstep_policy.json_files import require_values
+from evenstep_policy.json_files import read_json, require_values
 
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 # PEFT adds options often, each off by default. So any that is on and not known to be harmless here is refused.
@@ -61,8 +63,23 @@ def rank_and_scale(path: Path, rank: Any, alpha: Any, rank_stabilised: bool = Fa
     return rank, alpha / (math.sqrt(rank) if rank_stabilised else rank)
 
 
-def peft_rank_and_scale(path: Path, config: Mapping[str, Any]) -> tuple[int, float]:
-    """Reads the rank and the scale from `config`, the content of `adapter_config.json`."""
+def find_peft_base(opening: Opening, kind: str, uses_peft: bool = False) -> tuple[Opening, tuple[int, float] | None]:
+    """Finds the whole LeRobot policy of this `kind` under an adapter, and gives the adapter's rank and scale.
+
+    A folder without an adapter is its own base. A base counts as having weights only if the adapter does too.
+    """
+    if not (path := opening.folder / ADAPTER_CONFIG).exists() and not uses_peft:
+        return opening, None
+    lora = _peft_rank_and_scale(path, peft := read_json(path))
+    base = opening.find_base(peft.get("base_model_name_or_path"), peft.get("revision"), None)
+    is_whole = (config := base.folder / "config.json").exists() and not (base.folder / ADAPTER_CONFIG).exists()
+    if not is_whole or read_json(config).get("type") != kind:
+        need = f"the whole {kind} policy that the adapter was trained on"
+        raise CheckpointError(f"the base {base.folder} is not {need}; pass that as --base-checkpoint")
+    return base._replace(has_weights=base.has_weights and opening.has_weights), lora
+
+
+def _peft_rank_and_scale(path: Path, config: Mapping[str, Any]) -> tuple[int, float]:
     require_values(path, config, {"peft_type": "LORA", "bias": "none"})
     unsupported = [key for key, value in config.items() if value and key not in _PEFT_UNDERSTOOD]
     if config.get("init_lora_weights", True) not in _INITIALISATIONS_THAT_KEEP_THE_BASE:

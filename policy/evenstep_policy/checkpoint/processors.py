@@ -12,28 +12,30 @@ from evenstep_policy.json_files import object_at, read_json, require_values
 from evenstep_policy.robots.base import WHOLE_STATE
 from evenstep_policy.robots.normalization import EXTREMES, METHODS
 
+Steps = dict[str, dict[str, Any]]  # by name
+
 STATE, ACTION = "observation.state", "action"
 RENAMER = "rename_observations_processor"
 NORMALIZERS = {files.PREPROCESSOR: "normalizer_processor", files.POSTPROCESSOR: "unnormalizer_processor"}
-_USUAL_STEPS = (RENAMER, "to_batch_processor", "device_processor")
+_IDLE_STEPS = ("to_batch_processor", "device_processor")
 _OPTIONAL_STEPS = ("relative_actions_processor", "absolute_actions_processor")  # harmless unless enabled
 _METHODS = {
     "IDENTITY": "none", "MEAN_STD": "meanstd", "MIN_MAX": "minmax", "QUANTILES": "quantile", "QUANTILE10": "quantile10",
 }  # fmt: skip
 
 
-def read_steps(path: Path, understood: Sequence[str]) -> dict[str, dict[str, Any]]:
+def read_steps(path: Path, understood: Sequence[str]) -> Steps:
     """Returns a processor's steps by name, and refuses those that are neither usual nor `understood`."""
     listed, normalizer = read_json(path).get("steps"), NORMALIZERS[path.name]
     if not isinstance(listed, list) or not all(isinstance(step, dict) for step in listed):
         raise CheckpointError(f"{path}: steps is {listed!r:.60}, need a list of objects")
-    steps: dict[str, dict[str, Any]] = {}
+    steps: Steps = {}
     for step in listed:
         name = str(step.get("registry_name") or step.get("class"))
         is_off = name in _OPTIONAL_STEPS and not object_at(path, step, "config").get("enabled")
-        if name not in (*_USUAL_STEPS, *understood, normalizer) and not is_off:
+        if name not in (*_IDLE_STEPS, RENAMER, *understood, normalizer) and not is_off:
             raise CheckpointError(f"{path}: the step {name!r:.100} may change the answer, and is not supported")
-        if name in steps and name in (RENAMER, normalizer):
+        if name in steps and name not in _IDLE_STEPS:
             raise CheckpointError(f"{path}: the step {name} is there twice, which is not supported")
         steps[name] = step
     if normalizer not in steps:
@@ -41,7 +43,7 @@ def read_steps(path: Path, understood: Sequence[str]) -> dict[str, dict[str, Any
     return steps
 
 
-def read_renames(path: Path, steps: dict[str, dict[str, Any]], with_state: bool) -> dict[str, Any]:
+def read_renames(path: Path, steps: Steps, with_state: bool) -> dict[str, Any]:
     """Returns the `rename_map`. A state that it renames is still sent as `observation.state`, so that must be free."""
     renames = object_at(path, steps.get(RENAMER, {}), "config.rename_map")
     if with_state and renames.get(STATE, STATE) != STATE:
@@ -64,6 +66,23 @@ def read_cameras(path: Path, config: dict[str, Any], renames: dict[str, Any], mo
     return sent
 
 
+def read_robot(path: Path, config: dict[str, Any], steps: Steps, with_state: bool) -> dict[str, Any]:
+    """Describes all but the domain, the cameras and the caption. `steps` are those of both processors."""
+    before, after = path.with_name(files.PREPROCESSOR), path.with_name(files.POSTPROCESSOR)
+    modes = object_at(before, steps[NORMALIZERS[before.name]], "config.norm_map")
+    require_values(before, modes, {"VISUAL": "IDENTITY"})
+    width, labels = read_action_width(path, config), config.get("action_feature_names")
+    labels = [str(label) for label in labels] if isinstance(labels, list) and len(labels) == width else []
+    # LeRobot's robots name a motor's goal position `MOTOR.pos`. No other name tells a target from a motion.
+    absolute = True if labels and all(each.endswith(".pos") for each in labels) else None
+    return {
+        "name": "lerobot",
+        "columns": named_columns(labels, width),
+        "state": {"rows": 1} | read_units(before, steps, STATE, "STATE") if with_state else {"rows": 0},
+        "actions": {"absolute": absolute} | read_units(after, steps, ACTION, "ACTION"),
+    }
+
+
 def read_action_width(path: Path, config: dict[str, Any]) -> int:
     shape = object_at(path, config, f"output_features.{ACTION}").get("shape")
     if not (isinstance(shape, list) and len(shape) == 1 and type(shape[0]) is int):
@@ -78,7 +97,7 @@ def named_columns(labels: list[str], width: int) -> list[dict[str, Any]]:
     return [{"name": WHOLE_STATE, "width": width}]
 
 
-def read_units(path: Path, steps: dict[str, dict[str, Any]], key: str, kind: str) -> dict[str, Any]:
+def read_units(path: Path, steps: Steps, key: str, kind: str) -> dict[str, Any]:
     step = steps[NORMALIZERS[path.name]]
     options = object_at(path, step, "config")
     require_values(path, options, {"eps": 1e-8, "normalize_observation_keys": None})

@@ -7,13 +7,12 @@ someone has copied over the file dies of SIGBUS. So the format is read here, wit
 import hashlib
 import json
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from io import SEEK_END, BufferedReader
 from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol, Self
 
 import torch
 
@@ -25,7 +24,6 @@ from evenstep_policy.json_files import read_json
 SINGLE_FILE = "diffusion_pytorch_model.safetensors"
 INDEX_FILE = f"{SINGLE_FILE}.index.json"
 
-_PREFIX = re.compile(r"^(transformer\.|model\.)+")
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _DTYPES = {
     "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64,
@@ -93,9 +91,10 @@ def shard_names(folder: Path, single_file: str = SINGLE_FILE) -> list[str]:
     if not (index := folder / f"{single_file}.index.json").exists():
         return [single_file]
     shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(name, str) and "/" not in name for name in shards.values()):
+    names = list(shards.values()) if isinstance(shards, dict) else []
+    if not names or not all(isinstance(name, str) and "/" not in name for name in names):
         raise CheckpointError(f"{index}: weight_map must map tensors to files in its own folder")
-    return sorted(set(shards.values()))
+    return sorted(set(names))
 
 
 def shard_paths(folder: Path, single_file: str = SINGLE_FILE) -> list[Path]:
@@ -156,6 +155,10 @@ class TensorFiles:
                     raise CheckpointError(f"{path.parent} holds {name} twice")
                 self.headers[name], self._places[name] = place.header, (path, place)
 
+    def checked(self, wanted: Shapes, unread: tuple[str, ...]) -> Self:
+        check_tensors(next(iter(self.files)).parent, self.headers, wanted, unread)
+        return self
+
     def read(self, name: str) -> torch.Tensor:
         path, ((shape, dtype), start, end) = self._find(name)
         if dtype not in _DTYPES:
@@ -192,18 +195,6 @@ class TensorFiles:
     def _check_unchanged(self, path: Path) -> None:
         if stamp(path) != self.files[path]:
             raise CheckpointError(f"{path} changed while it was being loaded; try again once it is complete")
-
-
-class FileWeights(TensorFiles):
-    """One part of the published layout."""
-
-    def __init__(self, folder: Path, wanted: Shapes, unread: tuple[str, ...]) -> None:
-        super().__init__(shard_paths(folder), published_name)
-        check_tensors(folder, self.headers, wanted, unread)
-
-
-def published_name(key: str) -> str:
-    return _PREFIX.sub("", key)
 
 
 def _read_header(file: BinaryIO) -> dict[str, _Place]:

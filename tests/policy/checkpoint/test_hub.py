@@ -12,7 +12,7 @@ from tests.support.hub import TOKEN, Hub, Repository, hub_client
 pytestmark = pytest.mark.slow
 
 FILES = {path.relative_to(TINY_EDGE).as_posix(): path.read_bytes() for path in TINY_EDGE.rglob("*") if path.is_file()}
-PARTS = ("transformer/", "vae/", "text_tokenizer/", "scheduler/", "checkpoint.json")
+PARTS = ("transformer/", "vae/", "text_tokenizer/", "scheduler/", "checkpoint.json", "model_index.json")
 NEEDED = {name for name in FILES if name.startswith(PARTS)}
 CONFIGS = {name for name in NEEDED if name.endswith(".json") and not name.startswith("text_tokenizer/")}
 SOUND = {"sound_tokenizer/config.json": b"{}", "sound_tokenizer/diffusion_pytorch_model.safetensors": b"sound"}
@@ -71,6 +71,12 @@ def test_only_the_needed_files_are_fetched_and_each_once(ask, name, repository):
     [folder] = {ask("open", name, revision).value for revision in (None, None, "v1", commit)}
     assert sorted(repository.downloads) == sorted(NEEDED)
     assert all((Path(folder) / file).read_bytes() == FILES[file] for file in NEEDED)
+
+
+def test_a_sim_model_is_refused_by_its_pipeline_as_it_is_in_a_folder(ask, name, repository):
+    repository.push(FILES | {"model_index.json": b'{"_class_name": "Cosmos3NanoSimTransferPipeline"}'})
+    for call in ("outlined", "open"):
+        assert "attends causally" in ask(call, name).error
 
 
 def test_a_failure_is_one_line(ask, name, repository):

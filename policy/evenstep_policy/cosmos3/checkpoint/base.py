@@ -28,6 +28,12 @@ class Cosmos3Checkpoint(Checkpoint):
     elsewhere: Mapping[str, Path] = field(default_factory=dict)  # parts that the published layout has in another place
     vae_arguments: Mapping[str, Any] | None = None  # for diffusers' class, if the VAE has no folder of its own
 
+    def __post_init__(self) -> None:
+        if (channels := self.vae_config.z_dim) != self.config.latent_channel:
+            raise CheckpointError(
+                f"{self.name}: the VAE has {channels} channels, the model {self.config.latent_channel}"
+            )
+
     @property
     def not_a_policy(self) -> str | None:
         if self.distilled_sigmas is not None:

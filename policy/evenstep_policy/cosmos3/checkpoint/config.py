@@ -123,10 +123,6 @@ def refuse_causal_pipeline(path: Path) -> None:
         raise CheckpointError(f"{path}: {found[0]!r:.60} {_CAUSAL}")
 
 
-def read_vae_config(path: Path) -> VaeConfig:
-    return vae_config(read_json(path), path)
-
-
 def vae_config(values: dict[str, Any], path: Path) -> VaeConfig:
     require_values(path, values, {"_class_name": "AutoencoderKLWan", **_VAE_FIXED})
     config = _fill(VaeConfig, path, values)
@@ -137,11 +133,6 @@ def vae_config(values: dict[str, Any], path: Path) -> VaeConfig:
     if min(config.latents_std) <= 0:
         raise CheckpointError(f"{path}: latents_std must be positive")
     return config
-
-
-def require_same_channels(place: Path | str, config: ModelConfig, vae: VaeConfig) -> None:
-    if vae.z_dim != config.latent_channel:
-        raise CheckpointError(f"{place}: the VAE has {vae.z_dim} channels, the model {config.latent_channel}")
 
 
 def read_distilled_sigmas(path: Path) -> tuple[float, ...] | None:

@@ -6,24 +6,11 @@ from typing import Any
 from evenstep_policy.checkpoint import files
 from evenstep_policy.checkpoint.base import Opening
 from evenstep_policy.checkpoint.lora import LoraWeights, rank_and_scale
-from evenstep_policy.checkpoint.weights import (
-    AbsentWeights,
-    FileWeights,
-    TensorFiles,
-    Weights,
-    check_tensors,
-    shard_paths,
-)
+from evenstep_policy.checkpoint.weights import AbsentWeights, TensorFiles, Weights, shard_paths
 from evenstep_policy.cosmos3.checkpoint import names, schema
 from evenstep_policy.cosmos3.checkpoint.base import Cosmos3Checkpoint
-from evenstep_policy.cosmos3.checkpoint.config import (
-    ModelConfig,
-    model_config,
-    read_model_config,
-    read_vae_config,
-    require_same_channels,
-)
-from evenstep_policy.cosmos3.checkpoint.published import PUBLISHED_LAYOUT
+from evenstep_policy.cosmos3.checkpoint.config import ModelConfig, model_config, read_model_config
+from evenstep_policy.cosmos3.checkpoint.published import PUBLISHED_LAYOUT, open_vae
 from evenstep_policy.cosmos3.checkpoint.training import read_training
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.json_files import object_at, read_json, require_values
@@ -79,23 +66,14 @@ def open_export(opening: Opening) -> Cosmos3Checkpoint:
     for keys, fixed in _FIXED.items():
         require_values(path, object_at(path, model, keys), fixed)
     has_tokenizer = (folder / "tokenizer_config.json").exists() or not has_weights
-    base, base_has_weights = find_base(*_named_base(path, model), ("vae", *["text_tokenizer"] * (not has_tokenizer)))
-    PUBLISHED_LAYOUT.require(f"the base {base}", files.within(base))
-    config, vae_config = _dimensions(path, model, base), read_vae_config(base / "vae/config.json")
-    require_same_channels(base, config, vae_config)
+    base = find_base(*_named_base(path, model), ("vae", *["text_tokenizer"] * (not has_tokenizer)))
+    PUBLISHED_LAYOUT.require(f"the base {base.folder}", files.within(base.folder))
+    config, (encoder, vae) = _dimensions(path, model, base.folder), open_vae(base)
     stored, training = read_training(folder, is_fine_tune=True)
-    vae_shapes = schema.encoder_shapes(vae_config)
-    return Cosmos3Checkpoint(
-        name,
-        folder,
-        config,
-        vae_config,
-        _weights(path, model["config"], config, base) if has_weights else AbsentWeights(),
-        FileWeights(base / "vae", vae_shapes, schema.VAE_UNREAD) if base_has_weights else AbsentWeights(),
-        stored,
-        training=training,
-        elsewhere={"vae": base / "vae", "text_tokenizer": folder if has_tokenizer else base / "text_tokenizer"},
-    )
+    transformer = _weights(path, model["config"], config, base.folder) if has_weights else AbsentWeights()
+    tokenizer = folder if has_tokenizer else base.folder / "text_tokenizer"
+    elsewhere = {"vae": base.folder / "vae", "text_tokenizer": tokenizer}
+    return Cosmos3Checkpoint(name, folder, config, encoder, transformer, vae, stored, None, training, elsewhere)
 
 
 def _named_base(path: Path, model: dict[str, Any]) -> tuple[str | None, str | None]:
@@ -128,7 +106,6 @@ def _weights(path: Path, trained: dict[str, Any], config: ModelConfig, base: Pat
         if trained.get("lora_enabled"):
             rank, scale = rank_and_scale(path, trained.get("lora_rank"), trained.get("lora_alpha"))
             return LoraWeights(tensors, tensors, wanted, schema.TRANSFORMER_UNREAD, rank, scale)
-        check_tensors(path.parent, tensors.headers, wanted, schema.TRANSFORMER_UNREAD)
+        return tensors.checked(wanted, schema.TRANSFORMER_UNREAD)
     except CheckpointError as error:
         raise CheckpointError(f"{error} (with the dimensions of {base}; --base-checkpoint names another)") from None
-    return tensors

@@ -10,16 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from evenstep_policy.checkpoint.weights import (
-    Digests,
-    Header,
-    Shapes,
-    TensorFiles,
-    Weights,
-    check_tensors,
-    published_name,
-    shard_paths,
-)
+from evenstep_policy.checkpoint.weights import Digests, Header, Shapes, TensorFiles, Weights, check_tensors, shard_paths
+from evenstep_policy.cosmos3.checkpoint.names import from_published
 from evenstep_policy.cosmos3.checkpoint.schema import TRANSFORMER_UNREAD
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.json_files import read_json
@@ -64,12 +56,11 @@ class ModelOptWeights:
 def open_transformer(folder: Path, wanted: Shapes) -> Weights:
     """The transformer of a checkpoint in the diffusers layout, whether quantised or not."""
     origin = folder / "transformer"
-    stored = TensorFiles(shard_paths(origin), published_name)
+    stored = TensorFiles(shard_paths(origin), from_published)
     # A config may still speak of quantisation after its weights were turned back into floats.
     is_quantised = any(header.dtype in _CODE_TYPES for header in stored.headers.values())
     if not is_quantised or (declared := _fp8_config(folder)) is None:
-        check_tensors(origin, stored.headers, wanted, TRANSFORMER_UNREAD)
-        return stored
+        return stored.checked(wanted, TRANSFORMER_UNREAD)
     check_tensors(origin, _dequantised_headers(origin, stored.headers), wanted, TRANSFORMER_UNREAD)
     return ModelOptWeights(origin, stored, _unrounded_ends(*declared))
 
@@ -85,15 +76,10 @@ def _fp8_config(folder: Path) -> tuple[Path, dict[str, Any]] | None:
         config = config.get("quantization", config)  # ModelOpt nests it, and the Cosmos3 recipe does not
     if not isinstance(config, dict):
         raise CheckpointError(f"{path}: the quantisation config is {config!r:.60}, need a JSON object")
-    for key, found, needed in (
-        ("quant_method", config.get("quant_method", "modelopt"), "modelopt"),
-        ("quant_algo", config.get("quant_algo"), "FP8"),
-    ):
-        if found != needed:
-            raise CheckpointError(
-                f"{path}: {key} is {found!r:.60}, and only ModelOpt's FP8 can be served; "
-                "use an FP8 export or the bfloat16 checkpoint"
-            )
+    for key, needed in (("quant_method", "modelopt"), ("quant_algo", "FP8")):
+        if (found := ({"quant_method": "modelopt"} | config).get(key)) != needed:
+            problem = f"{key} is {found!r:.60}, and only ModelOpt's FP8 can be served"
+            raise CheckpointError(f"{path}: {problem}; use an FP8 export or the bfloat16 checkpoint")
     return path, config
 
 

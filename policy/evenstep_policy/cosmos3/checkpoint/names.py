@@ -14,6 +14,10 @@ _VISION_TOWER = {"visual", "projector"}
 _LEROBOT_VAE = "model.network.vae."
 
 
+def from_published(key: str) -> str:
+    return re.sub(r"^(transformer\.|model\.)+", "", key)
+
+
 def from_export(key: str) -> str | None:
     name = re.sub(r"^model\.net\.(language_model\.(model\.)?)?", "", key)
     return _renamed(

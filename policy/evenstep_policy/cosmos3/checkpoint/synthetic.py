@@ -50,19 +50,16 @@ class RandomWeights:
 
 def synthetic_checkpoint(family: str, layers: int | None = None, seed: int = 0) -> Cosmos3Checkpoint:
     config = replace(PUBLISHED[family], num_hidden_layers=layers or PUBLISHED[family].num_hidden_layers)
-    transformer = RandomWeights(schema.transformer_shapes(config), seed)
-    vae = RandomWeights(schema.encoder_shapes(PUBLISHED_VAE), seed)
-    name = f"{family} shape, {config.num_hidden_layers} layers, random weights of seed {seed}"
-    return Cosmos3Checkpoint(name, None, config, PUBLISHED_VAE, transformer, vae, {})
+    return _random(f"{family} shape, {config.num_hidden_layers} layers", config, PUBLISHED_VAE, seed)
 
 
 def tiny_checkpoint(seed: int = 0) -> Cosmos3Checkpoint:
     """Edge's structure and head size, and small enough for any machine."""
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = replace(PUBLISHED["edge"], num_hidden_layers=2, vocab_size=512, **sizes)  # type: ignore[arg-type]
-    vae_config = replace(PUBLISHED_VAE, base_dim=8)
-    transformer = RandomWeights(schema.transformer_shapes(config), seed)
-    vae = RandomWeights(schema.encoder_shapes(vae_config), seed)
-    return Cosmos3Checkpoint(
-        f"tiny shape, random weights of seed {seed}", None, config, vae_config, transformer, vae, {}
-    )
+    return _random("tiny shape", config, replace(PUBLISHED_VAE, base_dim=8), seed)
+
+
+def _random(shape: str, config: ModelConfig, vae: VaeConfig, seed: int) -> Cosmos3Checkpoint:
+    weights = RandomWeights(schema.transformer_shapes(config), seed), RandomWeights(schema.encoder_shapes(vae), seed)
+    return Cosmos3Checkpoint(f"{shape}, random weights of seed {seed}", None, config, vae, *weights, {})

@@ -10,8 +10,8 @@ from typing import Any
 
 from evenstep_policy.checkpoint import files, processors
 from evenstep_policy.checkpoint.base import Opening
-from evenstep_policy.checkpoint.lora import LoraWeights, peft_rank_and_scale
-from evenstep_policy.checkpoint.processors import ACTION, NORMALIZERS, RENAMER, STATE
+from evenstep_policy.checkpoint.lora import LoraWeights, find_peft_base
+from evenstep_policy.checkpoint.processors import ACTION, NORMALIZERS, RENAMER, STATE, Steps
 from evenstep_policy.checkpoint.weights import AbsentWeights, TensorFiles, Weights, check_tensors, shard_paths
 from evenstep_policy.errors import CheckpointError, InvalidInput
 from evenstep_policy.json_files import object_at, read_json, require_values
@@ -21,8 +21,6 @@ from evenstep_policy.pi05.settings import Recipe
 from evenstep_policy.robots.choice import StoredRobot
 from evenstep_policy.settings import MAX_STEPS
 from evenstep_policy.values import check_number
-
-Steps = dict[str, dict[str, Any]]
 
 _TYPE, _MOST_CAMERAS = "pi05", 8
 _FIXED = {"type": _TYPE, "use_visual_memory": False, "use_proprioceptive_memory": False, "n_obs_steps": 1}
@@ -70,16 +68,7 @@ def open_lerobot(opening: Opening) -> Pi05Checkpoint:
 
 def read_model(opening: Opening, uses_peft: bool) -> tuple[schema.Pi05Config, Weights]:
     """Without the weights, as in an outline of a Hub id, the dimensions are the published ones."""
-    folder, has_weights = opening.folder, opening.has_weights
-    base, lora = folder, None
-    if uses_peft or (folder / files.ADAPTER_CONFIG).exists():
-        peft = read_json(adapter_path := folder / files.ADAPTER_CONFIG)
-        lora = peft_rank_and_scale(adapter_path, peft)
-        base, base_has_weights = opening.find_base(peft.get("base_model_name_or_path"), peft.get("revision"), None)
-        if policy_type(base) != _TYPE or (base / files.ADAPTER_CONFIG).exists():
-            need = f"the whole {_TYPE} policy that the adapter was trained on"
-            raise CheckpointError(f"the base {base} is not {need}; pass that as --base-checkpoint")
-        has_weights &= base_has_weights
+    (_, base, has_weights, _), lora = find_peft_base(opening, _TYPE, uses_peft)
     if not has_weights:
         return schema.Pi05Config(), AbsentWeights()
     weights = TensorFiles(shard_paths(base, files.MODEL), schema.tensor_name)
@@ -88,7 +77,7 @@ def read_model(opening: Opening, uses_peft: bool) -> tuple[schema.Pi05Config, We
     check_tensors(base, weights.headers, wanted, unread)
     if lora is None:
         return config, weights
-    adapter = TensorFiles([folder / files.ADAPTER], schema.tensor_name)
+    adapter = TensorFiles([opening.folder / files.ADAPTER], schema.tensor_name)
     return config, LoraWeights(weights, adapter, wanted, unread, *lora)
 
 

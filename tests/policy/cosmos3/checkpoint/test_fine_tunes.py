@@ -195,7 +195,7 @@ def test_a_datasets_statistics_file_serves_for_the_state_and_the_actions(tmp_pat
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("config.json", {"type": "pi0"}, "type is 'pi0', need cosmos3_edge or cosmos3_nano"),
+        ("config.json", {"type": "cosmos3_super"}, "type is 'cosmos3_super', need cosmos3_edge or cosmos3_nano"),
         ("config.json", {"sampler": "edm"}, "sampler is 'edm'"),
         ("config.json", {"n_obs_steps": 2}, "n_obs_steps is 2"),
         ("config.json", {"fps": None}, "fps is missing"),
@@ -211,6 +211,13 @@ def test_a_datasets_statistics_file_serves_for_the_state_and_the_actions(tmp_pat
 def test_what_lerobot_does_and_we_do_not_is_refused_by_name(so101, file, changes, message):
     edit(so101 / file, changes)
     with pytest.raises(CheckpointError, match=message):
+        open_checkpoint(so101)
+
+
+def test_another_lerobot_policy_is_refused_by_its_type_and_not_for_its_files(so101):
+    edit(so101 / "config.json", {"type": "act"})
+    shutil.rmtree(so101 / "tokenizer")
+    with pytest.raises(CheckpointError, match="type is 'act'"):
         open_checkpoint(so101)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from evenstep_policy.checkpoint.weights import INDEX_FILE, Header, check_tensors
 from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint, schema
-from evenstep_policy.cosmos3.checkpoint.config import read_model_config, read_vae_config
+from evenstep_policy.cosmos3.checkpoint.config import read_model_config, vae_config
 from evenstep_policy.cosmos3.checkpoint.synthetic import PUBLISHED, PUBLISHED_VAE
 from evenstep_policy.cosmos3.model.signatures import signature
 from evenstep_policy.cosmos3.policy import policy_geometry
@@ -43,7 +43,7 @@ def published(request):
         family,
         folder,
         read_model_config(folder / "transformer/config.json"),
-        read_vae_config(folder / "vae/config.json"),
+        vae_config(read_json(folder / "vae/config.json"), folder),
         MetaWeights({name: Header(tuple(entry["shape"]), entry["dtype"]) for name, entry in listed.items()}),
         MetaWeights({name: Header(tuple(tensor.shape), "BF16") for name, tensor in vae.items()}),
         read_json(folder / "checkpoint.json").get("policy", {}),
