@@ -105,9 +105,9 @@ class Encoder:
         return [request_to_proto(rest).SerializeToString(), *images]
 
     def _cameras(self, request: Request) -> Pieces:
-        if request.image is not None:
-            return nest(pb.Observation, "composite_image", self._image(request.image))
         pieces: Pieces = []
+        if request.image is not None:  # OpenPI's LIBERO client sends a wrist view beside it
+            pieces += nest(pb.Observation, "composite_image", self._image(request.image))
         for key, image in request.images.items():
             if field := view_field(key, request):
                 pieces += nest(pb.Observation, "views", nest(pb.CameraViews, field, self._image(image)))
