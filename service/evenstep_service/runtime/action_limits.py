@@ -124,11 +124,13 @@ def _pose(request: Request, robot: RobotSpec, mode: str) -> Array:
     A policy that takes no state has not checked it.
     """
     state, pose = state_of(request, robot), np.full(robot.width, np.nan)
+    if robot.state_width:  # its values are not a row's, so only a column that comes by name says where it is
+        state.pop(WHOLE_STATE, None)
     own_keys = {name: key for key, name in robot.openpi_keys.items()}
     for column, part in zip(robot.columns, robot.slices.values(), strict=True):
         if not (column.max_velocity or column.max_jump):
             continue
-        is_whole = WHOLE_STATE in state or not state.keys() & robot.slices
+        is_whole = not robot.state_width and (WHOLE_STATE in state or not state.keys() & robot.slices)
         name, width = (WHOLE_STATE, robot.width) if is_whole else (column.name, column.width)
         key = state_key(name)
         if name not in state or not len(state[name]):

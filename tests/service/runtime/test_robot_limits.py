@@ -93,6 +93,15 @@ def test_clamping_needs_a_sound_state_even_if_the_model_does_not(state, message)
         check(described(ARM, HAND), [[0, 0, 0]], state, "clamp")
 
 
+def test_a_state_of_its_own_width_is_not_taken_for_the_pose():
+    policy, rows, own = described(ARM), [[50, 0], [70, 0]], {"state": [0, 0, 0]}
+    policy = replace(policy, robot=replace(policy.robot, state_width=3))
+    assert [each.kind for each in check(policy, rows, own).violations] == ["step"]
+    assert [each.kind for each in check(policy, rows, own | {"arm": [0, 0]}).violations] == ["step", "jump"]
+    with pytest.raises(ServingError, match=r"observation\.state\.arm: missing"):
+        check(policy, rows, own, "clamp")
+
+
 def test_a_panda_is_assumed_for_droid_alone():
     arm = in_effect(Cosmos3Settings()).columns[0]
     assert (arm.max_velocity[0], arm.max_acceleration[1], arm.max_jerk[1]) == (2.175, 7.5, 3750)
