@@ -5,17 +5,13 @@ import shutil
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
-from PIL import Image
-
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.observation import Observation
 from evenstep_policy.settings import Sampling
-from tests.support.cases import CONFORMANCE
+from tests.support.pi05_cases import ENTRIES, FOLDER, SO101, request_of
+from tests.support.pi05_cases import LIBERO as LIBERO
 
-FOLDER = CONFORMANCE / "pi05"
-SO101, LIBERO = (FOLDER / "checkpoints" / f"tiny-pi05-{name}" for name in ("so101", "libero"))
 OPTIONAL_WRIST = {"robot": {"cameras": {"optional": ["wrist"]}}}
 
 
@@ -40,9 +36,7 @@ class Case:
     @property
     def request(self):
         """As a client sends it."""
-        images = {key: _picture(value) for key, value in self.observation.items() if ".images." in key}
-        state = np.array(self.observation["observation.state"], np.float32)
-        return {"prompt": self.observation["task"], "observation.state": state} | images
+        return request_of(self.observation)
 
     @property
     def typed_observation(self):
@@ -51,14 +45,7 @@ class Case:
         return Observation(request["prompt"], None, images, {"state": request["observation.state"][None]})
 
 
-CASES = {entry["name"]: Case(**entry) for entry in json.loads((FOLDER / "cases.json").read_text())}
-
-
-def _picture(stored):
-    stored = {"file": stored} if isinstance(stored, str) else stored
-    pixels = np.array(Image.open(CONFORMANCE / "images" / stored["file"]).convert("RGB"))
-    top, left, height, width = stored.get("crop", (0, 0, *pixels.shape[:2]))
-    return np.ascontiguousarray(pixels[top : top + height, left : left + width])
+CASES = {name: Case(**entry) for name, entry in ENTRIES.items()}
 
 
 def load(folder, cache_dir, settings=None, backend="torch", **options):

@@ -73,7 +73,7 @@ class Pi05Policy(Policy[Pi05Job]):
     def __init__(self, config: Pi05Config, settings: Pi05Settings, tokenizer: Tokenizer, graphs: Graphs) -> None:
         self.config, self.settings, self.tokenizer, self.graphs = config, settings, tokenizer, graphs
         self.robot, self.max_prompt_tokens = Pi05Adapter(settings), settings.recipe.max_tokens
-        self.noise_shape = chunk = (settings.action_chunk_size, config.action_dim)
+        self.noise_shape = chunk = (settings.recipe.chunk, config.action_dim)
         self.job_bytes = 4 * (3 * len(settings.robot.cameras.slots) * config.image_side**2 + chunk[0] * chunk[1])
         self._no_guide = Pull(*map(graphs.upload, self._pinning(np.zeros((0, 0)), settings.num_steps)))
 
@@ -126,7 +126,8 @@ class Pi05Policy(Policy[Pi05Job]):
         return shapes + [Shape("denoise", min(most, left), capacity) for left in range(len(job.unfinished), 0, -most)]
 
     def finish(self, job: Pi05Job) -> ActionChunk:
-        return self.chunk_of(np.concatenate([each.cpu().numpy() for each in job.samples]), job.origin, job.seed)
+        rows = np.concatenate([each.cpu().numpy() for each in job.samples])
+        return self.chunk_of(rows[:, : self.settings.action_chunk_size], job.origin, job.seed)
 
     def usual_shapes(self, prompt: str) -> list[Shape]:
         views = dict.fromkeys(self.robot.spec.cameras.names, np.zeros((2, 2, 3), np.uint8))
@@ -143,7 +144,7 @@ class Pi05Policy(Policy[Pi05Job]):
         return "the policy was trained with a LeRobot before 0.5; pass --old-preprocessing"
 
     def with_other_format(self) -> "Pi05Policy | None":
-        if self.settings.recipe.is_openpi:
+        if self.settings.openpi_config:
             return None
         other = replace(self.settings, old_preprocessing=not self.settings.old_preprocessing)
         return Pi05Policy(self.config, other, self.tokenizer, self.graphs)

@@ -14,6 +14,11 @@ from evenstep_policy.robots.tiling import resized
 _EPS = np.float32(1e-8)
 # Before 0.5, LeRobot padded the state with zeros, and its bars were as far below black as white is above.
 _OLD_STATE_WIDTH, _OLD_BARS = 32, -255.0
+_SECOND_EXTERIOR = "exterior_image_2_left"
+_NOT_POSITIONS = (
+    "got a second exterior view, need only one. Clients that send two (Cosmos3's) also execute actions as joint "
+    "positions, and these are velocities: the arm would jump"
+)
 
 
 class Pi05Adapter(RobotAdapter):
@@ -39,7 +44,7 @@ class Pi05Adapter(RobotAdapter):
         if not self.spec.state_rows:
             return f"{task}\n"
         self.clean_rows(observation)  # which refuses a state in other units
-        precision = np.float64 if self.settings.recipe.is_openpi else np.float32
+        precision = np.float64 if self.settings.openpi_config else np.float32
         state = self._normalized(self.state(observation)[-1].astype(precision))
         if self.settings.old_preprocessing:
             state = np.pad(state, (0, max(_OLD_STATE_WIDTH - len(state), 0)))
@@ -70,6 +75,8 @@ class Pi05Adapter(RobotAdapter):
             if len(cameras.names) > 1:
                 raise InvalidInput(TILED, f"got one image, need {', '.join(cameras.names)}, each by its name")
             return [checked_image(TILED, observation.image)]
+        if _SECOND_EXTERIOR in views and self.settings.recipe.state_parts:  # which only openpi's DROID has
+            raise InvalidInput(f"observation/{_SECOND_EXTERIOR}", _NOT_POSITIONS)
         missing = [name for name in cameras.names if name not in views]
         if required := [name for name in missing if name not in (cameras.optional or ())]:
             error = self._missing_camera(required, views)
@@ -80,8 +87,8 @@ class Pi05Adapter(RobotAdapter):
         return [checked_image(self._key(name), views[name]) for name in cameras.slots if name in views]
 
     def _resized(self, view: Array, height: int, width: int) -> torch.Tensor:
-        """LeRobot's filter is bilinear, with no antialiasing and no rounding."""
-        if self.settings.recipe.is_openpi:
+        """openpi's filter is Pillow's. LeRobot's is bilinear too, but with no antialiasing and no rounding."""
+        if self.settings.openpi_config:
             return torch.from_numpy(resized(view, (height, width), "pillow").astype(np.float32))
         pixels = torch.from_numpy(view.astype(np.float32, order="C"))[None].permute(0, 3, 1, 2)
         return F.interpolate(pixels, (height, width), mode="bilinear")[0].permute(1, 2, 0)

@@ -1,7 +1,7 @@
 """What a π0.5 policy is asked to do, from its folder, the robot's description and the flags. No torch is imported."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,6 @@ class Recipe:
     image_side: int
     max_tokens: int  # of text
     relative: tuple[bool, ...] = ()  # for each value of an action, whether the model gives it less the state's
-    is_openpi: bool = False  # rather than LeRobot, which resizes and normalises a little otherwise
     state_parts: tuple[tuple[str, int], ...] = ()  # names and widths, where clients do not send the state whole
 
 
@@ -36,24 +35,24 @@ class Recipe:
 class Pi05Settings(PolicySettings):
     robot: RobotSpec
     recipe: Recipe
+    action_chunk_size: int = setting(50, "Actions in one reply: the first of the model's chunk.")
     num_steps: int = setting(10, "Denoising steps.")
     conditioning_fps: float = setting(ASSUMED_RATE, "Actions a second.")
     old_preprocessing: bool = setting(False, "For pi05: it was trained with a LeRobot before 0.5.")
-    openpi_config: str | None = setting(None, "For openpi's folders: pi05_droid or pi05_libero.")
+    openpi_config: str | None = setting(None, "For openpi's folders: the config's name, such as pi05_droid.")
     tokenizer: Path | None = setting(None, "For pi05: a tokenizer.json or its folder. Default: the checkpoint's.")
     warnings: tuple[str, ...] = ()  # true of every answer
 
     def __post_init__(self) -> None:
         robot, side = self.robot, self.recipe.image_side
-        sizes = {"action_chunk_size": self.recipe.chunk, "image_height": side, "image_width": side}
         state = {"history_length": robot.state_rows, "use_state": robot.state_rows > 0}
-        vars(self).update(sizes | state, action_space=robot.action_space)
+        vars(self).update(state, image_height=side, image_width=side, action_space=robot.action_space)
 
     def as_json(self) -> dict[str, Any]:
-        """The tokenizer counts by its content, and not by where it lies."""
-        chosen = {name: getattr(self, name) for name in ("num_steps", "conditioning_fps", "old_preprocessing")}
-        chosen |= {"openpi_config": self.openpi_config} if self.openpi_config else {}
-        return chosen | {"recipe": asdict(self.recipe), "robot": describe_robot(self.robot, with_extremes=False)}
+        """Leaves out what is unset, so that a new field changes no policy id. The tokenizer counts by its content."""
+        chosen = {name: value for name in _FLAGS if name != "tokenizer" and (value := getattr(self, name))}
+        recipe = {name: value for name, value in vars(self.recipe).items() if value}
+        return chosen | {"recipe": recipe, "robot": describe_robot(self.robot, with_extremes=False)}
 
     def description(self, robot: RobotSpec) -> dict[str, Any]:
         """Leaves out a rate that was guessed, so that passing it as `--robot` does not make that a fact."""
@@ -72,15 +71,15 @@ def resolve_settings(stored: StoredRobot, recipe: Recipe, num_steps: int, overri
     unknown = (overrides.keys() - {*_FLAGS, *ROBOT_FLAGS, "recipe"}) | (robot.settings.keys() - set(_DESCRIBED))
     if unknown:
         raise SettingsError(f"{min(unknown)}: it does not apply to pi05; leave it out")
-    if overrides.get(other := "old_preprocessing" if recipe.is_openpi else "openpi_config"):
-        raise SettingsError(f"--{other.replace('_', '-')}: it is for another trainer's folders; leave it out")
-    stated = {"num_steps": num_steps, **robot.settings, **overrides}
-    values = {name: stated[name] for name in _FLAGS if name in stated}
-    warnings = () if "conditioning_fps" in values else (ASSUMED_RATE_WARNING,)
-    try:
-        check_number("num_steps", values["num_steps"], *SAMPLING_RANGES["num_steps"])
-        check_number("conditioning_fps", values.setdefault("conditioning_fps", ASSUMED_RATE), 1, 1000)
-    except InvalidInput as error:
-        raise SettingsError(str(error)) from None
-    values |= {"num_steps": int(values["num_steps"]), "conditioning_fps": float(values["conditioning_fps"])}
+    stated = {"action_chunk_size": recipe.chunk, "num_steps": num_steps, **robot.settings, **overrides}
+    warnings = () if "conditioning_fps" in stated else (ASSUMED_RATE_WARNING,)
+    values = {name: value for name, value in ({"conditioning_fps": ASSUMED_RATE} | stated).items() if name in _FLAGS}
+    ranges = {"action_chunk_size": (1, recipe.chunk, True), "conditioning_fps": (1, 1000, False), **SAMPLING_RANGES}
+    for name in _DESCRIBED:
+        lowest, highest, is_whole = ranges[name]
+        try:
+            check_number(name, values[name], lowest, highest, is_whole)
+        except InvalidInput as error:
+            raise SettingsError(str(error)) from None
+        values[name] = int(values[name]) if is_whole else float(values[name])
     return Pi05Settings(replace(robot, settings={}), recipe, **values, warnings=warnings)

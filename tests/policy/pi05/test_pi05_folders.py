@@ -110,6 +110,25 @@ def test_which_values_are_relative(folder, changes, relative):
     assert list(open_checkpoint(folder).recipe.relative) == relative
 
 
+@pytest.mark.parametrize(
+    ("last", "excluded", "space"),
+    [
+        ("gripper.pos", "gripper", "absolute"),
+        ("gripper", "gripper", "absolute"),
+        ("swivel", "gripper", "absolute"),
+        ("base", "base", "unknown"),
+        ("x.vel", "vel", "unknown"),
+        ("x.vel", "gripper", "unknown"),
+    ],
+)
+def test_relative_actions_are_targets_unless_one_may_be_a_speed(folder, last, excluded, space):
+    """A runner repeats its last target during an outage, and a base would drive on."""
+    names = [*(f"joint_{index}" for index in range(5)), last]
+    edit_json(folder / "config.json", lambda config: config.update(action_feature_names=names))
+    edit_step(folder / PREPROCESSOR, "relative", action_names=names, exclude_joints=[excluded])
+    assert open_checkpoint(folder).resolve_settings({}).action_space == space
+
+
 def edited(file, change):
     return lambda folder: edit_json(folder / file, change)
 
@@ -157,6 +176,7 @@ def test_a_folder_that_would_give_other_actions_than_training_is_refused(folder,
         ({"robot": {"settings": {"shift": 2}}}, "shift: it does not apply to pi05"),
         ({"robot": {"settings": {"action_chunk_size": 10}}}, "got 10, but the checkpoint has 50"),
         ({"robot": {"cameras": {"optional": ["wirst"]}}}, "did you mean wrist"),
+        ({"action_chunk_size": 51}, "action_chunk_size: got 51, need a whole number from 1 to 50"),
         ({"num_steps": 0}, "num_steps: got 0"),
     ],
 )
@@ -172,6 +192,16 @@ def test_the_description_reads_back_and_a_guessed_rate_is_said_to_be_one(path):
         settings = checkpoint.resolve_settings(flags)
         assert checkpoint.resolve_settings({"robot": settings.description(settings.robot)}) == settings
         assert ("--conditioning-fps" in "".join(checkpoint.warnings(flags))) == (not flags)
+
+
+def test_recorded_settings_hold_only_what_is_set_and_read_back():
+    """A field that is added later must not change the ids of policies that do not use it."""
+    checkpoint = open_checkpoint(LIBERO)
+    usual = checkpoint.resolve_settings({}).as_json()
+    assert usual.keys() == {"action_chunk_size", "num_steps", "conditioning_fps", "recipe", "robot"}
+    assert usual["recipe"] == {"chunk": 50, "image_side": 224, "max_tokens": 200}
+    recorded = checkpoint.resolve_settings({"old_preprocessing": True, "action_chunk_size": 7}).as_json()
+    assert checkpoint.resolve_settings(json.loads(json.dumps(recorded))).as_json() == recorded != usual
 
 
 @pytest.mark.slow

@@ -2,25 +2,27 @@
 
 import json
 import shutil
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from openpi_client.image_tools import resize_with_pad
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
-from safetensors.torch import load_file, save_file
 
-from evenstep_client import PolicyClient, PolicyError
+from evenstep_client import ChunkRunner, PolicyClient, PolicyError
 from evenstep_client.protocol.messages import TARGET_SPACES
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.errors import EvenstepError, InvalidInput
-from evenstep_policy.pi05.checkpoint.openpi import CONFIGS
 from evenstep_service.messages import observation_of
 from evenstep_service.runtime.action_limits import why_not
 from tests.support import pi05
+from tests.support.cases import TOLERANCE, relative_error
+from tests.support.commands import json_of
+from tests.support.pi05_cases import HIGH, LOW, openpi_folder
 from tests.support.server import Server
 
-LOW, HIGH = -0.1 * np.arange(1, 33), 0.2 * np.arange(1, 33)
 WIDE, TALL = (np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8) for size in ((180, 320), (301, 200)))
 TASK = {"prompt": " pick_up the\nbanana "}
 SENT = {
@@ -35,25 +37,19 @@ SENT = {
 }
 
 
-def converted(folder, name):
-    """As openpi's converter writes it: no prefix, and of two tied tensors only the head."""
-    config = CONFIGS[name]
-    shutil.copytree(pi05.SO101 / "tokenizer", folder / "tokenizer", copy_function=shutil.copyfile)
-    tensors = {key.removeprefix("model."): each for key, each in load_file(pi05.SO101 / "model.safetensors").items()}
-    table = tensors.pop("paligemma_with_expert.paligemma.model.language_model.embed_tokens.weight")
-    save_file(tensors | {"paligemma_with_expert.paligemma.lm_head.weight": table}, folder / "model.safetensors")
-    noted = {"action_dim": 32, "action_horizon": config.chunk, "paligemma_variant": "gemma_2b"}
-    (folder / "config.json").write_text(json.dumps(noted | {"action_expert_variant": "gemma_300m"}))
-    units = {"mean": [0] * 32, "std": [1] * 32, "q01": LOW.tolist(), "q99": HIGH.tolist()}
-    (folder / config.statistics).parent.mkdir(parents=True)
-    (folder / config.statistics).write_text(json.dumps({"norm_stats": {"state": units, "actions": units}}))
-    return folder
-
-
-@pytest.fixture(scope="module", params=list(CONFIGS))
-def loaded(request, tmp_path_factory):
-    folder = converted(tmp_path_factory.mktemp("openpi"), name := request.param)
+def load(name, tmp_path_factory):
+    folder = openpi_folder(tmp_path_factory.mktemp("openpi"), name)
     return name, folder, pi05.load(folder, tmp_path_factory.mktemp("cache"), {"openpi_config": name}).policy
+
+
+@pytest.fixture(scope="module", params=list(SENT))
+def loaded(request, tmp_path_factory):
+    return load(request.param, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def droid(tmp_path_factory):
+    return load("pi05_droid", tmp_path_factory)[2]
 
 
 def seen_by(policy, sent):
@@ -84,19 +80,48 @@ def test_a_missing_key_is_named_as_its_client_knows_it(loaded):
         policy.prepare(seen_by(policy, SENT[name] | {key: None}), 0)
 
 
-@pytest.mark.system
-def test_the_stock_client_and_ours_get_the_policys_answer(loaded):
+def test_a_client_of_cosmos3_would_take_velocities_for_positions_and_is_refused(droid):
+    with pytest.raises(InvalidInput, match="exterior_image_2_left: got a second exterior view"):
+        droid.prepare(seen_by(droid, SENT["pi05_droid"] | {"observation/exterior_image_2_left": WIDE}), 0)
+    from_zero = SENT["pi05_droid"] | {"observation/exterior_image_0_left": WIDE}
+    with pytest.raises(InvalidInput, match="got a second exterior view"):
+        droid.prepare(seen_by(droid, from_zero), 0)
+
+
+def test_a_shorter_reply_is_the_start_of_the_whole_chunk(droid, tmp_path):
+    """openpi's DROID example asserts 10 rows. Sampling only 10 would give other actions, since rows see each other."""
+    flags, seen = {"openpi_config": "pi05_droid", "action_chunk_size": 10}, seen_by(droid, SENT["pi05_droid"])
+    short = pi05.load(openpi_folder(tmp_path / "policy", "pi05_droid"), tmp_path, flags).policy
+    assert np.array_equal(short.infer(seen, 0).actions, droid.infer(seen, 0).actions[:10])
+
+
+@pytest.mark.slow
+def test_every_client_gets_the_policys_answer_and_the_recording_replays(loaded, tmp_path):
     name, folder, policy = loaded
     expected = policy.infer(seen_by(policy, SENT[name]), 3).actions
-    with Server("--checkpoint", folder, "--openpi-config", name, "--backend", "torch") as server:
-        host, port = server.openpi_address.split(":")
-        stock = WebsocketClientPolicy(host, int(port))
+    flags = ["--checkpoint", folder, "--backend", "torch", "--max-rows", 1]
+    with Server(*flags, "--openpi-config", name, "--record", tmp_path) as server:
+        stock = WebsocketClientPolicy(f"ws://{server.openpi_address}")
         assert stock.get_server_metadata()["action_space"] == "relative"
-        assert stock.infer(SENT[name] | {"seed": 3})["actions"] == pytest.approx(expected, abs=1e-4)
+        assert relative_error(stock.infer(SENT[name] | {"seed": 3})["actions"], expected) <= TOLERANCE
         with PolicyClient(server.grpc_address) as client:
-            assert client.infer(SENT[name], seed=3)["actions"] == pytest.approx(expected, abs=1e-4)
+            reply = client.infer(SENT[name], seed=3)
             with pytest.raises(PolicyError, match="on_limit"):
                 client.infer(SENT[name], on_limit="clamp")
+    assert relative_error(reply["actions"], expected) <= TOLERANCE
+    assert np.array_equal(executed_once(reply, SENT[name]), reply["actions"])
+    replayed = json_of("replay", *tmp_path.glob("*.mcap"), *flags)["requests"]
+    assert len(replayed) >= 2 and all(each["passed"] for each in replayed[:2])
+
+
+def executed_once(reply, observation):
+    """Every row that a runner hands out in three chunks' time, if only its first request is answered."""
+    answers = [Future()]
+    answers[0].set_result(reply)
+    executor = SimpleNamespace(submit=lambda *_: answers.pop() if answers else Future())
+    runner = ChunkRunner(SimpleNamespace(infer=None), executor=executor)
+    ticks = [runner.step(observation) for _ in range(3 * len(reply["actions"]))]
+    return [tick.action for tick in ticks if tick.action is not None]
 
 
 def test_no_config_is_guessed_or_taken_against_the_files(tmp_path):
@@ -105,10 +130,11 @@ def test_no_config_is_guessed_or_taken_against_the_files(tmp_path):
             open_checkpoint(folder).resolve_settings(flags)
         return str(raised.value)
 
-    converted(tmp_path, "pi05_droid")
+    openpi_folder(tmp_path, "pi05_droid")
     assert "its files do not say" in refusal()
-    assert "pi05_droid or pi05_libero" in refusal(openpi_config="pi05_droid_jointpos_polaris")
+    assert "one of pi05_droid, pi05_droid_finetune, pi05_libero" in refusal(openpi_config="pi05_droid_jointpos_polaris")
     assert "action_horizon of 15" in refusal(openpi_config="pi05_libero")
+    assert "has 16 rows" in refusal(openpi_config="pi05_droid_finetune")
     assert "--old-preprocessing" in refusal(openpi_config="pi05_droid", old_preprocessing=True)
     assert "absolute" in refusal(openpi_config="pi05_droid", absolute_actions=True)
     assert "--openpi-config" in refusal(pi05.SO101, openpi_config="pi05_droid")

@@ -7,6 +7,7 @@ from typing import Any
 
 from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.checkpoint.weights import Weights
+from evenstep_policy.errors import SettingsError
 from evenstep_policy.graphs import GraphName
 from evenstep_policy.pi05.checkpoint.schema import Pi05Config
 from evenstep_policy.pi05.settings import Pi05Settings, Recipe, resolve_settings
@@ -24,6 +25,8 @@ class Pi05Checkpoint(Checkpoint):
     tokenizer: Path | str  # its own folder, or the name of one that it does not hold
 
     def resolve_settings(self, overrides: Mapping[str, Any]) -> Pi05Settings:
+        if overrides.get("openpi_config"):
+            raise SettingsError(f"--openpi-config: {self.name} is LeRobot's, whose files say enough; leave it out")
         return resolve_settings(self.robot, self.recipe, self.num_steps, overrides)
 
     def weights_of(self, graph: GraphName) -> tuple[Weights, object]:

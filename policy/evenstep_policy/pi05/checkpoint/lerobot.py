@@ -4,6 +4,7 @@ As in LeRobot, the saved processors decide names, normalisation, relative action
 `config.json` says of them.
 """
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ def open_lerobot(opening: Opening) -> Pi05Checkpoint:
     require_values(before, text := _options(before, steps, _TOKENIZER), {"padding_side": "right", "task_key": "task"})
     width, chunk = processors.read_action_width(path, values), int(_number(path, values, "chunk_size", 50, 1024))
     relative = _relative(before, steps, width)
-    robot = _robot(path, values, steps, width, bool(relative)) | {"settings": {"action_chunk_size": chunk}}
+    robot = _robot(path, values, steps, width, relative) | {"settings": {"action_chunk_size": chunk}}
 
     config, weights = read_model(opening, bool(values.get("use_peft")))
     shortest, longest = _number(path, values, "min_period", 0.004, 1e6), _number(path, values, "max_period", 4.0, 1e6)
@@ -81,7 +82,7 @@ def read_model(opening: Opening, uses_peft: bool) -> tuple[schema.Pi05Config, We
     return config, LoraWeights(weights, adapter, wanted, unread, *lora)
 
 
-def _robot(path: Path, values: dict[str, Any], steps: Steps, width: int, is_relative: bool) -> dict[str, Any]:
+def _robot(path: Path, values: dict[str, Any], steps: Steps, width: int, relative: tuple[bool, ...]) -> dict[str, Any]:
     before, after = path.with_name(files.PREPROCESSOR), path.with_name(files.POSTPROCESSOR)
     renames = processors.read_renames(before, steps, with_state=True)
     modes = object_at(before, _options(before, steps, NORMALIZERS[before.name]), "norm_map")
@@ -90,12 +91,11 @@ def _robot(path: Path, values: dict[str, Any], steps: Steps, width: int, is_rela
     # A fine-tune of the base model keeps that one's 32 in its config, so the statistics know better.
     sizes = [len(each) for each in state.get("statistics", {}).values()]
     sizes = sizes or object_at(path, values, "input_features").get(STATE, {}).get("shape") or [width]
-    if is_relative and sizes[0] < width:
+    if relative and sizes[0] < width:
         raise CheckpointError(f"{before}: {width} actions cannot be relative to a state of {sizes[0]} values")
     labels = values.get("action_feature_names")
     labels = [str(label) for label in labels] if isinstance(labels, list) and len(labels) == width else []
-    # LeRobot's robots name a motor's goal position `MOTOR.pos`, and what is added to the state is a target too.
-    are_targets = is_relative or (labels and all(each.endswith(".pos") for each in labels))
+    are_targets = all(_is_target(labels[index] if labels else "", relative, index) for index in range(width))
     return {
         "name": "lerobot",
         "domain": 0,
@@ -104,6 +104,16 @@ def _robot(path: Path, values: dict[str, Any], steps: Steps, width: int, is_rela
         "state": {"rows": 1, "width": None if sizes[0] == width else sizes[0]} | state,
         "actions": processors.read_units(after, steps, ACTION, "ACTION") | {"absolute": True if are_targets else None},
     }
+
+
+def _is_target(label: str, relative: tuple[bool, ...], index: int) -> bool:
+    """LeRobot's robots call a goal position `MOTOR.pos`, and a wheel's speed `MOTOR.vel`, which must never be held.
+
+    Under any other name, what is added to the state is a target, and so is the gripper beside it.
+    """
+    if not relative or re.search(r"(^|[._])vel", label.lower()):
+        return label.endswith(".pos")
+    return relative[index] or label.endswith(".pos") or "gripper" in label.lower()
 
 
 def _cameras(path: Path, values: dict[str, Any], renames: dict[str, Any]) -> dict[str, Any]:

@@ -33,15 +33,17 @@ class Config(NamedTuple):
     columns: Mapping[str, int]
 
 
+_DROID = Config(
+    statistics="assets/droid/norm_stats.json",
+    chunk=15,
+    rate_hz=15,
+    cameras=("exterior_image_1_left", "wrist_image_left"),
+    state={"joint_position": 7, "gripper_position": 1},
+    columns={"joint_velocity": 7, "gripper_position": 1},
+)
 CONFIGS = {
-    "pi05_droid": Config(
-        statistics="assets/droid/norm_stats.json",
-        chunk=15,
-        rate_hz=15,
-        cameras=("exterior_image_1_left", "wrist_image_left"),
-        state={"joint_position": 7, "gripper_position": 1},
-        columns={"joint_velocity": 7, "gripper_position": 1},
-    ),
+    "pi05_droid": _DROID,
+    "pi05_droid_finetune": _DROID._replace(chunk=16),
     "pi05_libero": Config(
         statistics="assets/physical-intelligence/libero/norm_stats.json",
         chunk=10,
@@ -75,7 +77,9 @@ class OpenPiCheckpoint(Pi05Checkpoint):
     def resolve_settings(self, overrides: Mapping[str, Any]) -> Pi05Settings:
         if (name := overrides.get("openpi_config")) not in CONFIGS:
             got = f"got {name!r:.60}" if name else f"{self.name} is openpi's, and its files do not say what a row means"
-            raise SettingsError(f"--openpi-config: {got}; need the config it was trained with, {' or '.join(CONFIGS)}")
+            raise SettingsError(f"--openpi-config: {got}; need its training config, one of {', '.join(CONFIGS)}")
+        if overrides.get("old_preprocessing"):
+            raise SettingsError("--old-preprocessing: it is for LeRobot's folders; leave it out")
         config = CONFIGS[name]
         if self.horizon not in (None, config.chunk):
             problem = f"{name} has {config.chunk} rows, and {self.name} an action_horizon of {self.horizon!r:.20}"
@@ -133,6 +137,6 @@ def open_openpi(opening: Opening) -> OpenPiCheckpoint:
     require_values(folder / "config.json", values, _VARIANTS)
     config, weights = read_model(opening, uses_peft=False)
     found = {each.statistics: read_json(folder / each.statistics) for each in CONFIGS.values() if has(each.statistics)}
-    recipe, tokenizer = Recipe(0, config.image_side, _MAX_TOKENS, is_openpi=True), folder / "tokenizer"
+    recipe, tokenizer = Recipe(0, config.image_side, _MAX_TOKENS), folder / "tokenizer"
     common = name, folder, config, weights, StoredRobot(None, folder), recipe, _NUM_STEPS
     return OpenPiCheckpoint(*common, tokenizer if has("tokenizer") else _TOKENIZER, values.get("action_horizon"), found)
