@@ -1,5 +1,6 @@
 """The options under `--policy.`, and the features that the server's robot description gives."""
 
+import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,8 @@ from evenstep_client import PolicyClient
 
 CANNOT_TRAIN = "an evenstep policy has no weights to train; train the checkpoint that the server loads"
 _HAND_WIDTH = 10  # a motion, two columns of a rotation, and the gripper
-_LIBERO_CAMERAS = {"agentview": "image", "wrist": "image2"}  # the built-in robot's, as LeRobot's simulator names them
+# For robots that LeRobot did not train: their cameras, as its simulator names them.
+_SIMULATED_CAMERAS = {"libero": {"agentview": "image", "wrist": "image2"}, "pi05_libero": {"wrist_image": "image2"}}
 
 
 @PreTrainedConfig.register_subclass("evenstep")
@@ -62,7 +64,7 @@ class EvenstepConfig(PreTrainedConfig):
         self.chunk_size: int = self.info["settings"]["action_chunk_size"]
         self.n_obs_steps = max(robot["state_rows"], 1)
         self.n_action_steps = self.chunk_size if self.n_action_steps is None else self.n_action_steps
-        self.server_keys = _camera_keys(robot)
+        self.camera_keys = _camera_keys(self.info)
         self.input_features = _input_features(robot, self.info["settings"])
         self.output_features = {ACTION: PolicyFeature(FeatureType.ACTION, (robot["width"],))}
         self.action_feature_names = _motors(self.action_feature_names, robot)
@@ -111,16 +113,22 @@ class _Cosmos3HandConfig(EvenstepConfig):
         return "evenstep"
 
 
-def _camera_keys(robot: dict[str, Any]) -> dict[str, str]:
-    """Maps each camera's key in LeRobot to the server's."""
-    renamed, names = _LIBERO_CAMERAS if robot["name"] == "libero" else {}, [each["name"] for each in robot["cameras"]]
-    return {f"{OBS_IMAGES}.{renamed.get(name, name)}": f"{OBS_IMAGES}.{name}" for name in names}
+def _camera_keys(info: dict[str, Any]) -> dict[str, str]:
+    """Maps LeRobot's key to the server's, for every image that the server reads if it comes."""
+    robot, described = info["robot"], json.loads(info["robot_json"] or "{}").get("cameras", {})
+    names = [*(each["name"] for each in robot["cameras"]), *described.get("spare", ()), *described.get("aliases", ())]
+    return {_key_in_lerobot(robot, name): f"{OBS_IMAGES}.{name}" for name in names}
+
+
+def _key_in_lerobot(robot: dict[str, Any], camera: str) -> str:
+    return f"{OBS_IMAGES}.{_SIMULATED_CAMERAS.get(robot['name'], {}).get(camera, camera)}"
 
 
 def _input_features(robot: dict[str, Any], settings: dict[str, Any]) -> dict[str, PolicyFeature]:
-    """The server takes images of any size, and LeRobot compares only their channels."""
+    """LeRobot requires each, so an optional camera is none. It compares only an image's channels, not its size."""
     shape = (3, *(robot[f"view_{side}_px"] or settings[f"image_{side}_px"] for side in ("height", "width")))
-    features = {key: PolicyFeature(FeatureType.VISUAL, shape) for key in _camera_keys(robot)}
+    required = [_key_in_lerobot(robot, each["name"]) for each in robot["cameras"] if not each["optional"]]
+    features = {key: PolicyFeature(FeatureType.VISUAL, shape) for key in required}
     if robot["state_rows"]:
         features[OBS_STATE] = PolicyFeature(FeatureType.STATE, (robot["state_width"] or robot["width"],))
     return features

@@ -31,8 +31,8 @@ def rows_to_execute(
     if last is not None:
         # Fingers that hold something are short of their target. Starting from where they are would loosen the grip.
         pose = np.atleast_2d(seen.get(_STATE, last))[-1]
-        if pose.shape == last.shape:
-            seen[_STATE] = reply["actions"][0].clip(np.minimum(pose, last), np.maximum(pose, last))
+        pose = pose if pose.shape == last.shape else last  # a state of its own width says nothing of a row
+        seen[_STATE] = reply["actions"][0].clip(np.minimum(pose, last), np.maximum(pose, last))
     runner = ChunkRunner(SimpleNamespace(infer=lambda _: reply), blend_ticks=0, executor=_AtOnce())
     tick = runner.step(seen)
     if tick.error is not None:

@@ -34,7 +34,8 @@ class EvenstepPolicy(PreTrainedPolicy):
     def __init__(self, config: EvenstepConfig, **_: Any) -> None:
         super().__init__(config)
         self._robot, self._settings = config.info["robot"], config.info["settings"]
-        _check_rollout_rate(self._settings["rate_hz"])
+        if Path(sys.argv[0]).stem.replace("_", "-") == "lerobot-rollout":
+            _check_rollout(config)
         self._client = config.client()
         weakref.finalize(self, self._client.close)
         self._seeds = None if config.seed is None else itertools.count(config.seed)
@@ -117,10 +118,11 @@ class EvenstepPolicy(PreTrainedPolicy):
         raise NotImplementedError(CANNOT_TRAIN)
 
     def _tasks_of(self, batch: Batch) -> list[str]:
-        if missing := [key for key in (*self.config.input_features, "task") if batch.get(key) is None]:
+        cameras = self._cameras_in(batch) or list(self.config.camera_keys)  # even if all are optional, one must come
+        if missing := [key for key in (*self.config.input_features, cameras[0], "task") if batch.get(key) is None]:
             got = ", ".join(key for key in batch if key.startswith("observation."))
             raise ValueError(f"{missing[0]}: missing from a batch with {got}; --rename_map gives keys other names")
-        count, task = len(batch[next(iter(self.config.image_features))]), batch["task"]
+        count, task = len(batch[cameras[0]]), batch["task"]
         tasks = [task] * count if isinstance(task, str) else list(task)
         if len(tasks) != count:
             raise ValueError(f"task: got {len(tasks)} for a batch of {count}, need one for each environment")
@@ -128,13 +130,16 @@ class EvenstepPolicy(PreTrainedPolicy):
             raise ValueError("task: got an empty one, so the robot would move with no instruction; pass --task")
         return tasks
 
+    def _cameras_in(self, batch: Batch) -> list[str]:
+        return [key for key in self.config.camera_keys if batch.get(key) is not None]
+
     def _observation(self, batch: Batch, index: int, task: str) -> dict[str, Any]:
-        keys = list(self.config.input_features)
+        keys = {*self._cameras_in(batch), *self.config.input_features}
         # A policy that is shown no state still has its first target checked against one.
         if self._robot["absolute"] and OBS_STATE in batch and batch[OBS_STATE].shape[-1] == self._robot["width"]:
-            keys.append(OBS_STATE)
+            keys.add(OBS_STATE)
         seed = None if self._seeds is None else next(self._seeds) % 2**32
-        arrays = {self.config.server_keys.get(key, key): _array(batch[key][index]) for key in keys}
+        arrays = {self.config.camera_keys.get(key, key): _array(batch[key][index]) for key in sorted(keys)}
         return arrays | {"task": task, "seed": seed}
 
     def _ask(self, observations: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -160,12 +165,15 @@ def _array(tensor: torch.Tensor) -> Any:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-def _check_rollout_rate(rate_hz: float) -> None:
-    """lerobot-rollout executes rows at --fps and tells its policy nothing of that, so read its arguments."""
-    if Path(sys.argv[0]).stem.replace("_", "-") != "lerobot-rollout":
-        return
-    if (given := parser.parse_arg("fps")) is None and (path := parser.parse_arg("config_path")):
-        read = json.loads if path.lower().endswith(".json") else yaml.safe_load
-        given = read(Path(path).read_bytes()).get("fps")
-    if (fps := float(given or _ROLLOUT_FPS)) > rate_hz * 1.01:
+def _check_rollout(config: EvenstepConfig) -> None:
+    """lerobot-rollout tells its policy neither how fast nor on what it executes rows, so read its arguments."""
+    stored = {}
+    if path := parser.parse_arg("config_path"):
+        stored = (json.loads if path.lower().endswith(".json") else yaml.safe_load)(Path(path).read_bytes())
+    fps = float(parser.parse_arg("fps") or stored.get("fps") or _ROLLOUT_FPS)
+    if fps > (rate_hz := config.info["settings"]["rate_hz"]) * 1.01:
         raise ValueError(f"fps: at {fps:g} the robot would move faster than the policy means; pass --fps={rate_hz:g}")
+    is_real = (parser.parse_arg("robot.type") or stored.get("robot", {}).get("type")) != "sim"
+    if is_real and config.info["robot"]["absolute"] is False and not config.action_feature_names:
+        problem = "the policy gives motions, and an arm's .pos motors would take them for positions"
+        raise ValueError(f"action_feature_names: missing; {problem}. If this robot's take motions, name them")

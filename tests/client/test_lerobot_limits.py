@@ -18,7 +18,9 @@ def execute(targets, state, last=None, **stated):
     """At 10 Hz, so that a step is 10."""
     reply = {"actions": np.float32(targets)[:, None], "action_space": "absolute", "rate_hz": 10.0, "policy_id": "abc"}
     reply |= {"columns": json.dumps([JAW])} | stated
-    return rows_to_execute(reply, {"observation.state": np.float32([state])}, last and np.float32([last]))[:, 0]
+    return rows_to_execute(reply, {"observation.state": np.ravel(state)}, last and np.float32([last]))[
+        :, 0
+    ]
 
 
 def test_rows_within_the_limits_are_unchanged():
@@ -28,6 +30,10 @@ def test_rows_within_the_limits_are_unchanged():
 def test_targets_keep_to_range_and_speed():
     assert execute([150] * 4, 75) == pytest.approx([85, 95, 100, 100], abs=0.01)
     assert execute([0] * 2, 75, last=90) == pytest.approx([65, 55], abs=0.01)
+
+
+def test_a_state_of_its_own_width_leaves_the_last_row_as_the_start():
+    assert execute([0] * 2, [1, 2, 3], last=90) == pytest.approx([80, 70], abs=0.01)
 
 
 def test_motions_keep_to_their_range():

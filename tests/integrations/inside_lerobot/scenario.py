@@ -19,6 +19,7 @@ from lerobot.utils.import_utils import register_third_party_plugins
 from evenstep_client import PolicyError
 from evenstep_sim import DEMO_CHECKPOINT
 from tests.integrations.inside_lerobot import libero_stand_in, reach
+from tests.support import pi05_cases
 from tests.support.cases import ROOT, TINY_EDGE, TINY_NANO, TOLERANCE, relative_error
 from tests.support.guest import TOKEN, serve, serve_with_tls_and_token
 from tests.support.isolation import require_no_route
@@ -75,6 +76,21 @@ def start_rollout(server, folder, *flags):
     return start("lerobot-rollout", server, folder, *robot, *rest, *flags)
 
 
+def evaluate_in_libero(server, folder, *flags, environments=1):
+    flags += (f"--policy.path={FOLDER}", f"--policy.address={server.grpc_address}", "--policy.seed=0")
+    flags += ("--env.type=libero", "--env.discover_packages_path=libero_stand_in", "--eval.use_async_envs=false")
+    flags += (f"--eval.n_episodes={environments}", f"--eval.batch_size={environments}")
+    variables = environment({"PYTHONPATH": f"{Path(__file__).parent}:{ROOT / 'clients'}"})
+    command = [Path(sys.executable).with_name("lerobot-eval"), *flags]
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def libero_request(*cameras):
+    keys = [f"observation.images.{each}" for each in cameras]
+    return dict(zip(keys, libero_stand_in.PIXELS.values(), strict=True)) | {"task": libero_stand_in.TASK}
+
+
 def results(folder):
     return [json.loads(line) for line in (folder / "results").read_text().splitlines()]
 
@@ -96,24 +112,80 @@ def test_lerobot_eval_drives_libero_with_seven_values(tmp_path, trainer):
         (statistics := tmp_path / "stats.json").write_text(json.dumps({"q01": [-1] * 10, "q99": [1] * 10}))
         served, cameras = [TINY_NANO, "--robot", "libero", "--action-stats-path", statistics], ("agentview", "wrist")
     with serve(*served, "--num-steps", "2") as server:
-        flags = [f"--policy.path={FOLDER}", f"--policy.address={server.grpc_address}", "--policy.seed=0"]
-        flags += ["--env.type=libero", "--env.discover_packages_path=libero_stand_in", "--eval.use_async_envs=false"]
-        command = [Path(sys.executable).with_name("lerobot-eval"), *flags, "--eval.n_episodes=1", "--eval.batch_size=1"]
-        variables = environment({"PYTHONPATH": f"{Path(__file__).parent}:{ROOT / 'clients'}"})
-        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        evaluate_in_libero(server, tmp_path)
         config = policy_for(server).config
-        images = dict(
-            zip((f"observation.images.{each}" for each in cameras), libero_stand_in.PIXELS.values(), strict=True)
-        )
         with config.client() as client:
-            rows = client.infer(images | {"task": libero_stand_in.TASK}, seed=0)["actions"][:3]
+            rows = client.infer(libero_request(*cameras), seed=0)["actions"][:3]
     assert relative_error(np.array(results(tmp_path))[:, :3], rows[:, :3]) < TOLERANCE
     assert np.array(results(tmp_path))[:, 6] == pytest.approx((1 - 2 * rows[:, 9]).clip(-1, 1), abs=1e-4)
     _, elsewhere = make_env_pre_post_processors(make_env_config("reach"), config)
     assert not elsewhere.steps and config.output_features["action"].shape == (10,)
     config.save_pretrained(tmp_path / "saved")
     assert json.loads((tmp_path / "saved/config.json").read_text())["type"] == "evenstep"
+
+
+@pytest.mark.parametrize("trainer", ["lerobot", "openpi"])
+def test_lerobot_eval_drives_pi05_in_two_environments(tmp_path, trainer):
+    """LeRobot's has a state of 8 values beside actions of 7, an empty camera slot, and its dataset's camera names."""
+    served, cameras = [pi05_cases.LIBERO], ("agentview", "wrist")
+    renames = {"observation.images.image": "observation.images.agentview"}
+    renames |= {"observation.images.image2": "observation.images.wrist"}
+    if trainer == "openpi":
+        served = [pi05_cases.openpi_folder(tmp_path / "policy", "pi05_libero"), "--openpi-config", "pi05_libero"]
+        cameras, renames = ("image", "wrist_image"), {}
+    with serve(*served) as server:
+        evaluate_in_libero(server, tmp_path, f"--rename_map={json.dumps(renames)}", environments=2)
+        request = libero_request(*cameras) | {"observation.state": libero_stand_in.STATE}
+        with policy_for(server).config.client() as client:
+            chunks = np.array([client.infer(request, seed=seed)["actions"][:3] for seed in (0, 1)])
+    assert relative_error(results(tmp_path), chunks.swapaxes(0, 1).reshape(6, 7)) < TOLERANCE
+
+
+def pi05_batch(case, count):
+    frame = pi05_cases.request_of(case["observation"])
+    task = frame.pop("prompt")
+    one = prepare_observation_for_inference(frame, torch.device("cpu"))
+    return {key: torch.cat([one[key]] * count) for key in one if "observation" in key} | {"task": [task] * count}
+
+
+def test_pi05_gives_lerobots_own_actions_with_and_without_an_optional_camera(tmp_path):
+    """Each of three environments brings its noise, and the server's messages are too small for all at once."""
+    (tmp_path / "robot.json").write_text(json.dumps({"cameras": {"optional": ["wrist"]}}))
+    usual, without = (pi05_cases.ENTRIES[name] for name in ("so101-usual", "so101-missing-first-camera"))
+    size = sum(each.size for each in pi05_cases.request_of(usual["observation"]).values() if not isinstance(each, str))
+    with serve(pi05_cases.SO101, "--robot", tmp_path / "robot.json", "--max-message-bytes", 2 * size) as server:
+        policy = policy_for(server, seed=100)
+        assert list(policy.config.image_features) == ["observation.images.front"]
+        for case in (usual, without):
+            seeds = case["seed"], case["seed"] + 1, case["seed"]
+            noise = torch.tensor(np.array([np.random.RandomState(seed).standard_normal((50, 32)) for seed in seeds]))
+            chunks = policy.predict_action_chunk(pi05_batch(case, 3), noise=noise)
+            first, other, last = (relative_error(each, case["expected"]["actions"]) for each in chunks)
+            assert max(first, last) < TOLERANCE < 0.01 < other
+
+
+def test_pi05_is_shown_a_camera_that_fills_its_empty_slot():
+    case = pi05_cases.ENTRIES["libero-three-cameras-1-step"]
+    with serve(pi05_cases.LIBERO) as server:
+        chunk = policy_for(server, seed=case["seed"], num_steps=1).predict_action_chunk(pi05_batch(case, 1))[0]
+    assert relative_error(chunk, case["expected"]["actions"]) < TOLERANCE
+
+
+def test_droids_velocities_go_out_unchanged_and_never_to_motors_that_take_positions(tmp_path, monkeypatch):
+    with serve(pi05_cases.openpi_folder(tmp_path, "pi05_droid"), "--openpi-config", "pi05_droid") as server:
+        policy = policy_for(server, seed=0)
+        batch = {key: torch.rand(1, 3, 90, 160) for key in policy.config.image_features}
+        batch |= {"observation.state": torch.full((1, 8), 0.1), "task": "lift it"}
+        with policy.config.client() as client:
+            chunks = [client.infer(batch, seed=seed)["actions"] for seed in (0, 1)]
+        rows = torch.cat([policy.select_action(batch) for _ in range(30)])
+        assert relative_error(rows, np.concatenate(chunks)) < TOLERANCE and not policy.supports_rtc()
+        monkeypatch.setattr(sys, "argv", ["lerobot-rollout", "--fps=15", "--robot.type=so101_follower"])
+        with pytest.raises(ValueError, match="action_feature_names: missing; the policy gives motions"):
+            policy_for(server)
+        policy_for(server, action_feature_names=[*(f"joint_{index}.vel" for index in range(7)), "gripper.pos"])
+        monkeypatch.setattr(sys, "argv", ["lerobot-rollout", "--fps=15", "--robot.type=sim"])
+        policy_for(server)
 
 
 # A loaded machine may leave the queue empty for a while, which by default ends a run with real-time chunking.

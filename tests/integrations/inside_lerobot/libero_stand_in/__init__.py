@@ -10,7 +10,7 @@ from lerobot.envs.configs import LiberoEnvConfig
 PIXELS = dict(
     zip(("image", "image2"), np.random.default_rng(0).integers(0, 255, (2, 360, 360, 3), np.uint8), strict=True)
 )
-TASK = "open the drawer"
+TASK, STATE = "open the drawer", np.float32([-0.11, 0.07, 0.93, 0.98, -0.31, -0.05, 0.036, -0.036])
 
 
 class Scene(gymnasium.Env):
@@ -23,13 +23,13 @@ class Scene(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         self._steps = 0
-        return {"pixels": PIXELS, "agent_pos": np.zeros(8, np.float32)}, {"is_success": False}
+        return {"pixels": PIXELS, "agent_pos": STATE}, {"is_success": False}
 
     def step(self, action):
         with open("results", "a") as file:
             print(json.dumps(action.tolist()), file=file)
         self._steps += 1
-        seen = {"pixels": PIXELS, "agent_pos": np.zeros(8, np.float32)}
+        seen = {"pixels": PIXELS, "agent_pos": STATE}
         return seen, 0.0, False, self._steps == self._max_episode_steps, {"is_success": False}
 
 
