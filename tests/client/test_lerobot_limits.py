@@ -18,9 +18,7 @@ def execute(targets, state, last=None, **stated):
     """At 10 Hz, so that a step is 10."""
     reply = {"actions": np.float32(targets)[:, None], "action_space": "absolute", "rate_hz": 10.0, "policy_id": "abc"}
     reply |= {"columns": json.dumps([JAW])} | stated
-    return rows_to_execute(reply, {"observation.state": np.ravel(state)}, last and np.float32([last]))[
-        :, 0
-    ]
+    return rows_to_execute(reply, {"observation.state": np.ravel(state)}, last and np.float32([last]))[:, 0]
 
 
 def test_rows_within_the_limits_are_unchanged():
