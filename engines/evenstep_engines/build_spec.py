@@ -1,6 +1,5 @@
 """Turns a checkpoint and the user's options into exactly what to build, on which backend."""
 
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from evenstep_engines.backends.base import Backend
@@ -12,23 +11,24 @@ from evenstep_policy.errors import SettingsError
 from evenstep_policy.model.fp8 import Scales
 
 
-@dataclass(frozen=True)
+@dataclass
 class BuildSpec:
-    """The graphs of one engine."""
+    """The graphs of one engine. Making one hashes their weights."""
 
     options: EngineOptions
     backend: Backend
-    precision: str
     specs: list[GraphSpec]
-    identities: dict[str, Identity]  # by `GraphSpec.name`
 
-    def without(self, names: Collection[str]) -> "BuildSpec":
-        specs = [spec for spec in self.specs if spec.name not in names]
-        identities = {name: each for name, each in self.identities.items() if name not in names}
-        return BuildSpec(self.options, self.backend, self.precision, specs, identities)
+    def __post_init__(self) -> None:
+        folder = self.options.cache_folder
+        self.identities = {spec.name: execution_identity(spec, self.backend, folder) for spec in self.specs}
+
+    @property
+    def precision(self) -> str:
+        return "fp8" if any(spec.scales is not None for spec in self.specs) else self.specs[0].precision
 
 
-@dataclass(frozen=True)
+@dataclass
 class PolicyBuildSpec(BuildSpec):
     family: Family
 
@@ -56,9 +56,4 @@ def base_precision(options: EngineOptions, backend: Backend) -> str:
 
 
 def make_build_spec(family: Family, options: EngineOptions, backend: Backend, scales: Scales | None) -> PolicyBuildSpec:
-    precision, specs = resolve_precision(options, backend), family.specs(options, backend, scales)
-    return PolicyBuildSpec(options, backend, precision, specs, identities_of(specs, options, backend), family)
-
-
-def identities_of(specs: Sequence[GraphSpec], options: EngineOptions, backend: Backend) -> dict[str, Identity]:
-    return {spec.name: execution_identity(spec, backend, options.cache_folder) for spec in specs}
+    return PolicyBuildSpec(options, backend, family.specs(options, backend, scales), family)

@@ -1,6 +1,11 @@
 """How engines fail. Importing this does not import torch."""
 
+import re
+
 from evenstep_policy.errors import EvenstepError
+
+# How Python, torch, CUDA, TensorRT and C++ say so, in an error's name or text.
+NO_MEMORY = re.compile(r"out ?of ?memory|MemoryError|bad_alloc|(cannot|can't) allocate memory", re.IGNORECASE)
 
 
 class EngineError(EvenstepError):

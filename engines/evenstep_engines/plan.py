@@ -1,7 +1,7 @@
 """The finite set of shapes that covers every prompt length, and the optimization profiles that hold them."""
 
 from abc import ABC, abstractmethod
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
@@ -45,8 +45,9 @@ class Plan(ABC):
             check_count("buckets", bucket, 1, self.longest)
         check_count("max_rows", self.max_rows, 1, 64)
         check_count("batched_up_to", self.batched_up_to, 0, self.longest)
-        # The last route ends at the longest prompt, so this also completes the coverage.
-        object.__setattr__(self, "buckets", tuple(sorted({*self.buckets, *self._route_ends()})))
+        # Each route's last length ends a bucket. The last is the longest prompt, so this also completes the coverage.
+        ends = {self.route(length): length for length in range(1, self.longest + 1)}
+        object.__setattr__(self, "buckets", tuple(sorted({*self.buckets, *ends.values()})))
 
     @classmethod
     def from_options(cls, options: EngineOptions, **defaults: Any) -> Self:
@@ -104,17 +105,6 @@ class Plan(ABC):
     def _check_length(self, length: int) -> None:
         if not 1 <= length <= self.longest:
             raise ValueError(f"length: got {length} tokens, the plan covers 1 to {self.longest}")
-
-    def _route_ends(self) -> list[int]:
-        """The last length of each route, found by bisection so that `route` stays the only rule."""
-        ends = [0]
-        while ends[-1] < self.longest:
-            ends.append(self._route_end(ends[-1] + 1))
-        return ends[1:]
-
-    def _route_end(self, first: int) -> int:
-        route = self.route(first)
-        return bisect_right(range(1, self.longest + 1), False, lo=first, key=lambda length: self.route(length) != route)
 
 
 def check_count(name: str, value: object, lowest: int, highest: int) -> None:

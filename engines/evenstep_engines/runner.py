@@ -1,7 +1,7 @@
 """What a policy sees of a backend: checked calls, and a count of every one that was not warm."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache
 
@@ -23,8 +23,9 @@ class GraphRunner:
         self.plan, self.dtype, self.device = specs[0].plan, specs[0].dtype, engine.device
         self.warmup_seconds: dict[Shape, float] = {}
         self.prompts = PromptStore()  # for a policy that keeps what `prefill` gave
+        self.loaded_specs: Callable[[], Sequence[GraphSpec]] = lambda: specs  # with those of the policies beside it
         self.timer = CallTimer() if self.device.type == "cuda" else None
-        self._seen: set[Shape] = set()
+        self._run_cold: set[Shape] = set()
         by_name = self.specs
         self._inputs = cache(lambda shape: by_name[shape.name].inputs(shape))
 
@@ -37,14 +38,8 @@ class GraphRunner:
         result = self.engine.run(shape, feed)
         self.engine.synchronize()
         self.warmup_seconds[shape] = time.perf_counter() - started
-        self._seen.add(shape)
         if not all(tensor.isfinite().all() for tensor in result.values()):
             raise CheckpointError(f"the weights give NaN or infinity in the {shape.graph} graph")
-
-    def count_as_warm(self, seconds: Mapping[Shape, float]) -> None:
-        """Takes over the timings of shapes that another policy has warmed."""
-        self.warmup_seconds |= seconds
-        self._seen.update(seconds)
 
     def run(self, shape: Shape, feed: Tensors) -> Tensors:
         self._check(shape, feed)
@@ -57,8 +52,8 @@ class GraphRunner:
                     hooks.enter_context(self.timer.timing(shape))
                 return self.engine.run(shape, feed)
         finally:
-            if shape not in self._seen or specialisations.count > before:
-                self._seen.add(shape)
+            if specialisations.count > before or not (shape in self.warmup_seconds or shape in self._run_cold):
+                self._run_cold.add(shape)
                 for observer in self.observers:
                     observer.recompiled(shape)
 

@@ -29,6 +29,7 @@ FAILURES_FOLDER = "failures"
 KERNELS_FOLDER = "kernels"
 TIMINGS_FOLDER = "timings"
 
+_KERNEL_CACHE_FORMAT = b"evenstep kernel cache 1\n"
 _ENTRY = r"[a-z0-9_]+-[a-z0-9_]+-[0-9a-f]{20}"
 _DRAFT = _ENTRY + r"\.draft-\w{8}"
 
@@ -95,6 +96,25 @@ def read_versioned(path: Path, *versions: int) -> dict[str, Any]:
         if (stored := json.loads(path.read_bytes()))["version"] in versions:
             return dict(stored)
     return {}
+
+
+def read_kernel_cache(path: Path) -> bytes:
+    """Returns TensorRT's timing or runtime cache if it is intact. One holds GPU code, and TensorRT checks little."""
+    with suppress(OSError):
+        stored = path.read_bytes()
+        content = stored[len(_kernel_cache_header(b"")) :]
+        if stored.startswith(_kernel_cache_header(content)):
+            return content
+        logger.warning("ignoring %s, which is damaged or in another format", path)
+    return b""
+
+
+def write_kernel_cache(path: Path, content: bytes) -> None:
+    try_to_store(path, _kernel_cache_header(content) + content, "TensorRT will do this work again", logging.INFO)
+
+
+def _kernel_cache_header(content: bytes) -> bytes:
+    return _KERNEL_CACHE_FORMAT + hashlib.sha256(content).digest()
 
 
 def sweep_drafts(engines: Path, held: Path) -> None:

@@ -3,7 +3,7 @@
 import pytest
 
 from evenstep_engines.backends import get_backend
-from evenstep_engines.backends.torch.runners import EagerEngine
+from evenstep_engines.backends.torch import EagerEngine
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.runner import GraphRunner

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
-from evenstep_engines.backends.torch.layouts import gpu_module
+from evenstep_engines.backends.torch import gpu_module
 from evenstep_policy.cosmos3.model.quantised import layer_paths
 from tests.support.edge_layer import MB, SHAPE, UnsetWeights, edge_spec
 

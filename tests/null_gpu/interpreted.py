@@ -9,16 +9,15 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from evenstep_engines.backends import get_backend
+from evenstep_engines.backends.base import Engine
 from evenstep_engines.backends.offload import StreamedTower
-from evenstep_engines.backends.torch import operations
-from evenstep_engines.backends.torch.layouts import gpu_module
-from evenstep_engines.backends.torch.runners import EagerEngine
+from evenstep_engines.backends.torch import gpu_module, operations
 from evenstep_engines.cosmos3.graphs import graph_spec
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.family import open_family
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.parity.distances import distance
+from evenstep_engines.parity.limits import distance
 from evenstep_engines.parity.probes import Call, engine_feed
 from evenstep_engines.runner import GraphRunner
 from evenstep_policy.checkpoint import open_checkpoint
@@ -77,10 +76,10 @@ def _round_as_a_gpu_does(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", convert)
 
 
-class Interpreted(EagerEngine):
+class Interpreted(Engine):
     def __init__(self, *specs):
         loaded = {}
-        self._modules = {spec.name: gpu_module(spec, CPU, loaded) for spec in specs}
+        super().__init__({spec.name: gpu_module(spec, CPU, loaded) for spec in specs})
 
 
 def spec_of(checkpoint, graph="denoise", precision="fp32", geometry=GEOMETRY, **more):

@@ -21,7 +21,7 @@ from evenstep_engines import memory
 from evenstep_engines.cosmos3 import graphs
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity import compare
-from evenstep_engines.parity.distances import Errors
+from evenstep_engines.parity.limits import Errors
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.cosmos3.checkpoint.synthetic import RandomWeights, synthetic_checkpoint
 from evenstep_policy.graphs import Shape

@@ -10,10 +10,10 @@ import torch
 from evenstep_engines import backends
 from evenstep_engines.backends import torch as torch_backend
 from evenstep_engines.backends.cuda import CudaDevice
-from evenstep_engines.backends.torch.layouts import gpu_module
+from evenstep_engines.backends.torch import gpu_module
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.startup import fallback
+from evenstep_engines.startup import candidates
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.graphs import Shape
 from tests.null_gpu import card
@@ -44,8 +44,8 @@ class StandIn(torch_backend.TorchBackend):
 
     def load(self, built):
         engine = super().load(built)
-        denoise = engine._modules["denoise"]
-        engine._modules["denoise"] = lambda feed: (self._fault(built), denoise(feed))[1]
+        denoise = engine._graphs["denoise"].module
+        engine._graphs["denoise"].module = lambda feed: (self._fault(built), denoise(feed))[1]
         return engine
 
 
@@ -60,7 +60,7 @@ class Fallbacks(Observer):
 def serve(monkeypatch, folder, faults):
     """The policy that `auto` ends with, once it has answered, and the backends that were given up."""
     stand_ins = {label: StandIn(label, faults.get(label, lambda _: None)) for label in {*CHAIN[:2], *faults}}
-    monkeypatch.setattr(fallback, "get_backend", lambda label: stand_ins.get(label) or backends.get_backend(label))
+    monkeypatch.setattr(candidates, "get_backend", lambda label: stand_ins.get(label) or backends.get_backend(label))
     observer, options = Fallbacks(), EngineOptions(cache_dir=folder, max_rows=1, prompt_buckets=(256,), kernels="stock")
     with card.memory_limit(card.memory().used_bytes + 2**31):
         loaded = load_policy(EXAMPLE.checkpoint, EXAMPLE.settings, options, observer)

@@ -15,8 +15,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.torch import operations
-from evenstep_engines.backends.torch.layouts import gpu_module
+from evenstep_engines.backends.torch import gpu_module, operations
 from evenstep_engines.cosmos3.graphs import graph_spec
 from evenstep_policy.cosmos3.checkpoint.synthetic import synthetic_checkpoint
 from evenstep_policy.cosmos3.graphs import Geometry

@@ -1,5 +1,7 @@
 """Policies that share a text tower and an encoder on one card."""
 
+import weakref
+from collections import defaultdict
 from contextlib import closing
 
 import pytest
@@ -32,3 +34,26 @@ def test_borrowed_graphs_outlive_their_lender_and_are_not_captured_again(offload
         borrower.policy.infer(EXAMPLE.typed_observation, EXAMPLE.seed)
         plan, counts = borrower.graphs.plan, card.counts() - before
     assert (counts.captures, counts.illegal_calls) == (sum(map(plan.is_hot, plan.shapes("denoise"))), 0)
+
+
+def test_no_cuda_graph_is_destroyed_while_another_of_its_stream_can_be_replayed(tmp_path, monkeypatch):
+    """Later releases of torch free the stream's cuBLAS workspace with any one of its graphs."""
+    captured, begin = [], torch.cuda.CUDAGraph.capture_begin
+
+    def noted(graph, *arguments, **more):
+        captured.append((torch.cuda.current_stream().cuda_stream, weakref.ref(graph)))
+        begin(graph, *arguments, **more)
+
+    def alive():
+        by_stream = defaultdict(set)
+        for stream, graph in captured:
+            by_stream[stream].add(graph() is not None)
+        return list(by_stream.values())
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", noted)
+    options, shared = EngineOptions("torch-uncompiled", cache_dir=tmp_path, max_rows=1, prompt_buckets=(256,)), Shared()
+    lender, borrower = (load_policy(EXAMPLE.checkpoint, EXAMPLE.settings, options, shared=shared) for _ in range(2))
+    lender.close()
+    assert alive() == [{True}, {True}]
+    borrower.close()
+    assert alive() == [{False}, {False}]

@@ -82,7 +82,7 @@ def test_an_unwarmed_shape_a_capture_and_a_triton_compile_each_count_as_a_recomp
         before = cuda.specialisations.count
         assert [counted(shape) for shape in (hot, long, unplanned, unplanned)] == [0, 0, 1, 0]
         assert cuda.specialisations.count == before
-        del graphs.engine._prepared[hot]
+        del graphs.engine.own._calls[hot]
         assert [counted(hot), counted(hot)] == [1, 0]
         size = graphs.specs["denoise"].inputs(long)["rope_cos"].shape
         unaligned = torch.zeros(torch.Size(size).numel() + 1, device="cuda")[1:].view(size)

@@ -2,7 +2,7 @@
 
 from evenstep_engines.cosmos3.graphs import graph_spec
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
-from evenstep_engines.parity.distances import distance
+from evenstep_engines.parity.limits import distance
 from evenstep_engines.parity.probes import Call, engine_feed
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.cosmos3.graphs import Geometry

@@ -40,12 +40,12 @@ def toy_spec(source="robot", gate=None, fault=None, ballast=0):
     )
 
 
-def fetch(folder, spec=None, may_build=True, identity=IDENTITY, retry_failed=False, **changes):
+def fetch(folder, spec=None, may_build=True, identity=IDENTITY, retry_failed=False, tensors=None, **changes):
     """The entry, and what the observer was told."""
     events = Events()
     with ExitStack() as stack:
         cache = EngineCache(folder, events, may_build, retry_failed)
-        entry = cache.fetch(spec or toy_spec(), identity | changes, Builder(stack))
+        entry = cache.fetch(spec or toy_spec(), identity | changes, Builder(stack), tensors)
     return entry, events.seen
 
 

@@ -81,17 +81,14 @@ class SplitProductEngine(Engine):
     """Correct, but rounds unlike eager torch, and more often: it sums each product in two halves, as split-K does."""
 
     def __init__(self, specs):
-        self._modules = {spec.graph: spec.module() for spec in specs}
+        super().__init__({spec.name: spec.module() for spec in specs})
 
     def run(self, shape, feed):
         token = _splits_products.set(True)
         try:
-            return self._modules[shape.graph](feed)
+            return super().run(shape, feed)
         finally:
             _splits_products.reset(token)
-
-    def close(self):
-        self._modules.clear()
 
 
 @contextmanager

@@ -2,13 +2,13 @@
 
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.graph_spec import GraphSpec
+from evenstep_engines.graph_spec import Forward, GraphSpec
 from evenstep_engines.options import CPU_BACKENDS
 from evenstep_policy.graphs import Shape, Tensors
 
@@ -16,17 +16,18 @@ from evenstep_policy.graphs import Shape, Tensors
 class Engine:
     """The loaded graphs of one policy. One thread at a time may use it.
 
-    The defaults suit the CPU, where a call has finished by the time it returns.
+    This class calls its `modules` as they are, which suits the CPU, where a call has finished by the time it returns.
     """
 
-    device = torch.device("cpu")
+    def __init__(self, modules: Mapping[str, Forward] | None = None, device: torch.device | str = "cpu") -> None:
+        self.modules, self.device = dict(modules or {}), torch.device(device)  # by `Shape.name`
 
     def prepare(self, shape: Shape) -> None:
         """Compiles or captures whatever `shape` needs."""
 
     def run(self, shape: Shape, feed: Tensors) -> Tensors:
         """Leaves `feed` unchanged. The caller owns the result, which the device may still be computing."""
-        raise NotImplementedError
+        return self.modules[shape.name](feed)
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
@@ -36,9 +37,10 @@ class Engine:
 
     def drop(self, name: str) -> None:
         """Frees the graph with this `Shape.name`. The others go on working, and another thread may be running them."""
+        self.modules.pop(name, None)
 
     def close(self) -> None:
-        pass
+        self.modules.clear()
 
 
 class Backend(ABC):

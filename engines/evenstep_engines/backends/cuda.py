@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
@@ -87,6 +87,13 @@ def is_lost() -> bool:
 
 
 @contextmanager
+def selected(device: torch.device) -> Iterator[None]:
+    """Makes a GPU the calling thread's current one, which is where engines are loaded and where they launch."""
+    with torch.cuda.device(device.index) if device.type == "cuda" else nullcontext():
+        yield
+
+
+@contextmanager
 def loading(on_gpu: bool = True) -> Iterator[None]:
     """Queues the block's GPU work on the loader's stream, so that requests do not wait behind gigabytes of uploads."""
     if not on_gpu or not torch.cuda.is_available():
@@ -150,7 +157,6 @@ class CudaDevice:
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
-        self.name = gpu_name()
         spare = _spare_streams[self.device]
         # Not the default stream, which cannot be captured and makes TensorRT add synchronisations.
         self._stream = spare.pop() if spare else torch.cuda.Stream(self.device)

@@ -1,17 +1,16 @@
 """Keeps the text tower on the host, and streams it through the device a layer at a time. Only new prompts need it."""
 
+import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.base import Engine
-from evenstep_engines.backends.devices import selected
 from evenstep_engines.graph_spec import GraphSpec
-from evenstep_policy.graphs import Shape, Tensors
+from evenstep_policy.graphs import Tensors
 from evenstep_policy.model.tower import Tower
 
 _ALIGNMENT = 256  # bytes; cuBLAS takes slower kernels for weights that are aligned to less
@@ -21,7 +20,8 @@ class StreamedTower:
     """Runs on the caller's stream, on our kernels with `triton` and otherwise on eager torch.
 
     Every layer's weights are views of one window on the device, which is filled just before that layer runs. The copy
-    takes far longer than the arithmetic, so there is nothing to gain by overlapping them.
+    takes far longer than the arithmetic, so there is nothing to gain by overlapping them. The device must have finished
+    with it before it is freed.
     """
 
     def __init__(self, spec: GraphSpec, device: torch.device, triton: bool = False) -> None:
@@ -36,19 +36,13 @@ class StreamedTower:
                 if device.type == "cuda":
                     pins.enter_context(cuda.page_locked(stored))
                 self._layers.append((layer, stored))
-            self._pins = pins.pop_all()
+            weakref.finalize(self, pins.pop_all().close)
 
     def __call__(self, feed: Tensors) -> Tensors:
         if self._fused:
-            with selected(self._window.device):
+            with cuda.selected(self._window.device):
                 return self._fused(self._tower, self._in_turn(), feed)
         return self._tower(feed, self._in_turn())
-
-    def close(self) -> None:
-        """Frees the weights. The device must have finished with them."""
-        self._pins.close()
-        self._layers.clear()
-        self._window = torch.empty(0)
 
     def _in_turn(self) -> Iterator[nn.Module]:
         for layer, stored in self._layers:
@@ -65,35 +59,3 @@ class StreamedTower:
         for (part, name, tensor), room in zip(weights, used.split(sizes), strict=True):
             setattr(part, name, room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor))
         return used
-
-
-class OffloadingEngine(Engine):
-    """Streams `spec`'s graph, and leaves the others to `engine`."""
-
-    def __init__(self, engine: Engine, spec: GraphSpec, triton: bool = False) -> None:
-        self.device, self._engine, self._graph = engine.device, engine, spec.graph
-        self._tower = StreamedTower(spec, engine.device, triton)
-
-    def prepare(self, shape: Shape) -> None:
-        if shape.graph != self._graph:
-            self._engine.prepare(shape)
-
-    def run(self, shape: Shape, feed: Tensors) -> Tensors:
-        return self._tower(feed) if shape.graph == self._graph else self._engine.run(shape, feed)
-
-    def upload(self, tensor: Tensor) -> Tensor:
-        return self._engine.upload(tensor)
-
-    def synchronize(self) -> None:
-        self._engine.synchronize()
-
-    def drop(self, name: str) -> None:
-        if name == self._graph:
-            self._engine.synchronize()
-            self._tower.close()
-        else:
-            self._engine.drop(name)
-
-    def close(self) -> None:
-        with closing(self._engine), closing(self._tower):
-            self._engine.synchronize()  # queued copies still read the host's weights

@@ -1,6 +1,7 @@
 """The ONNX Runtime backend: the graphs that TensorRT compiles, exported in float32 and run on the CPU."""
 
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from evenstep_engines.backends.base import Backend, Engine
 from evenstep_engines.backends.onnx_export import MODEL_FILE, export_onnx
 from evenstep_engines.graph_spec import GraphSpec
-from evenstep_policy.graphs import Shape, Tensors
+from evenstep_policy.graphs import Tensors
 from evenstep_policy.model.layers import grouped_attention
 
 
@@ -41,21 +42,10 @@ def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor)
     return mixed.unflatten(2, (heads, size)).unflatten(1, (-1, count)).permute(0, 2, 3, 1, 4).flatten(2)
 
 
-class OnnxEngine(Engine):
-    def __init__(self, built: Sequence[tuple[GraphSpec, Path]]) -> None:
-        self._sessions = {spec.name: _session(folder / MODEL_FILE) for spec, folder in built}
-
-    def run(self, shape: Shape, feed: Tensors) -> Tensors:
-        session = self._sessions[shape.name]
-        names = [output.name for output in session.get_outputs()]
-        results = session.run(names, {name: tensor.numpy() for name, tensor in feed.items()})
-        return {name: torch.from_numpy(result) for name, result in zip(names, results, strict=True)}
-
-    def drop(self, name: str) -> None:
-        del self._sessions[name]
-
-    def close(self) -> None:
-        self._sessions.clear()
+def _run(session: Any, feed: Tensors) -> Tensors:
+    names = [output.name for output in session.get_outputs()]
+    results = session.run(names, {name: tensor.numpy() for name, tensor in feed.items()})
+    return {name: torch.from_numpy(result) for name, result in zip(names, results, strict=True)}
 
 
 def _session(path: Path) -> Any:
@@ -83,7 +73,7 @@ class OnnxRuntimeBackend(Backend):
         export_onnx(spec, folder, fused_attention)
 
     def load(self, built: Sequence[tuple[GraphSpec, Path]]) -> Engine:
-        return OnnxEngine(built)
+        return Engine({spec.name: partial(_run, _session(folder / MODEL_FILE)) for spec, folder in built})
 
 
 BACKEND: Backend = OnnxRuntimeBackend()

@@ -13,20 +13,21 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from evenstep_engines.errors import EngineError
+from evenstep_engines.errors import NO_MEMORY, CacheError, EngineError
 from evenstep_engines.worker import CallFailed, Worker
 from evenstep_policy.errors import CheckpointError, EvenstepError
 
 if TYPE_CHECKING:
     from evenstep_engines.graph_spec import GraphSpec
 
-_FIRST, _COMPILE = "first", "compile"
 _RETIRE_AFTER_BYTES = 2 * 2**30  # the allocator keeps what a build peaked at, and only exiting gives it back
 _FULL_BELOW_BYTES = 2**16
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _SHORT_WRITE = re.compile(r"\d+ requested and \d+ written")  # numpy's `tofile` gives no errno
-_NO_MEMORY = re.compile(r"out ?of ?memory|MemoryError|bad_alloc|(cannot|can't) allocate memory", re.IGNORECASE)
 _STOPPED = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP, -signal.SIGQUIT)  # as a service manager stops a group
+_LIBRARY_BYTES = 3 * 2**28
+# Host memory and disk for each byte of weights. TensorRT's export and engine are on the disk together.
+_GROWTH = {"tensorrt": (2.0, 2.1), "onnxruntime": (1.1, 1.0)}
 
 # What a failure says: that this engine does not build, that it needs more memory, or neither.
 Blame = Literal["engine", "memory", "circumstance"]
@@ -38,15 +39,6 @@ class BuildError(EngineError):
     def __init__(self, message: str, blame: Blame = "circumstance") -> None:
         super().__init__(message)
         self.blame = blame
-
-
-class _Order(NamedTuple):
-    step: str  # _FIRST or _COMPILE
-    backend: str
-    version: str
-    spec: "GraphSpec"
-    folder: Path
-    cache_folder: Path | None
 
 
 class _Reply(NamedTuple):
@@ -64,17 +56,21 @@ class Builder:
     """
 
     def __init__(self, stack: ExitStack, retire_after_bytes: int = _RETIRE_AFTER_BYTES) -> None:
-        self._workers = {step: stack.enter_context(closing(Worker())) for step in (_FIRST, _COMPILE)}
+        self._workers = [stack.enter_context(closing(Worker())) for _ in range(2)]
         self._retire_after_bytes = retire_after_bytes
 
-    def build(
-        self, backend: str, spec: "GraphSpec", folder: Path, version: str = "", cache_folder: Path | None = None
-    ) -> None:
+    def build(self, backend: str, spec: "GraphSpec", folder: Path, cache_folder: Path | None = None) -> None:
         """Raises OSError if the disk cannot take the engine, because no other backend would fare better."""
-        order = _Order(_FIRST, backend, version, spec, folder, cache_folder)
-        reply = self._run(order)
-        if reply.only_exported:
-            reply = self._run(order._replace(step=_COMPILE))
+        reply = _Reply()
+        for worker in self._workers:
+            try:
+                reply = worker.call(_build, backend, spec, folder, cache_folder, reply.only_exported)
+            except CallFailed as failure:
+                reply = _reply_to(failure)
+            if reply.problem is not None or reply.peak_bytes > self._retire_after_bytes:
+                worker.close()
+            if not reply.only_exported:
+                break
         if reply.problem is None:
             return
         # Native code may report a full disk as any error at all, or crash on it.
@@ -82,15 +78,32 @@ class Builder:
             raise OSError(code, os.strerror(code))
         raise BuildError(f"cannot build the {spec.graph} engine for {backend}: {reply.problem}", reply.blame)
 
-    def _run(self, order: _Order) -> _Reply:
-        worker = self._workers[order.step]
-        try:
-            reply = worker.call(_build, order)
-        except CallFailed as failure:
-            return _reply_to(failure)
-        if reply.problem is not None or reply.peak_bytes > self._retire_after_bytes:
-            worker.close()
-        return reply
+
+def build_needs(backend_name: str, weight_bytes: int) -> tuple[float, float]:
+    """Estimates the peaks of host memory and disk from one graph's weights. docs/backends.md has the measurements."""
+    host, disk = _GROWTH[backend_name]
+    return host * weight_bytes + _LIBRARY_BYTES, disk * weight_bytes
+
+
+def require_resources(backend_name: str, spec: "GraphSpec", folder: Path) -> None:
+    """Refuses at once a build that would end in a kill or a full disk minutes from now."""
+    if backend_name not in _GROWTH:
+        return
+    from evenstep_engines.memory import available_host_bytes, graph_weight_bytes, size_text  # imports torch
+
+    host, disk = build_needs(backend_name, graph_weight_bytes(spec))
+    what = f"building the {spec.graph} engine for {backend_name} needs about"
+    # Memory comes first: `auto` answers that refusal with a backend that needs no disk either.
+    if host > (free := available_host_bytes()):
+        raise EngineError(
+            f"{what} {size_text(host)} of host memory, and {size_text(free)} is free; "
+            "free some, run `evenstep build` on a larger machine with the same GPU, or pass --backend torch"
+        )
+    if disk > (free := shutil.disk_usage(folder).free):
+        raise CacheError(
+            f"{what} {size_text(disk)} in {folder}, and {size_text(free)} is free; "
+            "run `evenstep cache prune`, or pass another --cache-dir"
+        )
 
 
 def _reply_to(failure: CallFailed) -> _Reply:
@@ -101,23 +114,20 @@ def _reply_to(failure: CallFailed) -> _Reply:
     return _Reply("the builder was stopped") if failure.status in _STOPPED else _Reply("the builder crashed", "engine")
 
 
-def _build(order: _Order) -> _Reply:
+def _build(label: str, spec: "GraphSpec", folder: Path, cache_folder: Path | None, is_exported: bool) -> _Reply:
     from evenstep_engines.backends import get_backend  # imports torch
 
     try:
-        backend: Any = get_backend(order.backend)
-        has_steps = hasattr(backend, "export")
-        if not has_steps:
-            backend.build(order.spec, order.folder)
-        elif order.step == _FIRST:
-            backend.for_version(order.version).export(order.spec, order.folder)
+        backend: Any = get_backend(label)
+        if is_exported:
+            backend.compile(spec, folder, cache_folder)
         else:
-            backend.for_version(order.version).compile(order.spec, order.folder, order.cache_folder)
+            getattr(backend, "export", backend.build)(spec, folder)
     except Exception as error:
         with suppress(OSError):  # the log may be on the disk that is full
             traceback.print_exc()
         return _Reply(_first_cause(error), _blame(error), _disk_errno(error), _peak_bytes())
-    return _Reply(peak_bytes=_peak_bytes(), only_exported=has_steps and order.step == _FIRST)
+    return _Reply(peak_bytes=_peak_bytes(), only_exported=hasattr(backend, "export") and not is_exported)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -127,7 +137,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _blame(error: BaseException) -> Blame:
-    if any(_NO_MEMORY.search(f"{type(cause).__name__}: {cause}") for cause in _causes(error)):
+    if any(NO_MEMORY.search(f"{type(cause).__name__}: {cause}") for cause in _causes(error)):
         return "memory"
     is_outside = any(isinstance(cause, OSError | ImportError | CheckpointError) for cause in _causes(error))
     return "circumstance" if is_outside else "engine"

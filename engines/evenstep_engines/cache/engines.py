@@ -1,6 +1,5 @@
 """Built engines on disk, each in a folder named after its execution identity."""
 
-import json
 import logging
 import os
 import shutil
@@ -15,18 +14,20 @@ from filelock import Timeout
 
 from evenstep_engines import store
 from evenstep_engines.cache import failed_builds
-from evenstep_engines.cache.build_needs import require_resources
-from evenstep_engines.cache.build_process import Builder, BuildError
+from evenstep_engines.cache.build_process import Builder, BuildError, require_resources
 from evenstep_engines.cache.identity import Identity, differing_field
 from evenstep_engines.cache.manifest import (
     MANIFEST_FILE,
     Damaged,
     NewerManifest,
+    backend_label,
     check_changed_files,
     entry_name,
     flush,
     lineage,
+    note_use,
     read_manifest,
+    read_use,
     seal,
 )
 from evenstep_engines.errors import CacheError
@@ -36,8 +37,6 @@ if TYPE_CHECKING:
     from evenstep_engines.graph_spec import GraphSpec
 
 logger = logging.getLogger(__name__)
-
-_TENSORS_FILE, _TENSORS_VERSION = "tensors.json", 1  # an entry's `tensors_digest`
 
 
 @dataclass(frozen=True)
@@ -84,9 +83,8 @@ class EngineCache:
                     self._build(spec, identity, builder, path, miss)
         with suppress(OSError):
             os.utime(path / MANIFEST_FILE)  # the time of last use, for pruning
-        if tensors and _tensors_of(path) != tensors:
-            note = json.dumps({"version": _TENSORS_VERSION, "tensors": tensors})
-            store.try_to_store(path / _TENSORS_FILE, note, "other checkpoints will not find it", logging.DEBUG)
+        if tensors:
+            note_use(path, tensors, source)
         return Entry(spec.name, path, fresh=miss is not None, identity=identity)
 
     def _built_from(self, tensors: str, identity: Identity) -> Identity:
@@ -94,7 +92,7 @@ class EngineCache:
         if not (self._folder / entry_name(identity)).exists():
             for path in store.entries(self._folder):
                 with suppress(Damaged, NewerManifest, OSError):
-                    if _tensors_of(path) == tensors:
+                    if read_use(path).tensors == tensors:
                         stored = read_manifest(path).identity
                         if {**stored, "weights": identity["weights"]} == identity:
                             return stored
@@ -127,7 +125,7 @@ class EngineCache:
         for path in store.entries(self._folder):
             with suppress(Damaged, NewerManifest, OSError):
                 manifest = read_manifest(path)
-                if manifest.lineage == lineage(source, identity):
+                if lineage(manifest.source, manifest.identity) == lineage(source, identity):
                     distance = sum(manifest.identity.get(name) != value for name, value in identity.items())
                     relatives.append((distance, -(path / MANIFEST_FILE).stat().st_mtime_ns, manifest.identity))
         nearest = min(relatives, key=lambda relative: relative[:2])[2] if relatives else identity
@@ -160,7 +158,7 @@ class EngineCache:
         draft = store.new_draft(path)
         draft.mkdir()
         try:
-            builder.build(identity["backend"], spec, draft, identity.get("backend_version", ""), self._root)
+            builder.build(backend_label(identity), spec, draft, self._root)
             seal(draft, identity, spec.checkpoint.name)
             draft.rename(path)
             flush(self._folder)
@@ -177,7 +175,3 @@ class EngineCache:
         self._observer.built(spec.graph, seconds)
         if miss.reason:
             self._observer.rebuilt(spec.graph, miss.reason)
-
-
-def _tensors_of(entry: Path) -> str | None:
-    return store.read_versioned(entry / _TENSORS_FILE, _TENSORS_VERSION).get("tensors")

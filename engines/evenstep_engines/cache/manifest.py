@@ -2,24 +2,26 @@
 
 import errno
 import json
+import logging
 import os
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from evenstep_engines.cache.identity import Identity
 from evenstep_engines.errors import CacheError
 from evenstep_engines.options import PLAIN_MARK
-from evenstep_engines.store import MALFORMED, digest, file_digest, read_versioned, write_whole
+from evenstep_engines.store import MALFORMED, digest, file_digest, read_versioned, try_to_store, write_whole
 
 MANIFEST_FILE = "manifest.json"
 MANIFEST_VERSION = 1
 CHECKED_FILE = "checked.json"
 
 _CHECKED_VERSION = 1
+_USE_FILE, _USE_VERSION = "tensors.json", 1
 _CHECK_AGAIN_SECONDS = 7 * 86400  # a failing disk changes bytes and no stamp
 _SETTLE_NS = 2 * 10**9  # the coarsest file clocks: a second write within one tick leaves the same stamp
 
@@ -42,15 +44,34 @@ class Manifest:
     created: str  # ISO 8601
     files: dict[str, dict[str, Any]]  # size_bytes and sha256, by path within the entry
 
-    @property
-    def lineage(self) -> list[Any]:
-        return lineage(self.source, self.identity)
+
+class Use(NamedTuple):
+    """Which checkpoints an engine can serve, and which it has served."""
+
+    tensors: str | None  # its `tensors_digest`
+    last_used: dict[str, float]  # seconds since the epoch, by the checkpoint's name
+
+
+def read_use(folder: Path) -> Use:
+    stored = read_versioned(folder / _USE_FILE, _USE_VERSION)
+    with suppress(*MALFORMED):
+        return Use(stored["tensors"], {source: float(at) for source, at in stored["last_used"].items()})
+    return Use(None, {})
+
+
+def note_use(folder: Path, tensors: str, source: str) -> None:
+    use = Use(tensors, read_use(folder).last_used | {source: time.time()})
+    content = json.dumps({"version": _USE_VERSION} | use._asdict())
+    try_to_store(folder / _USE_FILE, content, "other checkpoints may not find this engine", logging.DEBUG)
 
 
 def lineage(source: str, identity: Identity) -> list[Any]:
     """Names the job that an engine does, so that one can be called a rebuild of another."""
-    is_plain = str(identity.get("backend_version")).endswith(PLAIN_MARK)
-    return [source, is_plain, *(identity.get(name) for name in ("graph", "backend", "geometry", "variant", "kernels"))]
+    return [source, backend_label(identity), *map(identity.get, ("graph", "geometry", "variant", "kernels"))]
+
+
+def backend_label(identity: Identity) -> str:
+    return f"{identity['backend']}{'-opset20' * str(identity.get('backend_version')).endswith(PLAIN_MARK)}"
 
 
 def entry_name(identity: Identity) -> str:

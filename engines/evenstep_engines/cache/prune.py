@@ -6,12 +6,22 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 from filelock import Timeout
 
 from evenstep_engines import store
 from evenstep_engines.cache.failed_builds import FailedBuild, read_note
-from evenstep_engines.cache.manifest import MANIFEST_FILE, Damaged, Manifest, NewerManifest, check_files, read_manifest
+from evenstep_engines.cache.manifest import (
+    MANIFEST_FILE,
+    Damaged,
+    Manifest,
+    NewerManifest,
+    check_files,
+    lineage,
+    read_manifest,
+    read_use,
+)
 from evenstep_engines.cache.verdict import VERDICT_FILE, read_verdict
 
 # Engines that differ in one of these were asked for side by side, so neither supersedes the other.
@@ -39,7 +49,8 @@ def list_items(cache_folder: Path) -> list[Item]:
         for path in store.entries(engines):
             with suppress(FileNotFoundError):  # removed meanwhile
                 items.append(_inspect(path))
-        items = [replace(item, state="superseded") if _is_superseded(item, items) else item for item in items]
+        superseded = _superseded(items)
+        items = [replace(item, state="superseded") if item in superseded else item for item in items]
         failures = map(_with_cause, _plain_items(store.failure_notes(cache_folder), "failed"))
         return [*items, *_plain_items(store.drafts(engines), "draft"), *failures]
 
@@ -117,15 +128,18 @@ def _last_used(path: Path) -> float:
         return path.stat().st_mtime
 
 
-def _is_superseded(item: Item, others: list[Item]) -> bool:
-    """An engine that failed the parity gate supersedes nothing: its forerunner is probably still serving."""
-    return item.state == "ok" and any(
-        other.state == "ok" and other.parity != "failed" and other.last_used > item.last_used
-        for other in others
-        if _role(other) == _role(item)
-    )
+def _superseded(items: list[Item]) -> list[Item]:
+    """Lists the engines for which every checkpoint that has used them has since used another.
+
+    One that failed the parity gate supersedes nothing: its forerunner is probably still serving.
+    """
+    uses = [(item, role, at) for item in items if item.state == "ok" for role, at in _roles(item)]
+    sound = [(role, at) for item, role, at in uses if item.parity != "failed"]
+    needed = [item for item, role, at in uses if not any(other == role and later > at for other, later in sound)]
+    return [item for item in items if item.state == "ok" and item not in needed]
 
 
-def _role(item: Item) -> list[object] | None:
-    manifest = item.manifest
-    return None if manifest is None else [*manifest.lineage, *(manifest.identity.get(name) for name in _CHOICES)]
+def _roles(item: Item) -> Iterator[tuple[list[object], float]]:
+    manifest = cast(Manifest, item.manifest)
+    for source, at in ({manifest.source: item.last_used} | read_use(item.path).last_used).items():
+        yield [*lineage(source, manifest.identity), *map(manifest.identity.get, _CHOICES)], at

@@ -5,29 +5,29 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Mapping
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor, nn
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend
 from evenstep_engines.backends.offload import StreamedTower
 from evenstep_engines.cache.identity import weights_digest
-from evenstep_engines.cosmos3.graphs import graph_spec
+from evenstep_engines.cosmos3.graphs import Cosmos3Spec, graph_spec
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.errors import CacheError
-from evenstep_engines.family import Calibration
+from evenstep_engines.family import Calibration, HostGraphs
 from evenstep_engines.memory import require_memory
 from evenstep_engines.options import CalibrationSample, EngineOptions
-from evenstep_engines.store import digest, read_versioned, try_to_store
+from evenstep_engines.parity.reference import there_and_back
+from evenstep_engines.store import digest, lock_of, read_versioned, try_to_store
 from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
 from evenstep_policy.cosmos3.checkpoint.modelopt import ModelOptWeights
 from evenstep_policy.cosmos3.graphs import GRAPH_VERSION
@@ -37,7 +37,6 @@ from evenstep_policy.cosmos3.policy import Cosmos3Job, Cosmos3Policy, policy_geo
 from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.cosmos3.tokenizer import Tokenizer, load_tokenizer
 from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
-from evenstep_policy.graphs import GraphName, Shape, Tensors
 from evenstep_policy.model import fp8
 from evenstep_policy.model.fp8 import Scales
 from evenstep_policy.observation import Observation
@@ -85,14 +84,16 @@ def find_scales(
     with ExitStack() as lock:
         with suppress(OSError):  # `try_to_store` reports an unwritable cache
             path.parent.mkdir(parents=True, exist_ok=True)
-            lock.enter_context(FileLock(path.with_suffix(".lock")))
+            lock.enter_context(lock_of(path))
         if scales := _read(path, key):  # another process was first
             return scales
         if path.exists():
             logger.warning("%s is damaged; calibrating again", path)
-        device = torch.device("cpu" if capability is None else "cuda")
-        with closing(_Recorder(checkpoint, settings, device, bool(options.offload_text))) as recorder:
-            scales = _calibrate(recorder, tokenizer, samples, given)
+        device, precision = ("cpu", "fp32") if capability is None else ("cuda", "bf16")
+        common = checkpoint, policy_geometry(checkpoint.config, settings), Cosmos3Plan(), precision
+        text = graph_spec("prefill", *common, offloaded=bool(options.offload_text))
+        specs = [graph_spec("encode", *common), text, graph_spec("denoise", *common)]
+        scales = _calibrate(specs, settings, tokenizer, samples, torch.device(device), given)
         content = {"version": CALIBRATION_VERSION, "checksum": digest(key, scales), "scales": scales}
         try_to_store(path, json.dumps(content, indent=1), "the next start will calibrate again")
     gc.collect()
@@ -100,65 +101,42 @@ def find_scales(
     return scales
 
 
-class _Recorder:
-    """The three graphs, run eagerly, noting the largest input of each layer that FP8 will replace."""
-
-    def __init__(
-        self, checkpoint: Cosmos3Checkpoint, settings: Cosmos3Settings, device: torch.device, offload: bool
-    ) -> None:
-        self.config, self.settings, self.device, self.plan = checkpoint.config, settings, device, Cosmos3Plan()
-        geometry, precision = policy_geometry(self.config, settings), "fp32" if device.type == "cpu" else "bf16"
-        specs = [
-            graph_spec(graph, checkpoint, geometry, self.plan, precision, offloaded=offload and graph == "prefill")
-            for graph in get_args(GraphName)
-        ]
-        self.dtype = specs[0].dtype
-        require_memory(specs, on_gpu=device.type == "cuda")
-        with cuda.loading(device.type == "cuda"):
-            self._modules: dict[str, Any] = {
-                spec.graph: StreamedTower(spec, device) if spec.offloaded else spec.module(device) for spec in specs
-            }
-        self._largest: dict[str, Tensor] = {}
-        for path in layer_paths(self.config.num_hidden_layers):
-            self._modules["denoise"].get_submodule(path).register_forward_pre_hook(partial(self._note, path))
-
-    def run(self, shape: Shape, feed: Tensors) -> Tensors:
-        result = self._modules[shape.graph](feed)
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()  # a robot's next call must not queue behind this one
-        return result
-
-    def upload(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device)
-
-    def close(self) -> None:
-        if isinstance(text := self._modules["prefill"], StreamedTower):
-            text.close()
-        self._modules.clear()
-
-    def largest(self) -> dict[str, float]:
-        return {path: float(value) for path, value in self._largest.items()}
-
-    def _note(self, path: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        magnitude = inputs[0].abs().max()
-        self._largest[path] = torch.maximum(self._largest.get(path, magnitude), magnitude)  # keeps a NaN
-
-
 def _calibrate(
-    recorder: _Recorder, tokenizer: Tokenizer, samples: Mapping[str, Observation], given: Calibration
+    specs: Sequence[Cosmos3Spec],
+    settings: Cosmos3Settings,
+    tokenizer: Tokenizer,
+    samples: Mapping[str, Observation],
+    device: torch.device,
+    given: Calibration,
 ) -> Scales:
-    (_, observer, on_device), cache = given, PromptCache(_PROMPT_CACHE_BYTES)
-    policy = on_device(partial(Cosmos3Policy, recorder.config, recorder.settings, tokenizer, recorder, cache))
+    """Runs the three graphs eagerly, and notes the largest input of each layer that FP8 will replace."""
+    (_, observer, on_device), config, largest = given, specs[0].config, dict[str, Tensor]()
+    require_memory(specs, on_gpu=device.type == "cuda")
+    with cuda.loading(device.type == "cuda"):
+        modules: dict[str, Any] = {
+            spec.graph: StreamedTower(spec, device) if spec.offloaded else spec.module(device) for spec in specs
+        }
+
+    def note(path: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        magnitude = inputs[0].abs().max()
+        largest[path] = torch.maximum(largest.get(path, magnitude), magnitude)  # keeps a NaN
+
+    for path in layer_paths(config.num_hidden_layers):
+        modules["denoise"].get_submodule(path).register_forward_pre_hook(partial(note, path))
+    graphs = HostGraphs(
+        specs, lambda shape, feed: on_device(partial(there_and_back, device, modules[shape.graph], feed))
+    )
+    policy = Cosmos3Policy(config, settings, tokenizer, graphs, PromptCache(_PROMPT_CACHE_BYTES))
     observer.progress("calibrating", 0, len(samples))
     for done, (content, observation) in enumerate(samples.items(), 1):
         job = _prepare(policy, observation, seed=int(content[:7], 16), number=done)
         while not job.done:
-            on_device(partial(policy.step, [job]))
+            policy.step([job])
         observer.progress("calibrating", done, len(samples))
-    largest = on_device(recorder.largest)
-    if broken := [path for path, value in largest.items() if not math.isfinite(value)]:
+    found = on_device(lambda: {path: float(value) for path, value in largest.items()})
+    if broken := [path for path, value in found.items() if not math.isfinite(value)]:
         raise CheckpointError(f"the weights give NaN or infinity at the input of {broken[0]}, so FP8 has no scale")
-    return {path: fp8.scale_for(value * HEADROOM) for path, value in largest.items()}
+    return {path: fp8.scale_for(value * HEADROOM) for path, value in found.items()}
 
 
 def _prepare(policy: Cosmos3Policy, observation: Observation, seed: int, number: int) -> Cosmos3Job:

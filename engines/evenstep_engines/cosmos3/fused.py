@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from evenstep_engines.backends.torch import operations
-from evenstep_engines.backends.torch.layouts import torch_layout
+from evenstep_engines.backends.torch.attention import torch_layout
 from evenstep_engines.graph_spec import Forward, GraphSpec
 from evenstep_engines.kernel_names import FAST_ACCUMULATION
 from evenstep_policy.cosmos3.model.encoder import SMALLEST_SQUARES, Resnet

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -12,10 +12,8 @@ import torch
 
 from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.backends.base import Backend, Engine
-from evenstep_engines.backends.devices import SpreadEngine, selected
-from evenstep_engines.backends.torch.layouts import gpu_module, has_our_kernels
-from evenstep_engines.build_spec import BuildSpec, base_precision, identities_of
-from evenstep_engines.cache.identity import policy_fingerprint
+from evenstep_engines.backends.torch import gpu_module, has_our_kernels
+from evenstep_engines.build_spec import BuildSpec, base_precision
 from evenstep_engines.cache.verdict import Verdict
 from evenstep_engines.cosmos3.graphs import Cosmos3Spec, graph_spec
 from evenstep_engines.cosmos3.plan import Cosmos3Plan, policy_plan
@@ -25,7 +23,8 @@ from evenstep_engines.observer import Observer, OnDevice
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
-from evenstep_engines.startup.fallback import candidate_backends
+from evenstep_engines.startup.candidates import candidate_backends
+from evenstep_engines.startup.devices import SpreadEngine
 from evenstep_engines.startup.launch import Launcher
 from evenstep_engines.startup.policy import LoadedPolicy
 from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
@@ -89,7 +88,9 @@ class Geometries:
             return JoinedGraphs(self._text, runner.run, runner.plan)
         with self._loading:
             engines = self._eager = self._eager or [self._load(device) for device in self._devices]
-        return JoinedGraphs(self._text, (SpreadEngine(engines) if engines[1:] else engines[0]).run, self._plan)
+        return JoinedGraphs(
+            self._text, (SpreadEngine(engines, self._specs) if engines[1:] else engines[0]).run, self._plan
+        )
 
     def close(self) -> None:
         self._eager = []
@@ -99,19 +100,11 @@ class Geometries:
         logger.info("loading the generation tower for geometries that were not planned")
         on_gpu = device.type == "cuda"
         load: Callable[..., Forward] = gpu_module if self.has_our_kernels else GraphSpec.module
-        with selected(device):
+        with cuda.selected(device):
             require_memory(self._specs, on_gpu)  # or the kernel would end the robots' server
             with cuda.loading(on_gpu):
-                modules = {spec.graph: load(spec, device, loaded={}) for spec in self._specs}
-        return _Modules(device, modules)
-
-
-class _Modules(Engine):
-    def __init__(self, device: torch.device, modules: Mapping[GraphName, Forward]) -> None:
-        self.device, self._modules = device, modules
-
-    def run(self, shape: Shape, feed: Tensors) -> Tensors:
-        return self._modules[shape.graph](feed)
+                modules = {spec.name: load(spec, device, loaded={}) for spec in self._specs}
+        return Engine(modules, device)
 
 
 class GeometryBuilds(NamedTuple):
@@ -132,9 +125,7 @@ class GeometryBuilds(NamedTuple):
 
     def build(self, geometry: Geometry, plan: Plan, *graphs: GraphName) -> BuildSpec:
         specs = (self._replace(pool=None) if self.backend.builds else self).specs(geometry, plan, *graphs)
-        return BuildSpec(
-            self.options, self.backend, specs[0].precision, specs, identities_of(specs, self.options, self.backend)
-        )
+        return BuildSpec(self.options, self.backend, specs)
 
 
 class GeometryPolicy(NamedTuple):
@@ -191,8 +182,7 @@ class PolicyGeometries:
         policy = self._on_device(
             partial(Cosmos3Policy, own.config, settings, own.tokenizer, graphs, own.cache, own.codecs)
         )
-        fingerprint = policy_fingerprint(list(main.identities.values()), main.tokenizer_digest, settings)
-        return GeometryPolicy(replace(main, policy=policy, fingerprint=fingerprint), runner)
+        return GeometryPolicy(replace(main, policy=policy), runner)
 
     def close(self) -> None:
         self._others.close()

@@ -1,23 +1,31 @@
-"""Measures how far an engine is from eager torch at every planned shape, on the device that will serve."""
+"""Measures how far an engine is from eager torch at every planned shape and in whole requests, on its own device."""
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from statistics import median
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from evenstep_engines.backends.base import Engine
-from evenstep_engines.cache.verdict import Verdict
+from evenstep_engines.build_spec import PolicyBuildSpec
+from evenstep_engines.cache.verdict import Check, Verdict
+from evenstep_engines.family import HostGraphs
 from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.observer import Observer, OnDevice
-from evenstep_engines.parity.distances import Errors, errors
 from evenstep_engines.parity.limits import (
     DRAWS_PER_ROUND,
+    Errors,
     Reading,
+    distance,
+    errors,
     is_borderline,
     is_exact,
     needs_repeating,
+    request_limit,
     shape_checks,
 )
 from evenstep_engines.parity.probes import Call, engine_feed, planned_calls
@@ -26,6 +34,7 @@ from evenstep_policy.errors import CheckpointError
 from evenstep_policy.graphs import Shape, Tensors
 
 MOST_ROUNDS = 4  # and one more, if the last has an outlier
+_REQUESTS = 3  # where rounding makes the error vary
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,47 @@ def compare_graphs(
     return {spec.name: _verdict(spec, readings[spec.name]) for spec in specs}
 
 
+def compare_requests(build: PolicyBuildSpec, engine: Engine, observer: Observer, on_device: OnDevice) -> Check:
+    """Checks the median request's actions against float32's. That has no FP8 rounding, so the error includes it.
+
+    Unlike probes, requests give the denoiser the keys that the engine's own prefill made, and feed each step's error
+    into the next. The sampler runs on the host for both sides, so they differ in the graphs alone.
+    """
+    exact = all(map(is_exact, build.specs))
+    count, phase, total = 1 if exact else _REQUESTS, "verifying whole requests", 2 if exact else 3
+
+    def answers(graphs: HostGraphs, done: int) -> tuple[list[Tensor], list[int]]:
+        observer.progress(phase, done, total)
+        return build.family.answer_requests(graphs, count)
+
+    plain = [replace(spec, scales=None) for spec in build.specs]
+    expected, lengths = answers(_reference(plain, "fp32", engine.device, on_device), 0)
+    _require_finite(expected, "a whole request")
+    eager = None
+    if not exact:
+        rounded, _ = answers(_reference(build.specs, "bf16", engine.device, on_device), 1)
+        eager = list(map(distance, rounded, expected))
+    served = HostGraphs(build.specs, lambda shape, feed: on_device(partial(run_from_host, engine, shape, feed)))
+    measured = list(map(distance, answers(served, total - 1)[0], expected))
+    observer.progress(phase, total, total)
+    error = median(measured) if np.isfinite(measured).all() else np.inf
+    return Check("requests", "all", lengths, error, request_limit(eager), "actions")
+
+
+def _reference(specs: Sequence[GraphSpec], precision: str, device: torch.device, on_device: OnDevice) -> HostGraphs:
+    by_name = {spec.name: replace(spec, precision=precision) for spec in specs}
+
+    def reference(name: str, feeds: Sequence[Tensors]) -> list[Tensors]:
+        return run_reference(by_name[name], precision, feeds, device, on_device)
+
+    def run(shape: Shape, feed: Tensors) -> Tensors:
+        rows = [{name: tensor.chunk(shape.rows)[row] for name, tensor in feed.items()} for row in range(shape.rows)]
+        results = reference(shape.name, rows)
+        return {name: torch.cat([result[name] for result in results]) for name in results[0]}
+
+    return HostGraphs(list(by_name.values()), run, reference)
+
+
 def prepare_shapes(engine: Engine, specs: Sequence[GraphSpec], observer: Observer, on_device: OnDevice) -> None:
     shapes = [shape for spec in specs for shape in spec.plan.shapes(spec.name)]
     observer.progress("preparing shapes", 0, len(shapes))
@@ -70,7 +120,7 @@ def run_from_host(engine: Engine, shape: Shape, feed: Tensors) -> Tensors:
     return {name: tensor.cpu() for name, tensor in result.items()}
 
 
-def require_finite(tensors: Iterable[torch.Tensor], where: str) -> None:
+def _require_finite(tensors: Iterable[torch.Tensor], where: str) -> None:
     """Blames the weights for NaN or infinity in the reference, which is no engine's fault."""
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise CheckpointError(f"the weights give NaN or infinity in {where}")
@@ -107,7 +157,7 @@ def _probes(
     feeds = [spec.probe(length, draw) for length, draw in keys]
     reference = partial(run_reference, feeds=list(map(spec.unpadded, feeds)), device=engine.device, on_device=on_device)
     exact = reference(spec, "fp32")
-    require_finite((tensor for result in exact for tensor in result.values()), f"the {spec.graph} graph")
+    _require_finite((tensor for result in exact for tensor in result.values()), f"the {spec.graph} graph")
     rounded: list[Tensors] = [{}] * len(feeds) if is_exact(spec) else reference(spec, "bf16")
     return {
         key: _Probe(feed, wanted, {name: errors(spec, eager[name], wanted[name]) for name in eager})

@@ -2,18 +2,17 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Engine
 from evenstep_engines.build_spec import BuildSpec, PolicyBuildSpec
 from evenstep_engines.cache.engines import Entry
+from evenstep_engines.cache.identity import Identity
 from evenstep_engines.cache.verdict import VERDICT_FILE, Check, Verdict, open_verdicts, write_verdict
 from evenstep_engines.errors import ParityError
 from evenstep_engines.observer import Observer, OnDevice
-from evenstep_engines.parity.compare import compare_graphs, prepare_shapes
-from evenstep_engines.parity.requests import compare_requests
+from evenstep_engines.parity.compare import compare_graphs, compare_requests, prepare_shapes
 from evenstep_engines.store import digest
 
 logger = logging.getLogger(__name__)
@@ -34,33 +33,40 @@ def judge(
     trusted, or all are measured again. `borrowed` graphs run in another engine's memory and were judged there, so they
     only take part in the whole requests.
     """
-    build = replace(build, identities=build.identities | {entry.graph: entry.identity for entry in entries})
-    own = build.without(borrowed)
-    paths, driver = _paths(own, entries), cuda.driver_version() if engine.device.type == "cuda" else None
+    every = build.identities | {entry.graph: entry.identity for entry in entries}
+    specs = [spec for spec in build.specs if spec.name not in borrowed]
+    identities = {name: identity for name, identity in every.items() if name not in borrowed}
+    # Inside an engine's own folder, where it has one, so that a rebuilt engine never inherits a verdict.
+    folder = build.options.cache_folder / "verdicts"
+    paths = {name: folder / f"{digest(identity)[:20]}.json" for name, identity in identities.items()}
+    paths |= {entry.graph: entry.path / VERDICT_FILE for entry in entries}
+    driver = cuda.driver_version() if engine.device.type == "cuda" else None
     card = [engine.device.index] if engine.device.index else []  # each further GPU is judged for itself
     # An identity holds only the ends of a range of buckets, and one engine serves any buckets between them.
-    shapes = [str(shape) for spec in own.specs for shape in spec.plan.shapes(spec.name)]
-    context = digest(own.identities, shapes, *card)[:20]
-    stored = {} if again else _stored(own, paths, context, driver)
+    shapes = [str(shape) for spec in specs for shape in spec.plan.shapes(spec.name)]
+    context = digest(identities, shapes, *card)[:20]
+    stored = {} if again else _stored(identities, paths, context, driver)
     if stored:
-        verdicts = {graph: contexts[context] for graph, contexts in stored.items()}
+        verdicts = {name: contexts[context] for name, contexts in stored.items()}
     else:
-        verdicts = compare_graphs(engine, own.specs, observer, on_device)
-        for graph, verdict in verdicts.items():
-            write_verdict(paths[graph], build.identities[graph], verdict, context, driver)
-    if not isinstance(build, PolicyBuildSpec):
-        return _by_graph(own, verdicts)
-    # Other settings need only the requests again.
-    context += f"/{digest(build.family.settings.as_json(), build.family.tokenizer_digest)[:20]}"
-    context += "".join(f"/{spec.steps}" for spec in build.specs if spec.steps)
-    context += f"/{digest(build.identities)[:20]}" if borrowed else ""
-    whole = stored.get("denoise", {}).get(context)
-    if whole is None:
-        if stored:
-            prepare_shapes(engine, build.specs, observer, on_device)
-        whole = Verdict([*verdicts["denoise"].checks, compare_requests(build, engine, observer, on_device)])
-        write_verdict(paths["denoise"], build.identities["denoise"], whole, context, driver)
-    return _by_graph(own, verdicts | {"denoise": whole})
+        verdicts = compare_graphs(engine, specs, observer, on_device)
+        for name, verdict in verdicts.items():
+            write_verdict(paths[name], identities[name], verdict, context, driver)
+    if isinstance(build, PolicyBuildSpec):
+        # Other settings need only the requests again.
+        context += f"/{digest(build.family.settings.as_json(), build.family.tokenizer_digest)[:20]}"
+        context += "".join(f"/{spec.steps}" for spec in build.specs if spec.steps)
+        context += f"/{digest(every)[:20]}" if borrowed else ""
+        if (whole := stored.get("denoise", {}).get(context)) is None:
+            if stored:
+                prepare_shapes(engine, build.specs, observer, on_device)
+            whole = Verdict([*verdicts["denoise"].checks, compare_requests(build, engine, observer, on_device)])
+            write_verdict(paths["denoise"], identities["denoise"], whole, context, driver)
+        verdicts["denoise"] = whole
+    checks: dict[str, list[Check]] = {}
+    for spec in specs:  # a variant's checks count with its graph's
+        checks.setdefault(spec.graph, []).extend(verdicts[spec.name].checks)
+    return {graph: Verdict(each) for graph, each in checks.items()}
 
 
 def require_passed(build: BuildSpec, verdicts: Mapping[str, Verdict]) -> None:
@@ -77,30 +83,15 @@ def require_passed(build: BuildSpec, verdicts: Mapping[str, Verdict]) -> None:
         logger.error("SERVING ANSWERS THAT MAY BE WRONG, because of --parity warn: %s", failure)
 
 
-def _by_graph(build: BuildSpec, verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
-    """A variant's checks count with its graph's."""
-    checks: dict[str, list[Check]] = {}
-    for spec in build.specs:
-        checks.setdefault(spec.graph, []).extend(verdicts[spec.name].checks)
-    return {graph: Verdict(each) for graph, each in checks.items()}
-
-
-def _paths(build: BuildSpec, entries: Sequence[Entry]) -> dict[str, Path]:
-    """Inside an engine's own folder, where it has one, so that a rebuilt engine never inherits a verdict."""
-    folder = build.options.cache_folder / "verdicts"
-    loose = {graph: folder / f"{digest(identity)[:20]}.json" for graph, identity in build.identities.items()}
-    return loose | {entry.graph: entry.path / VERDICT_FILE for entry in entries}
-
-
 def _stored(
-    build: BuildSpec, paths: Mapping[str, Path], context: str, driver: str | None
+    identities: Mapping[str, Identity], paths: Mapping[str, Path], context: str, driver: str | None
 ) -> dict[str, dict[str, Verdict]]:
     """Each graph's verdicts by context. Empty unless every graph has one for `context`."""
     stored, reasons = {}, {}
     for graph, path in paths.items():
         if (file := open_verdicts(path)) is None:
             reasons[graph] = "its verdict is damaged"
-        elif reason := file.outdated(build.identities[graph], driver):
+        elif reason := file.outdated(identities[graph], driver):
             reasons[graph] = reason
         elif context not in file.verdicts:
             reasons[graph] = "it has not been checked together with the engines and prompt buckets that it now has"

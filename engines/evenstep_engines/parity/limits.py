@@ -1,18 +1,21 @@
-"""The rule that turns measured errors into checks. `benchmarks/gate_rates.py` measures how often it is right.
+"""An output's errors, and the rule that turns them into checks. `benchmarks/gate_rates.py` measures that rule.
 
 On trained weights the error of any 16-bit arithmetic is heavy-tailed: one probe can be twenty times as far from float32
 as the next. So a shape's typical error is held close to eager bfloat16's, and a single row only to a wide bound. A rare
 probe tips the model over even that, but only a fault comes back when the calls are repeated on fresh probes.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch.nn.functional as F
+from torch import Tensor
+
 from evenstep_engines.cache.verdict import Check
 from evenstep_engines.graph_spec import GraphSpec
-from evenstep_engines.parity.distances import Errors
 from evenstep_policy.graphs import Shape
 
 DRAWS_PER_ROUND = 2  # one for each direction in which the calls are made
@@ -24,6 +27,41 @@ TOKEN_FACTOR, WHOLE_FACTOR = 2.0, 3.0  # times eager bfloat16's error on the sam
 BORDERLINE_SHARE = 0.75  # of a typical limit; beyond it a shape gets more probes before it is judged
 ROW_FACTOR = 8.0  # times eager bfloat16's worst row of the graph
 REQUEST_FACTOR = 4.0  # times eager bfloat16's worst request
+
+
+class Errors(NamedTuple):
+    """Relative L2 distances, for one output of one row."""
+
+    token: float  # of the median token, which the few tokens that a trained model amplifies do not move
+    whole: float  # of all tokens together, which shows a fault in a few of them
+    masking: float  # of the tokens that a wrong mask or length would change
+
+
+def distance(actual: Tensor, expected: Tensor) -> float:
+    """Relative L2, and infinite for anything that is not a number."""
+    return _finite(_relative(actual.flatten(), expected.flatten()))
+
+
+def errors(spec: GraphSpec, actual: Tensor, expected: Tensor) -> Errors:
+    if spec.channels_first:
+        actual, expected = actual.movedim(1, -1), expected.movedim(1, -1)
+    count = expected.shape[-2]
+    token = _finite(_relative(actual[..., :count, :], expected).median())
+    if not spec.pads_outputs:
+        return Errors(token, distance(actual, expected), token)
+    # The rest of a chunk must be zeros. A wrong length shows only in the last token or the one after it.
+    expected, edge = F.pad(expected, (0, 0, 0, actual.shape[-2] - count)), slice(count - 1, count + 1)
+    return Errors(token, distance(actual, expected), max(token, distance(actual[..., edge, :], expected[..., edge, :])))
+
+
+def _relative(actual: Tensor, expected: Tensor) -> Tensor:
+    """Along the last axis."""
+    expected = expected.double()
+    return (actual.double() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+
+
+def _finite(ratio: Tensor) -> float:
+    return float(ratio) if ratio.isfinite() else math.inf
 
 
 @dataclass(frozen=True)

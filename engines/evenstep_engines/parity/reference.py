@@ -31,7 +31,7 @@ def _outputs(spec: GraphSpec, feeds: Sequence[Tensors], device: torch.device, on
     def compute(work: Callable[..., Any], *arguments: Any) -> Any:
         if device.type == "cuda":  # this thread uploaded the weights, perhaps on a stream of its own
             torch.cuda.current_stream(device).synchronize()
-        return on_device(partial(_there_and_back, device, work, *arguments))
+        return on_device(partial(there_and_back, device, work, *arguments))
 
     def compute_end(end: Callable[[Any], Any], state: Tensors) -> Any:
         """The ends of a tower read only the shapes of the text's keys and values."""
@@ -51,7 +51,7 @@ def _outputs(spec: GraphSpec, feeds: Sequence[Tensors], device: torch.device, on
 
 
 @torch.no_grad()
-def _there_and_back(device: torch.device, work: Callable[..., Any], *arguments: Any) -> Any:
+def there_and_back(device: torch.device, work: Callable[..., Any], *arguments: Any) -> Any:
     """Copying the result back waits for the device, so a robot's next call never queues behind this one."""
     if device.type == "cpu":
         return work(*arguments)

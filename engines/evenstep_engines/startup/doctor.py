@@ -17,8 +17,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend
-from evenstep_engines.backends.tensorrt.packages import install_advice, installed_packages
-from evenstep_engines.cache.build_needs import build_needs
+from evenstep_engines.backends.tensorrt.bindings import install_advice, installed_packages
+from evenstep_engines.cache.build_process import build_needs
 from evenstep_engines.cache.identity import policy_id
 from evenstep_engines.errors import CacheError
 from evenstep_engines.family import open_family
@@ -26,8 +26,7 @@ from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.memory import free_memory, graph_weight_bytes, memory_needs, size_text
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.startup.candidates import PolicyCandidate, candidates
-from evenstep_engines.startup.fallback import survey_backends
+from evenstep_engines.startup.candidates import PolicyCandidate, candidates, survey_backends
 from evenstep_policy.checkpoint import Checkpoint, open_checkpoint, outline_checkpoint
 from evenstep_policy.errors import EvenstepError
 from evenstep_policy.observation import Observation
@@ -187,18 +186,18 @@ def _policy_id(candidate: PolicyCandidate, calibration: Sequence[Observation]) -
 def _find_build_needs(found: Diagnosis, specs: list[GraphSpec], backend: Backend, options: EngineOptions) -> None:
     """The engines may already be stored, so these are only warnings."""
     sizes = sorted(graph_weight_bytes(spec) for spec in specs if not spec.offloaded)
-    largest = build_needs(backend.name, sizes[-1])
-    largest = largest._replace(disk_bytes=largest.disk_bytes + sum(sizes[:-1]))
+    host, disk = build_needs(backend.name, sizes[-1])
     elsewhere = "run `evenstep build` on a larger machine with the same GPU, or add --backend torch"
-    found.weigh("host memory for the first build", largest.host_bytes, free_memory(False).host, elsewhere, fatal=False)
+    found.weigh("host memory for the first build", host, free_memory(False).host, elsewhere, fatal=False)
     prune = "evenstep cache prune, or pass another --cache-dir"
-    found.weigh("disk for the first build", largest.disk_bytes, _free_disk(options.cache_folder), prune, fatal=False)
+    found.weigh(
+        "disk for the first build", disk + sum(sizes[:-1]), _free_disk(options.cache_folder), prune, fatal=False
+    )
 
 
 def _free_disk(folder: Path) -> int:
-    return shutil.disk_usage(
-        next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    ).free
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    return shutil.disk_usage(nearest).free
 
 
 def _version(package: str) -> str | None:

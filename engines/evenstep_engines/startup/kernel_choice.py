@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.kernels import unsupported_reason
-from evenstep_engines.build_spec import PolicyBuildSpec, identities_of
+from evenstep_engines.build_spec import PolicyBuildSpec
 from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.kernel_names import (
     AUTO,
@@ -23,7 +22,7 @@ from evenstep_engines.kernel_names import (
     parse_kernels,
 )
 from evenstep_engines.observer import Observer
-from evenstep_engines.startup.kernel_trials import Trial, candidate_kernels, fastest, time_kernels
+from evenstep_engines.startup.kernel_trials import Trial, candidate_kernels, fastest, time_kernels, unsupported_reason
 from evenstep_engines.store import KERNELS_FOLDER, MALFORMED, digest, lock_of, read_versioned, write_whole
 from evenstep_policy.errors import SettingsError
 
@@ -115,7 +114,7 @@ def _with_kernels(build: PolicyBuildSpec, kernels: Kernels) -> PolicyBuildSpec:
     specs = [
         replace(spec, kernels=kernels if spec.scales else exact) if spec.kernel_sizes else spec for spec in build.specs
     ]
-    return replace(build, specs=specs, identities=identities_of(specs, build.options, build.backend))
+    return replace(build, specs=specs)
 
 
 def _make_choice(build: PolicyBuildSpec, observer: Observer) -> Choice | None:

@@ -1,4 +1,4 @@
-"""Times each candidate kernel alone, on random data of the policy's sizes, and measures its distance from float32."""
+"""Which kernels can run here, and each one's time and distance from float32 on random data of the policy's sizes."""
 
 import math
 import statistics
@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise
 
 import torch
@@ -14,20 +15,25 @@ from torch import Tensor
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend
-from evenstep_engines.backends.kernels import unsupported_reason
 from evenstep_engines.backends.torch import attention
 from evenstep_engines.costs import Clock
 from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.kernel_names import (
+    ANY_ATTENTION,
     ATTENTIONS,
+    FAST_ACCUMULATION,
+    FLASH3_MODULE,
     FP8_ATTENTION,
+    FP8_ATTENTIONS,
     FUSED_UP,
+    TRADES,
     USUAL_PROMPT_TOKENS,
     Kernels,
     Sizes,
+    attention_in,
     ordered,
 )
-from evenstep_engines.parity.distances import distance
+from evenstep_engines.parity.limits import distance
 from evenstep_engines.worker import CallFailed, Worker
 
 ERROR_FACTOR = 2.0  # times the default kernel's error; the gate alone would allow far more
@@ -35,6 +41,7 @@ LEAST_GAIN = 0.02  # of the time; a smaller one may be noise
 TRIAL_SECONDS = 120  # the first includes the worker's start
 _CALLS_IN_A_GRAPH, _WARM_REPLAYS, _TIMED_REPLAYS = 5, 15, 15
 _LOUDNESS = 32
+_DEEPEST_TILE = 64  # of the up product
 
 Case = tuple[Callable[[], Tensor], Tensor]  # a call of one kernel, and the result in float32
 
@@ -46,6 +53,42 @@ class Trial:
     seconds: float | None = None  # of one call for each of `Sizes.rows`, together
     error: float | None = None  # relative L2 distance from float32, of the worst row
     problem: str | None = None  # why it may not serve
+
+
+def backend_unsupported_reason(name: str, backend: Backend) -> str | None:
+    """Says why a backend cannot run this kernel here, for any model."""
+    on_gpu = backend.uses_gpu
+    if backend.label not in ATTENTIONS:
+        return f"backend {backend.label} has only its stock kernels"
+    if name in ANY_ATTENTION and name not in ATTENTIONS[backend.name]:
+        return f"backend {backend.label} has {', '.join(ATTENTIONS[backend.name])}"
+    if name not in (*ANY_ATTENTION, FP8_ATTENTION) and backend.name != "torch":
+        return "only the torch backend has it"
+    if name in ("flash3", FP8_ATTENTION) and backend.name == "torch" and on_gpu and not find_spec(FLASH3_MODULE):
+        return "torch needs FlashAttention-3 for it, which is not installed"
+    if name in (FUSED_UP, FAST_ACCUMULATION) and not on_gpu:
+        return "it needs a GPU"
+    return None
+
+
+def unsupported_reason(name: str, spec: GraphSpec, backend: Backend) -> str | None:
+    """Says why this kernel cannot run the graph that `spec` describes."""
+    sizes, on_gpu = spec.kernel_sizes, backend.uses_gpu
+    if reason := backend_unsupported_reason(name, backend):
+        return reason
+    if sizes is None:
+        return "this model has only its stock kernels"
+    if name in TRADES and spec.scales is None:
+        return "it needs --precision fp8"
+    if name == FP8_ATTENTION and attention_in(spec.kernels) not in (takers := FP8_ATTENTIONS[backend.name]):
+        return f"it needs {' or '.join(takers)} as the attention"
+    if name in (*ANY_ATTENTION, FUSED_UP) and name != "masked" and on_gpu and spec.precision == "fp32":
+        return "it has no float32"
+    if name == FUSED_UP and (spec.scales is not None or spec.precision == "fp16"):
+        return "it has no fp16 or fp8"
+    if name == FUSED_UP and (spec.activation != "relu2" or sizes.hidden_size % _DEEPEST_TILE):
+        return f"it needs a relu2 MLP, as Edge has, and a width that is a multiple of {_DEEPEST_TILE}"
+    return None
 
 
 def candidate_kernels(spec: GraphSpec, backend: Backend) -> dict[str, list[str]]:

@@ -2,19 +2,19 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Engine
-from evenstep_engines.backends.devices import SpreadEngine, closed_on_failure, selected
-from evenstep_engines.backends.offload import OffloadingEngine
-from evenstep_engines.backends.torch.layouts import has_our_kernels
+from evenstep_engines.backends.offload import StreamedTower
+from evenstep_engines.backends.torch import has_our_kernels
 from evenstep_engines.build_spec import BuildSpec
 from evenstep_engines.cache.build_process import Builder
 from evenstep_engines.cache.engines import EngineCache, Entry
@@ -25,8 +25,8 @@ from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_engines.parity.gate import judge, require_passed
 from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
-from evenstep_engines.startup.devices import on_selected, other_devices, with_checks_of
-from evenstep_engines.startup.fallback import blamed_on
+from evenstep_engines.startup.candidates import blamed_on
+from evenstep_engines.startup.devices import SpreadEngine, other_devices, with_checks_of
 from evenstep_engines.startup.sharing import Shared, SharingEngine
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Launcher:
     observer: Observer
     warm: bool = True
     on_device: OnDevice = run_here
-    shared: Shared | None = None
+    shared: Shared = field(default_factory=Shared)
     seconds: dict[str, float] = field(default_factory=dict)  # by phase, over all of its launches
 
     def launch(self, build: BuildSpec, together: Plan | None = None) -> tuple[GraphRunner, dict[str, Verdict]]:
@@ -51,19 +51,18 @@ class Launcher:
                 "--devices: this backend runs on the CPU, so its engines take turns and are no faster than one"
             )
         with ExitStack() as stack:
-            sharing = SharingEngine(self.shared, build) if self.shared else None
-            engine, verdicts = self._verified(build, self.on_device, stack, sharing)
-            engines = [engine]
+            first, verdicts = self._verified(build, self.shared, self.on_device, stack)
+            engines: list[Engine] = [first]
             for device, part in others:
-                with selected(device):
-                    further, own = self._verified(part, partial(on_selected, self.on_device, device), stack)
+                with cuda.selected(device):
+                    further, own = self._verified(part, Shared(), partial(self._on_selected, device), stack)
                 engines.append(further)
                 verdicts = with_checks_of(verdicts, own)
             if others:
-                engine, specs = SpreadEngine(engines), [replace(spec, plan=together or spec.plan) for spec in specs]
-            graphs = GraphRunner(engine, specs, self.observer)
-            if sharing:
-                sharing.pass_on(graphs)
+                specs = [replace(spec, plan=together or spec.plan) for spec in specs]
+            first.pass_on(
+                graphs := GraphRunner(SpreadEngine(engines, specs) if others else first, specs, self.observer)
+            )
             with self.timed("warm"), blamed_on(backend, "warm up"):
                 shapes = [shape for spec in specs for shape in spec.plan.shapes(spec.name)] if self.warm else []
                 shapes = [shape for shape in shapes if shape not in graphs.warmup_seconds]
@@ -73,8 +72,8 @@ class Launcher:
             if backend.uses_gpu:
                 # Small requests would cut up the longest prompt's blocks, and a small card could never get them back.
                 self.on_device(torch.cuda.empty_cache)
-            if sharing and self.warm:
-                sharing.lend(verdicts, graphs.warmup_seconds)
+            if self.warm:
+                first.lend(verdicts, graphs.warmup_seconds)
         return graphs, verdicts
 
     @contextmanager
@@ -86,28 +85,28 @@ class Launcher:
             self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - started
 
     def _verified(
-        self, build: BuildSpec, on_device: OnDevice, stack: ExitStack, sharing: SharingEngine | None = None
-    ) -> tuple[Engine, dict[str, Verdict]]:
+        self, build: BuildSpec, shared: Shared, on_device: OnDevice, stack: ExitStack
+    ) -> tuple[SharingEngine, dict[str, Verdict]]:
         """Loads and judges the current device's engine, which `stack` closes after a failure."""
-        backend, borrowed = build.backend, sharing.borrowed if sharing else {}
-        own = build.without(borrowed)
-        if sharing:
-            stack.enter_context(closed_on_failure(sharing))
+        backend, engine = build.backend, SharingEngine(shared, build)
+        stack.enter_context(closed_on_failure(engine))
+        own = BuildSpec(build.options, backend, [spec for spec in build.specs if spec.name not in engine.borrowed])
         require_memory(own.specs, backend.uses_gpu)
         with self.timed("engines"), blamed_on(backend, "build its engines"):
             entries = fetch_engines(own, self.observer)
         with self.timed("load"):
-            engine = load_engine(own, entries)
-        if sharing:
-            engine = sharing.around(engine, own.specs)
-        else:
-            stack.enter_context(closed_on_failure(engine))
-        verdicts = dict(sharing.verdicts if sharing else {})
+            engine.take_over(load_engine(own, entries), own.specs)
+        verdicts: dict[str, Verdict] = {
+            each.spec.graph: each.verdict for each in engine.borrowed.values() if each.verdict
+        }
         with self.timed("verify"), blamed_on(backend, "get through the parity gate"):
             if not backend.is_eager or build.precision != "fp32":  # which is the reference itself
-                verdicts |= judge(build, engine, entries, self.observer, on_device, borrowed=borrowed)
+                verdicts |= judge(build, engine, entries, self.observer, on_device, borrowed=engine.borrowed)
             require_passed(build, verdicts)
         return engine, verdicts
+
+    def _on_selected(self, device: torch.device, work: Callable[[], Any]) -> Any:
+        return self.on_device(cuda.selected(device)(work))
 
 
 def fetch_engines(build: BuildSpec, observer: Observer, retry_failed: bool = False) -> list[Entry]:
@@ -135,6 +134,19 @@ def load_engine(build: BuildSpec, entries: list[Entry]) -> Engine:
             stack.enter_context(closed_on_failure(engine))
             for spec in build.specs:
                 if spec.offloaded:
-                    engine = OffloadingEngine(engine, spec, has_our_kernels(backend, engine.device))
+                    engine.modules[spec.name] = StreamedTower(
+                        spec, engine.device, has_our_kernels(backend, engine.device)
+                    )
         torch.cuda.empty_cache()  # what the loader's stream has freed, no other stream can reuse
     return engine
+
+
+@contextmanager
+def closed_on_failure(engine: Engine) -> Iterator[None]:
+    """Closes `engine` if the block fails. It may fail to close too, which must not hide what broke it."""
+    try:
+        yield
+    except BaseException:
+        with suppress(Exception), cuda.selected(engine.device):
+            engine.close()
+        raise

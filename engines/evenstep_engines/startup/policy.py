@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from evenstep_engines.backends.base import Engine
-from evenstep_engines.backends.devices import closed_on_failure, selected
+from evenstep_engines.backends.cuda import selected
 from evenstep_engines.build_spec import BuildSpec, PolicyBuildSpec
 from evenstep_engines.cache.engines import Entry
 from evenstep_engines.cache.identity import Identity, policy_fingerprint, policy_id
@@ -22,11 +22,17 @@ from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.parity.gate import judge
 from evenstep_engines.runner import GraphRunner
-from evenstep_engines.startup.candidates import PolicyCandidate, candidates
+from evenstep_engines.startup.candidates import (
+    PolicyCandidate,
+    blamed_on,
+    candidate_backends,
+    candidates,
+    runnable,
+    start_first,
+)
 from evenstep_engines.startup.devices import other_devices, with_checks_of
-from evenstep_engines.startup.fallback import blamed_on, candidate_backends, runnable, start_first
 from evenstep_engines.startup.kernel_choice import kernels_in
-from evenstep_engines.startup.launch import Launcher, fetch_engines, load_engine
+from evenstep_engines.startup.launch import Launcher, closed_on_failure, fetch_engines, load_engine
 from evenstep_engines.startup.sharing import Shared
 from evenstep_policy.checkpoint import Checkpoint, open_checkpoint
 from evenstep_policy.observation import Observation
@@ -51,16 +57,15 @@ class LoadedPolicy:
     verdicts: Mapping[str, Verdict]  # by graph; empty where the backend is the reference itself
     costs: Costs | None
     tokenizer_digest: str
-    fingerprint: str
     startup_seconds: Mapping[str, float]  # by phase
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return policy_fingerprint(list(self.identities.values()), self.tokenizer_digest, self.policy.settings)
 
     @cached_property
     def policy_id(self) -> str:
         return policy_id(self.identities, self.tokenizer_digest, self.policy.settings)
-
-    @property
-    def offloaded(self) -> bool:
-        return any(spec.offloaded for spec in self.graphs.specs.values())
 
     def close(self) -> None:
         self.policy.close()
@@ -86,7 +91,7 @@ def load_policy(
     `on_device` in short pieces, so another policy can serve meanwhile. Turn `time_kernels` off if one does. Policies
     that are loaded with one `shared` hold their equal graphs and prompts once, and each of them must be closed.
     """
-    backends, launcher = candidate_backends(options), Launcher(observer, warm, on_device, shared)
+    backends, launcher = candidate_backends(options), Launcher(observer, warm, on_device, shared or Shared())
     runnable(backends[0])
     with launcher.timed("open"):
         family = open_family(_open(checkpoint, revision, base), settings)
@@ -97,7 +102,7 @@ def load_policy(
     def start(candidate: PolicyCandidate) -> LoadedPolicy:
         # Hashing the weights takes minutes, so refuse first. FP8's needs are known only once its scales are.
         if options.precision != "fp8":
-            require_memory(candidate.specs_to_load(shared), candidate.backend.uses_gpu)
+            require_memory(candidate.specs_to_load(launcher.shared), candidate.backend.uses_gpu)
         with launcher.timed("identity"):
             build = candidate.build_spec(calibration, observer, on_device, time_kernels and warm)
         loaded = _load(build, tokenizer_digest, launcher)
@@ -181,7 +186,6 @@ def _load(build: PolicyBuildSpec, tokenizer_digest: str, launcher: Launcher) -> 
         verdicts=verdicts,
         costs=costs.seconds if costs else None,
         tokenizer_digest=tokenizer_digest,
-        fingerprint=policy_fingerprint(list(build.answering.values()), tokenizer_digest, build.family.settings),
         startup_seconds=launcher.seconds,
     )
 

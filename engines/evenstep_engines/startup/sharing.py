@@ -30,7 +30,6 @@ logger = logging.getLogger(__name__)
 class _Graph:
     spec: GraphSpec
     engine: Engine
-    loaded: set[str]  # the names of the graphs that `engine` still holds; they all have this one set
     users: int = 1
     key: str | None = None  # once it may be borrowed
     verdict: Verdict | None = None
@@ -42,74 +41,71 @@ class Shared:
 
     def __init__(self) -> None:
         self.prompts = PromptStore()
-        self._graphs: dict[str, _Graph] = {}
+        self.graphs: list[_Graph] = []  # all that are loaded
         self._lock = threading.Lock()  # a policy may be closed while another loads
+
+    def loaded_specs(self) -> list[GraphSpec]:
+        return [graph.spec for graph in self.graphs.copy()]
 
     def lacking(self, specs: Sequence[GraphSpec], options: EngineOptions, backend: Backend) -> list[GraphSpec]:
         """Lists the graphs that would have to be loaded. It hashes only weights of a size that is loaded already."""
-        with self._lock:
-            held = dict(self._graphs)
-        sizes = [graph.spec.tensors() for graph in held.values()]
-        return [spec for spec in specs if spec.tensors() not in sizes or _key(spec, options, backend) not in held]
+        offered = {graph.key: graph.spec.tensors() for graph in self.graphs.copy() if graph.key}
+        return [
+            spec
+            for spec in specs
+            if spec.tensors() not in offered.values() or _key(spec, options, backend) not in offered
+        ]
 
     def borrow(self, key: str | None) -> _Graph | None:
         with self._lock:
-            if graph := self._graphs.get(key or ""):
+            if graph := next((each for each in self.graphs if key and each.key == key), None):
                 graph.users += 1
             return graph
-
-    def offer(self, key: str, graph: _Graph) -> None:
-        with self._lock:
-            if self._graphs.setdefault(key, graph) is graph:
-                graph.key = key
 
     def release(self, graph: _Graph) -> None:
         with self._lock:
             graph.users -= 1
             if graph.users:
                 return
-            self._graphs.pop(graph.key or "", None)
-            graph.loaded.remove(graph.spec.name)
-            if graph.loaded:
+            self.graphs.remove(graph)
+            if any(other.engine is graph.engine for other in self.graphs):
                 graph.engine.drop(graph.spec.name)
             else:
                 graph.engine.close()
 
 
 class SharingEngine(Engine):
-    """One policy's graphs on the first device: those that it borrows, and those of its own engine."""
+    """One policy's graphs on one device: those that it borrows, and those of its `own` engine."""
 
     def __init__(self, shared: Shared, build: BuildSpec) -> None:
-        self._shared, self._own = shared, Engine()
+        super().__init__()
+        self._shared, self.own = shared, Engine()
         self._keys = {spec.name: _key(spec, build.options, build.backend) for spec in build.specs}
         self._graphs = {name: graph for name, key in self._keys.items() if (graph := shared.borrow(key))}
         self.borrowed = dict(self._graphs)
-        self.verdicts: dict[str, Verdict] = {
-            each.spec.graph: each.verdict for each in self.borrowed.values() if each.verdict
-        }
         if self.borrowed:
             logger.info("sharing %s with a policy that is loaded", " and ".join(self.borrowed))
 
-    def around(self, engine: Engine, specs: Sequence[GraphSpec]) -> Engine:
-        """Takes over the engine that has loaded the other graphs."""
-        self._own, self.device, loaded = engine, engine.device, {spec.name for spec in specs}
-        self._graphs |= {spec.name: _Graph(spec, engine, loaded) for spec in specs}
-        return self
+    def take_over(self, engine: Engine, specs: Sequence[GraphSpec]) -> None:
+        """Makes the engine that has loaded the other graphs its own."""
+        self.own, self.device = engine, engine.device
+        self._graphs |= {spec.name: _Graph(spec, engine) for spec in specs}
+        self._shared.graphs += [self._graphs[spec.name] for spec in specs]
 
     def pass_on(self, runner: GraphRunner) -> None:
-        """Gives `runner` what comes with the borrowed graphs: their warm-up and their prompts."""
+        """Gives `runner` the borrowed graphs' warm-up and prompts, and a view of the other policies."""
         runner.prompts = replace(self._shared.prompts, tower=self._graphs.get("prefill"))
+        runner.loaded_specs = self._shared.loaded_specs
         for graph in self.borrowed.values():
-            runner.count_as_warm(graph.warmup_seconds)
+            runner.warmup_seconds |= graph.warmup_seconds
 
     def lend(self, verdicts: Mapping[str, Verdict], seconds: Mapping[Shape, float]) -> None:
         """Offers its own graphs, which must be warm, to later policies. One that failed the gate is kept back."""
         for name, graph in self._graphs.items():
             verdict = verdicts.get(graph.spec.graph)
-            if (key := self._keys[name]) and name not in self.borrowed and (verdict is None or verdict.passed):
-                graph.verdict = verdict
+            if name not in self.borrowed and (verdict is None or verdict.passed):
                 graph.warmup_seconds = {shape: seconds[shape] for shape in graph.spec.plan.shapes(name)}
-                self._shared.offer(key, graph)
+                graph.verdict, graph.key = verdict, self._keys[name]
 
     def prepare(self, shape: Shape) -> None:
         self._graphs[shape.name].engine.prepare(shape)
@@ -118,10 +114,10 @@ class SharingEngine(Engine):
         return self._graphs[shape.name].engine.run(shape, feed)
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._own.upload(tensor)
+        return self.own.upload(tensor)
 
     def synchronize(self) -> None:
-        self._own.synchronize()  # which waits for the caller's stream too, and so for the borrowed graphs
+        self.own.synchronize()  # which waits for the caller's stream too, and so for the borrowed graphs
 
     def close(self) -> None:
         with ExitStack() as stack:  # releases every one, even if another has failed

@@ -9,9 +9,8 @@ import onnx
 import pytest
 import torch
 
-from evenstep_engines.backends import cuda, get_backend
+from evenstep_engines.backends import get_backend
 from evenstep_engines.backends.onnx_export import MODEL_FILE
-from evenstep_engines.backends.tensorrt.bindings import TensorRTError
 from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE, LOG_FILE
 from evenstep_engines.cosmos3.graphs import graph_spec
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
@@ -103,15 +102,6 @@ def test_tensorrt_multiplies_in_fp8_and_still_fuses_attention(spec, tmp_path):
     assert len(re.findall(r"^Name: \w*mha\w*, LayerType", log, re.MULTILINE)) == passes
     both_in_fp8 = r"^Name: .*LayerType: gemm, Inputs: [^}]*Datatype: FP8.*Constants: [^}]*Datatype: FP8"
     assert len(re.findall(both_in_fp8, log, re.MULTILINE)) == passes * len(ROLES)
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("tensorrt_rtx")
-def test_tensorrt_refuses_a_gpu_without_fp8(spec, tmp_path, monkeypatch):
-    monkeypatch.setattr(cuda, "compute_capability", lambda: (8, 6))
-    monkeypatch.setattr(cuda, "gpu_name", lambda: "A10 (SM86)")
-    with pytest.raises(TensorRTError, match=r"fp8 needs SM89 or later, and this GPU is A10 \(SM86\)"):
-        get_backend("tensorrt").build(spec, tmp_path)
 
 
 @pytest.mark.system

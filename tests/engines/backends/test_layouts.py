@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from evenstep_engines.backends.tensorrt.layouts import tensorrt_layout
-from evenstep_engines.backends.torch.layouts import torch_layout
+from evenstep_engines.backends.torch.attention import torch_layout
 from evenstep_policy.cosmos3.model.quantised import layer_paths
 from evenstep_policy.cosmos3.model.token_major import apply_layout
 from evenstep_policy.model.kernel_layout import masked_attention

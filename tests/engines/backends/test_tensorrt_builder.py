@@ -9,8 +9,8 @@ import torch
 
 from evenstep_engines.backends.tensorrt.bindings import TensorRTError, find_bindings
 from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE, LOG_FILE, build_engine
-from evenstep_engines.backends.tensorrt.kernel_cache import read_kernel_cache, write_kernel_cache
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
+from evenstep_engines.store import read_kernel_cache, write_kernel_cache
 from evenstep_policy.graphs import TensorSpec
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tensorrt_rtx")]

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from evenstep_engines.backends import cuda, tensorrt
-from evenstep_engines.backends.tensorrt import BACKEND, packages
+from evenstep_engines.backends.tensorrt import BACKEND, bindings
 from evenstep_engines.backends.tensorrt.bindings import find_bindings
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.candidates import candidate_backends
 from evenstep_engines.startup.doctor import diagnose
-from evenstep_engines.startup.fallback import candidate_backends
 from evenstep_engines.startup.policy import build_engines, load_policy
 from evenstep_policy.errors import EvenstepError
 from tests.support.cases import TINY_EDGE
@@ -39,7 +39,7 @@ def machine(tmp_path, monkeypatch):
             (folder := site / f"{name}-{VERSION}.dist-info").mkdir()
             (folder / "METADATA").write_text(f"Metadata-Version: 2.4\nName: {name}\nVersion: {VERSION}\n")
         (site / "tensorrt.py").write_text(f"__version__ = {VERSION!r}\nclass ILogger: ...\n")
-        monkeypatch.setattr(packages, "distributions", partial(distributions, path=[str(site)]))
+        monkeypatch.setattr(bindings, "distributions", partial(distributions, path=[str(site)]))
         monkeypatch.syspath_prepend(site)
         monkeypatch.setitem(sys.modules, "tensorrt", None)
         if set(names.split()) - set(RTX.split()):

@@ -16,6 +16,8 @@ from evenstep_engines.backends.tensorrt.bindings import Bindings, TensorRTError,
 from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE
 from evenstep_engines.backends.tensorrt.runner import RUNTIME_CACHE_FILE, TensorRTEngine
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
+from evenstep_engines.errors import EngineError, OutOfMemory
+from evenstep_engines.startup.candidates import blamed_on
 from evenstep_policy.graphs import Shape, TensorSpec
 from tests.support import fake_cuda
 from tests.support.fake_cuda import FakeCuda
@@ -191,22 +193,24 @@ def test_every_reported_failure_raises_with_its_reason(trt, load, method):
         load().prepare(HOT)
 
 
-@pytest.mark.parametrize(
-    ("method", "action"),
-    [
-        ("empty", "load the engines"),
-        ("capture", "prepare denoise 2x32"),
-        ("throttle", "run denoise 2x32"),
-    ],
-)
+@pytest.mark.parametrize("method", ["empty", "capture", "throttle"])
 @pytest.mark.parametrize("kind", [RuntimeError, torch.OutOfMemoryError])
-def test_what_torch_raises_is_one_line_too(load, monkeypatch, method, action, kind):
+def test_what_torch_raises_is_one_line_too_and_a_lack_of_memory_is_known(load, monkeypatch, method, kind):
     def fail(*arguments):
         raise kind("two\nlines")
 
     monkeypatch.setattr(CudaDevice, method, fail)
-    with pytest.raises(TensorRTError, match=f"^TensorRT could not {action}: {kind.__name__}: two lines$"):
+    with pytest.raises(EngineError, match="^tensorrt could not start: [^\n]*$") as raised, blamed_on(BACKEND, "start"):
         load().run(HOT, toy_feed(HOT))
+    assert isinstance(raised.value, OutOfMemory) == (kind is torch.OutOfMemoryError)
+
+
+@pytest.mark.parametrize("reason", ["Cuda Runtime (out of memory)", "OutOfMemory (no further information)"])
+def test_tensorrts_own_lack_of_memory_is_known_too(trt, reason):
+    bindings = Bindings(trt)
+    bindings.logger.log(tensorrt_rtx.ILogger.Severity.ERROR, reason)
+    with pytest.raises(OutOfMemory, match="could not load it"):
+        bindings.check(False, "load it")
 
 
 def test_any_subset_of_graphs_runs_and_no_context_marks_its_kernels(trt, load):

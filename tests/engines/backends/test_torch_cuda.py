@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from evenstep_engines.backends.cuda import CudaDevice
-from evenstep_engines.backends.torch.layouts import aligned_attention
-from evenstep_engines.backends.torch.runners import CudaGraphEngine
+from evenstep_engines.backends.torch import CudaGraphEngine
+from evenstep_engines.backends.torch.attention import aligned_attention
 from evenstep_engines.cosmos3.graphs import graph_spec
 from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.observer import Observer, run_here

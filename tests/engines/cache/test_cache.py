@@ -218,6 +218,17 @@ def test_the_reason_comes_from_the_nearest_relative_and_strangers_give_none(tmp_
     assert fetch(tmp_path, geometry=[192, 256])[1] == ["built"]
 
 
+def test_pruning_keeps_an_engine_until_every_checkpoint_that_took_it_has_moved_on(tmp_path):
+    def take(source, weights, tensors):
+        return fetch(tmp_path, toy_spec(source), weights=weights, tensors=tensors)[0].path
+
+    common = take("base", "first", "text tower")
+    assert take("fine-tune", "second", "text tower") == common != take("base", "third", "another tower")
+    assert list(prune.prune(tmp_path)) == []
+    take("fine-tune", "fourth", "another tower")
+    assert [(item.path, item.state) for item, _ in prune.prune(tmp_path)] == [(common, "superseded")]
+
+
 def test_no_build_refuses_an_empty_cache_and_writes_nothing(tmp_path):
     with pytest.raises(CacheError, match="no usable toy encode engine.*evenstep build"):
         fetch(tmp_path, may_build=False)

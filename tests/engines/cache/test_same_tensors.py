@@ -1,5 +1,6 @@
 """Checkpoints that agree in what a graph reads have one engine for it."""
 
+import copy
 import json
 import shutil
 from dataclasses import fields, replace
@@ -68,7 +69,8 @@ def test_the_text_tower_runs_without_the_fields_that_it_leaves_out():
     for folder in (TINY_EDGE, TINY_NANO):
         spec = specs_of(open_checkpoint(folder))[1]
         unused = {each.name: None for each in fields(spec.config) if each.name not in spec.dimensions}
-        blanked = replace(spec, checkpoint=replace(spec.checkpoint, config=replace(spec.config, **unused)))
+        blanked = replace(spec, checkpoint=copy.copy(spec.checkpoint))
+        vars(blanked.checkpoint)["config"] = replace(spec.config, **unused)  # which no checkpoint would accept
         assert unused and {"rope_theta", "mrope_section", "rms_norm_eps"} <= spec.dimensions.keys()
         torch.testing.assert_close(blanked.module()(blanked.probe(9)), spec.module()(spec.probe(9)), rtol=0, atol=0)
 

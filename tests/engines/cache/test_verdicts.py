@@ -58,13 +58,8 @@ def start(tmp_path, monkeypatch, caplog):
         monkeypatch.setattr(gate, "compare_graphs", lambda *_: measured.append(1) or dict.fromkeys(identities, PASSED))
         caplog.clear()
         entries = [SimpleNamespace(graph="prefill", path=tmp_path / "prefill", identity=identities["prefill"])]
-        gate.judge(
-            BuildSpec(EngineOptions(cache_dir=tmp_path), None, "bf16", [], identities),
-            engine,
-            entries,
-            None,
-            None,
-        )
+        build = SimpleNamespace(options=EngineOptions(cache_dir=tmp_path), specs=[], identities=identities)
+        gate.judge(build, engine, entries, None, None)
         return bool(measured), caplog.text
 
     assert start() == (True, "")
@@ -112,7 +107,7 @@ def test_only_a_whole_verdict_of_this_identity_and_version_is_trusted(tmp_path):
 
 
 def test_a_failure_is_fatal_unless_the_user_asked_for_a_warning(caplog):
-    build = BuildSpec(EngineOptions(), SimpleNamespace(name="torch"), "bf16", [], {})
+    build = BuildSpec(EngineOptions(), SimpleNamespace(name="torch"), [])
     verdicts = {"encode": FAILED, "prefill": PASSED, "denoise": FAILED}
     with pytest.raises(ParityError, match="encode engine failed"):
         gate.require_passed(build, verdicts)

@@ -9,9 +9,8 @@ from evenstep_engines.build_spec import make_build_spec
 from evenstep_engines.family import open_family
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.parity.compare import compare_graphs
+from evenstep_engines.parity.compare import compare_graphs, compare_requests
 from evenstep_engines.parity.probes import planned_calls
-from evenstep_engines.parity.requests import compare_requests
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.cosmos3.model.quantised import layer_paths
 from evenstep_policy.graphs import Shape

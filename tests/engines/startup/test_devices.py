@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from evenstep_engines.backends.torch.runners import EagerEngine
+from evenstep_engines.backends.torch import EagerEngine
 from evenstep_engines.errors import ParityError
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.policy import load_policy, verify_engines
 from evenstep_policy.errors import SettingsError
+from tests.support import pi05
 from tests.support.cases import case
 
 EXAMPLE = case("edge-small")
@@ -64,6 +65,14 @@ def test_devices_take_different_requests_and_each_gets_its_own_answer(tmp_path, 
             assert [rows for _, rows in calls] == shares and len({engine for engine, _ in calls}) == len(shares)
         for seed, (observation, job) in enumerate(zip(observations, jobs, strict=True)):
             assert distance(policy.finish(job).actions, one.policy.infer(observation, seed).actions) < 5e-5
+
+
+def test_a_graph_that_only_the_first_device_holds_runs_there_whatever_its_rows(tmp_path):
+    """π0.5's encoder has a row for each camera."""
+    example = pi05.CASES["so101-usual"]
+    with closing(pi05.load(pi05.SO101, tmp_path, max_rows=2, devices=(0, 1))) as loaded:
+        actions = loaded.policy.infer(example.typed_observation, example.seed).actions
+    assert distance(actions, example.expected["actions"]) < 5e-5
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from evenstep_engines.family import open_family
 from evenstep_engines.memory import DoesNotFit, graph_weight_bytes
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.startup.fallback import Candidate, start_first
+from evenstep_engines.startup.candidates import Candidate, start_first
 from evenstep_engines.startup.launch import Launcher
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
@@ -110,7 +110,7 @@ def test_the_estimate_counts_the_weights_that_each_graph_holds(folder):
 def test_offloading_the_text_tower_leaves_the_conformance_cases_passing(example, tmp_path):
     options = EngineOptions("torch", cache_dir=tmp_path, offload_text=True)
     loaded = load_policy(example.checkpoint, example.settings, options, warm=False)
-    assert type(loaded.graphs.engine).__name__ == "OffloadingEngine"
+    assert type(loaded.graphs.engine.own.modules["prefill"]).__name__ == "StreamedTower"
     actions = loaded.policy.infer(example.typed_observation, example.seed).actions
     assert relative_error(actions, example.expected["actions"]) <= TOLERANCE
     loaded.close()

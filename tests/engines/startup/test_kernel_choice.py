@@ -13,8 +13,7 @@ import torch
 
 from evenstep_engines.backends import cuda, get_backend
 from evenstep_engines.backends.base import Backend
-from evenstep_engines.backends.torch import attention
-from evenstep_engines.backends.torch.layouts import with_its_kernels
+from evenstep_engines.backends.torch import attention, with_its_kernels
 from evenstep_engines.build_spec import make_build_spec
 from evenstep_engines.cache.prune import list_items, prune
 from evenstep_engines.family import open_family
@@ -74,7 +73,7 @@ def test_pinned_kernels_give_nvidias_answer_under_an_identity_of_their_own(name,
     actions = loaded.policy.infer(EXAMPLE.typed_observation, EXAMPLE.seed).actions
     assert relative_error(actions, EXAMPLE.expected["actions"]) <= TOLERANCE
     assert [each.get("kernels") for each in loaded.identities.values()] == [None, None, name.split(",")]
-    assert type(loaded.graphs.engine._modules["denoise"].layers[0]).__name__ == "TokenMajorLayer"
+    assert type(loaded.graphs.engine.own.modules["denoise"].layers[0]).__name__ == "TokenMajorLayer"
 
 
 @pytest.mark.parametrize(

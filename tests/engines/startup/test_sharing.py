@@ -10,7 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from evenstep_engines import memory
 from evenstep_engines.backends import get_backend
-from evenstep_engines.errors import ParityError
+from evenstep_engines.cosmos3 import family
+from evenstep_engines.cosmos3.world import memory_budget
+from evenstep_engines.errors import EngineError, ParityError
 from evenstep_engines.observer import Observer
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.policy import load_policy
@@ -52,7 +54,7 @@ def modules(monkeypatch):
 
     def load(self, built):
         engine = real(self, built)
-        made.extend((name, weakref.ref(module)) for name, module in engine._modules.items())
+        made.extend((name, weakref.ref(module)) for name, module in engine.modules.items())
         return engine
 
     monkeypatch.setattr(backend, "load", load)
@@ -146,6 +148,24 @@ def test_the_memory_check_counts_what_is_not_shared_and_a_refusal_leaves_nothing
     assert modules() == (1, 1, 1)
     first.close()
     assert modules() == (0, 0, 0)
+
+
+def test_a_policy_that_cannot_be_made_leaves_no_limit_on_the_others_prompts(load, monkeypatch):
+    first = load("base", shared := Shared())
+    monkeypatch.setattr(family, "Cosmos3Policy", lambda *_: 1 / 0)
+    with pytest.raises(EngineError, match="ZeroDivisionError"):
+        load("tuned", shared, prompt_cache_bytes=0)
+    assert [answer(first)[1] for _ in range(2)] == [True, False]
+
+
+def test_a_rollout_leaves_room_for_the_requests_of_every_policy(load, monkeypatch):
+    small = load("base", shared := Shared())
+    monkeypatch.setattr(memory_budget, "available_host_bytes", lambda: 2**40)
+    alone = (budget := small.policy.codecs._budget).spare_bytes()
+    large = load("tuned", shared, settings=SMALL | {"action_chunk_size": 32})
+    assert budget.spare_bytes() == large.policy.codecs._budget.spare_bytes() < alone
+    large.close()
+    assert budget.spare_bytes() == alone
 
 
 @pytest.mark.slow

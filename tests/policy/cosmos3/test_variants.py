@@ -10,7 +10,7 @@ import torch
 
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_engines.backends import get_backend
-from evenstep_engines.backends.torch.runners import EagerEngine
+from evenstep_engines.backends.torch import EagerEngine
 from evenstep_engines.cosmos3.geometries import PolicyGeometries
 from evenstep_engines.costs import measure_costs, read_costs
 from evenstep_engines.family import open_family
@@ -270,7 +270,7 @@ def test_variants_take_another_layout_of_the_layers(load, name):
 
 
 def test_torchs_variants_share_their_weights(load):
-    modules = load(keep_tokens=0.5, trim_last_layer=True).graphs.engine._modules
+    modules = load(keep_tokens=0.5, trim_last_layer=True).graphs.engine.own.modules
     dense, *others = (
         {tensor.data_ptr() for tensor in module.buffers()} for name, module in modules.items() if "denoise" in name
     )

@@ -35,9 +35,6 @@ class ToyBackend:
 
 
 class TwoStepBackend(ToyBackend):
-    def for_version(self, version):
-        return self
-
     def export(self, spec, folder):
         self.build(spec, folder)
 

@@ -13,7 +13,6 @@ from evenstep_engines.backends.tensorrt.layouts import tensorrt_layout
 from evenstep_engines.backends.tensorrt.runner import TensorRTEngine
 from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.options import PLAIN_MARK
-from evenstep_policy.model import fp8
 
 # Raise this when engines should be built again though the graphs compute the same, which keeps calibrations valid.
 _BUILD_REVISION = 2
@@ -32,10 +31,6 @@ class TensorRTBackend(Backend):
 
     def version(self) -> str:
         return f"{find_bindings().version}, build revision {_BUILD_REVISION}{PLAIN_MARK if self._plain else ''}"
-
-    def for_version(self, version: str) -> "TensorRTBackend":
-        """The one of the two that an identity with this backend_version asks for."""
-        return TensorRTBackend(plain=version.endswith(PLAIN_MARK))
 
     def unavailable(self) -> str | None:
         """Why engines cannot run here. TensorRT-RTX can build them all the same."""
@@ -60,7 +55,6 @@ class TensorRTBackend(Backend):
     def export(self, spec: GraphSpec, folder: Path) -> None:
         from evenstep_engines.backends import onnx_export  # the exporter is slow to import, and serving never needs it
 
-        _check_fp8(spec)
         bindings = find_bindings()
         if not bindings.is_rtx and cuda.compute_capability() is None:
             raise TensorRTError(f"{bindings.version} needs a GPU to build; tensorrt-rtx builds without one")
@@ -84,17 +78,7 @@ class TensorRTBackend(Backend):
     def load(self, built: Sequence[tuple[GraphSpec, Path]]) -> Engine:
         if reason := self.unavailable():
             raise TensorRTError(f"TensorRT engines cannot run here: {reason}")
-        for spec, _ in built:
-            _check_fp8(spec)
-        bindings = find_bindings()
-        with bindings.attempting("use the GPU"):
-            return TensorRTEngine(bindings, cuda.CudaDevice(), built)
-
-
-def _check_fp8(spec: GraphSpec) -> None:
-    capability = cuda.compute_capability()
-    if spec.scales is not None and capability is not None and capability < fp8.FIRST_CAPABILITY:
-        raise TensorRTError(f"fp8 needs SM89 or later, and this GPU is {cuda.gpu_name()}; use bf16")
+        return TensorRTEngine(find_bindings(), cuda.CudaDevice(), built)
 
 
 BACKEND: Backend = TensorRTBackend()

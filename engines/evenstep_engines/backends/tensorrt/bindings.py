@@ -1,4 +1,4 @@
-"""Finds TensorRT's Python bindings, and holds what the builder and the runner both need from them."""
+"""Finds the TensorRT that suits torch and the driver, and holds what the builder and the runner both need of it."""
 
 import importlib
 import logging
@@ -6,13 +6,13 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
 
 from evenstep_engines.backends import cuda
-from evenstep_engines.backends.tensorrt.packages import cuda_conflict, install_advice
-from evenstep_engines.errors import EngineError
+from evenstep_engines.errors import NO_MEMORY, EngineError, OutOfMemory
 from evenstep_policy.errors import EvenstepError
 
 _log = logging.getLogger(__name__)
@@ -30,12 +30,17 @@ _DTYPES = {
 
 # NVIDIA's migration guides: of the releases from 11.0 to 11.5.0, only this one supports JetPack.
 _FOR_JETSON, _LAST_KNOWN = (11, 4, 1), (11, 5, 0)
+_EXTRAS = {12: "tensorrt-cu12", 13: "tensorrt"}  # by CUDA's major version
 
 Listener = Callable[[str, str], None]  # (severity, such as "WARNING"; message)
 
 
 class TensorRTError(EngineError):
     """TensorRT is missing, or could not build, load or run an engine."""
+
+
+class TensorRTOutOfMemory(TensorRTError, OutOfMemory):
+    """TensorRT gave a lack of memory as its reason."""
 
 
 class Bindings:
@@ -67,7 +72,8 @@ class Bindings:
         """Raises unless a call succeeded, with the reason that TensorRT gave only to its logger."""
         reason, self._first_error = self._first_error, None
         if not succeeded:
-            raise TensorRTError(f"TensorRT could not {action}" + (f": {' '.join(reason.split())}" if reason else ""))
+            kind = TensorRTOutOfMemory if NO_MEMORY.search(reason or "") else TensorRTError
+            raise kind(f"TensorRT could not {action}" + (f": {' '.join(reason.split())}" if reason else ""))
 
     def forget_error(self) -> None:
         """Drops the reason of a failure that does not matter, so that it is not given for the next."""
@@ -75,7 +81,7 @@ class Bindings:
 
     @contextmanager
     def attempting(self, action: str) -> Iterator[None]:
-        """Turns what the block raises, in TensorRT or as torch allocates or captures, into a `TensorRTError`."""
+        """Turns what the bindings raise in the block into a `TensorRTError`, with the reason that they logged."""
         try:
             yield
         except EvenstepError:
@@ -121,6 +127,38 @@ def find_bindings() -> Bindings:
         return Bindings(module)
     remedy = tensorrt_package() if _is_jetson() else f"tensorrt 11 or tensorrt-rtx: {install_advice()}"
     raise TensorRTError(f"TensorRT is not usable ({'; '.join(problems)}); install {remedy}")
+
+
+def installed_packages(module: str) -> dict[str, str]:
+    """The version of each distribution that makes up `tensorrt` or `tensorrt_rtx`."""
+    names = [module, *(f"{module}_cu{major}{part}" for major in _EXTRAS for part in ("", "_bindings", "_libs"))]
+    return {name: found.version for name in names if (found := next(iter(distributions(name=name)), None))}
+
+
+def cuda_conflict(module: str) -> str | None:
+    """Why `module` cannot run beside torch. Only a package's name tells its CUDA, so a system package passes."""
+    majors = [major for major in _EXTRAS if any(f"_cu{major}" in name for name in installed_packages(module))]
+    if len(majors) != 1:
+        return "its packages for CUDA 12 and 13 have overwritten each other's files" if majors else None
+    conflicts = []
+    if _torch_major() not in (None, majors[0]):
+        conflicts.append(f"torch is built for CUDA {torch.version.cuda}")
+    if (driver := cuda.driver_cuda()) and driver[0] < majors[0]:
+        conflicts.append("the driver runs CUDA {}.{} at most".format(*driver))
+    return f"it is built for CUDA {majors[0]}, but {' and '.join(conflicts)}" if conflicts else None
+
+
+def install_advice() -> str:
+    """The commands that install the TensorRT for torch's CUDA, after removing one that would share its files."""
+    major, driver = _torch_major() or max(_EXTRAS), cuda.driver_cuda()
+    if driver and driver[0] < major:
+        return f"upgrade the NVIDIA driver to one for CUDA {major}"
+    removal = f"pip uninstall -y {' '.join(installed_packages('tensorrt'))} && " if cuda_conflict("tensorrt") else ""
+    return f"{removal}pip install '.[{_EXTRAS.get(major, 'tensorrt')}]'"
+
+
+def _torch_major() -> int | None:
+    return int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None
 
 
 def tensorrt_package() -> str:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from evenstep_engines.backends.tensorrt.bindings import Bindings, TensorRTError, torch_dtype
-from evenstep_engines.backends.tensorrt.kernel_cache import read_kernel_cache, write_kernel_cache
 from evenstep_engines.backends.tensorrt.layouts import round_attention_weights
 from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.kernel_names import FP8_ATTENTION
+from evenstep_engines.store import read_kernel_cache, write_kernel_cache
 from evenstep_policy.graphs import TensorSpec
 
 ENGINE_FILE = "engine.plan"

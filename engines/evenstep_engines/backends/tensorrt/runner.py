@@ -8,72 +8,27 @@ from typing import Any
 
 import torch
 
-from evenstep_engines.backends.base import Engine
-from evenstep_engines.backends.buffers import BoundCall, GraphBuffers
 from evenstep_engines.backends.cuda import CudaDevice
+from evenstep_engines.backends.cuda_engine import BoundCall, CudaEngine, GraphBuffers
 from evenstep_engines.backends.tensorrt.bindings import Bindings, TensorRTError, torch_dtype
 from evenstep_engines.backends.tensorrt.builder import ENGINE_FILE
-from evenstep_engines.backends.tensorrt.kernel_cache import read_kernel_cache, write_kernel_cache
 from evenstep_engines.graph_spec import GraphSpec
-from evenstep_policy.graphs import Shape, Tensors, TensorSpec
+from evenstep_engines.store import read_kernel_cache, write_kernel_cache
+from evenstep_policy.graphs import Shape, TensorSpec
 
 RUNTIME_CACHE_FILE = "runtime.cache"
 
 
-class TensorRTEngine(Engine):
-    """Any of one policy's graphs. Their work shares one stream, which is what lets them share scratch memory."""
-
+class TensorRTEngine(CudaEngine):
     def __init__(self, bindings: Bindings, gpu: CudaDevice, built: Sequence[tuple[GraphSpec, Path]]) -> None:
-        self.device = gpu.device
-        self._bindings, self._gpu = bindings, gpu
-        self._calls: dict[Shape, BoundCall] = {}
-        with bindings.attempting("load the engines"), gpu.on_stream():
+        super().__init__(gpu)
+        with gpu.on_stream():
             self._runtime = bindings.trt.Runtime(bindings.logger)  # must outlive its engines
             engines = [_deserialize(bindings, self._runtime, folder / ENGINE_FILE) for _, folder in built]
             # At least one byte, because an empty tensor has a null address.
             scratch = gpu.empty((max([1, *(engine.device_memory_size_v2 for engine in engines)]),), torch.uint8)
-            self._graphs = {
-                spec.name: _Graph(bindings, gpu, spec, engine, scratch, folder / RUNTIME_CACHE_FILE)
-                for (spec, folder), engine in zip(built, engines, strict=True)
-            }
-
-    def prepare(self, shape: Shape) -> None:
-        """Do everything that is slow the first time: specialise kernels, and capture `shape` if it is hot."""
-        if shape not in self._calls:
-            with self._bindings.attempting(f"prepare {shape}"), self._gpu.on_stream():
-                self._calls[shape] = self._graphs[shape.name].prepare(shape)
-
-    def run(self, shape: Shape, feed: Tensors) -> Tensors:
-        self.prepare(shape)
-        call = self._calls[shape]
-        with self._bindings.attempting(f"run {shape}"):
-            self._gpu.throttle()
-            with self._gpu.on_stream():
-                return call(feed)
-
-    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._gpu.upload(tensor)
-
-    def synchronize(self) -> None:
-        with self._bindings.attempting("finish its work"):  # where the fault of a kernel shows
-            self._gpu.synchronize()
-
-    def drop(self, name: str) -> None:
-        self._gpu.synchronize()
-        for shape in list(self._calls):
-            if shape.name == name:
-                del self._calls[shape]
-        del self._graphs[name]  # the others keep the scratch area
-        self._gpu.release_memory()
-
-    def close(self) -> None:
-        try:
-            self._gpu.synchronize()  # queued work still uses the contexts and the buffers
-        finally:
-            self._calls.clear()
-            self._graphs.clear()
-            self._runtime = None
-            self._gpu.release_memory()
+            for (spec, folder), engine in zip(built, engines, strict=True):
+                self._graphs[spec.name] = _Graph(bindings, gpu, spec, engine, scratch, folder / RUNTIME_CACHE_FILE)
 
 
 class _Graph:
@@ -142,7 +97,8 @@ class _Graph:
         context = self._contexts[index]
         if self._context_shapes.get(index) != shape:
             self._context_shapes.pop(index, None)  # a failure part of the way through leaves a mix of two shapes
-            self._set_shape(context, shape)
+            with self._bindings.attempting(f"set the shapes of {shape}"):
+                self._set_shape(context, shape)
             self._context_shapes[index] = shape
         self._bindings.check(context.execute_async_v3(self._gpu.stream_handle), f"run {shape}")
 

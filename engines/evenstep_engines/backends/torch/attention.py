@@ -10,14 +10,29 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from evenstep_engines.kernel_names import FLASH3_MODULE
+from evenstep_engines.kernel_names import FLASH3_MODULE, FP8_ATTENTION, Kernels, attention_in
 from evenstep_policy.model import fp8
-from evenstep_policy.model.kernel_layout import masked_attention
-from evenstep_policy.model.layers import additive_mask
+from evenstep_policy.model.kernel_layout import KernelLayout, masked_attention
+from evenstep_policy.model.layers import HIDDEN_LOGIT, additive_mask, folded_attention
 
 KEY_ALIGNMENT = 16  # fused GPU kernels read the mask in vectors, so each of its rows must start on one
 # Flash takes a mask only on the CPU. Without MATH, no kernel can quietly spell out gigabytes of scores.
 FUSED_KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION]
+
+
+def torch_layout(kernels: Kernels) -> KernelLayout:
+    name = attention_in(kernels) or "masked"
+    attend = flash3_in_fp8 if FP8_ATTENTION in kernels else globals()[name]
+    return KernelLayout(attend, key_alignment=KEY_ALIGNMENT if name == "masked" else 1)
+
+
+def aligned_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """The plain modules' attention on a GPU, which takes a mask and not lengths."""
+    if extra := -keys.shape[2] % KEY_ALIGNMENT:
+        keys, values = F.pad(keys, (0, 0, 0, extra)), F.pad(values, (0, 0, 0, extra))
+        mask = F.pad(mask, (0, extra), value=HIDDEN_LOGIT)
+    with sdpa_kernel(FUSED_KERNELS, set_priority=True):
+        return folded_attention(queries, keys, values, mask)
 
 
 def masked(queries: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, tokens: int) -> Tensor:

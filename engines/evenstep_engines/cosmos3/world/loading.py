@@ -19,8 +19,8 @@ from evenstep_engines.cosmos3.world.video_codecs import DiffusersCodecs
 from evenstep_engines.memory import unloaded_bytes, working_bytes
 from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_engines.options import EngineOptions
+from evenstep_engines.startup.candidates import Candidate, candidate_backends, runnable, start_first
 from evenstep_engines.startup.devices import checked_device
-from evenstep_engines.startup.fallback import Candidate, candidate_backends, runnable, start_first
 from evenstep_engines.startup.launch import Launcher
 from evenstep_engines.startup.policy import LoadedPolicy
 from evenstep_policy.checkpoint import Checkpoint, hub
@@ -86,9 +86,9 @@ class LoadedWorld:
         failed = self._media.failed_graphs | {graph for graph, verdict in verdicts.items() if not verdict.passed}
         self.failed_graphs = {f"world_{graph}" for graph in failed}  # its own, which serve under `--parity warn`
         cache = served_policy.cache if served_policy else PromptCache(options.prompt_cache_bytes)
-        served, device = list(policy.graphs.specs.values()) if policy else [], self.graphs.device
-        shared = [spec for spec in served if spec.batches]
-        self._budgets = [MemoryBudget(device, served, cache), *(MemoryBudget(each, shared) for each in further)]
+        device, served = self.graphs.device, policy.graphs.loaded_specs if policy else list
+        self._budgets = [MemoryBudget(device, served, cache)]
+        self._budgets += [MemoryBudget(each, lambda: [spec for spec in served() if spec.batches]) for each in further]
         codecs = served_policy and served_policy.codecs
         codecs = codecs or DiffusersCodecs(checkpoint, device, self.graphs.dtype, self._budgets[0])
         self._engines.callback(codecs.close)

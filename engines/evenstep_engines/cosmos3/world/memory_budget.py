@@ -1,6 +1,6 @@
 """The device memory that a job or a rollout may take: what is free, less what the robots' requests may yet need."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +20,7 @@ class MemoryBudget:
     """Any thread may use it."""
 
     device: torch.device
-    policy: Sequence[GraphSpec] = ()  # the graphs that robots' requests run on this device
+    robots: Callable[[], Sequence[GraphSpec]] = list  # the graphs that their requests run on this device, of any policy
     prompts: PromptCache | None = None  # if it is on this device
 
     def spare_bytes(self) -> float:
@@ -32,7 +32,7 @@ class MemoryBudget:
             kind = f"memory on GPU {self.device.index}" if self.device.type == "cuda" else "memory"
             problem = f"{what} needs about {size_text(needed)} of {kind}, and {size_text(free)} is free"
             raise OverBudget(
-                f"{problem}, but {size_text(kept)} is kept for robots' requests" if self.policy else problem
+                f"{problem}, but {size_text(kept)} is kept for robots' requests" if self.robots() else problem
             )
 
     def _free_bytes(self) -> float:
@@ -42,4 +42,4 @@ class MemoryBudget:
 
     def _kept_bytes(self) -> int:
         unfilled = self.prompts.unfilled_bytes if self.prompts and self.device.type == "cuda" else 0
-        return _REQUEST_HEADROOM * max(map(working_bytes, self.policy), default=0) + unfilled
+        return _REQUEST_HEADROOM * max(map(working_bytes, self.robots()), default=0) + unfilled

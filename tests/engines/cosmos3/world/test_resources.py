@@ -52,7 +52,7 @@ def test_the_policy_planned_geometries_and_the_eager_tower_hold_one_copy_of_the_
             assert {tower.layers.get_buffer(name).data_ptr() for tower in towers} == {weight.data_ptr()}
 
     apply_layout(
-        policy.graphs.engine._modules["denoise"], KernelLayout()
+        policy.graphs.engine.own.modules["denoise"], KernelLayout()
     )  # reorders weights, which must not reach the others
     assert np.array_equal(generate(loaded, **QUICK).latents, before)
 
