@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from evenstep_service.runtime.allocator import keep_freed_memory
 from scripts.gpu_parts.pi05 import observations
 from tests.null_gpu.full_pi05 import load
 
@@ -19,6 +20,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=50)
     parser.add_argument("--layers", type=int, help="fewer than the published model's, for a quick trial")
     arguments = parser.parse_args()
+    keep_freed_memory()  # as in a server
     with tempfile.TemporaryDirectory() as folder:
         policy = load(Path(folder), arguments.layers).policy
     seconds = defaultdict(list)
