@@ -1,7 +1,6 @@
 """Asks an evenstep server for a robot's next actions."""
 
-from evenstep_client._admin import AdminClient
-from evenstep_client._client import AsyncPolicyClient, PolicyClient
+from evenstep_client._client import AdminClient, AsyncPolicyClient, PolicyClient
 from evenstep_client._errors import PolicyError
 from evenstep_client._runner import ChunkRunner, Tick
 from evenstep_client._sampler import Sampler, SetPoint

@@ -7,21 +7,13 @@ from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any, Protocol
 
-import grpc
 import numpy as np
 
-from evenstep_client._cancellation import Cancellation
 from evenstep_client._errors import PolicyError
-from evenstep_client.base import BaseClient
+from evenstep_client.base import BaseClient, Cancellation
 from evenstep_client.protocol.droid import row_layout
 
-_PASSING_CODES = (
-    grpc.StatusCode.UNAVAILABLE,
-    grpc.StatusCode.DEADLINE_EXCEEDED,
-    grpc.StatusCode.ABORTED,
-    grpc.StatusCode.CANCELLED,
-    grpc.StatusCode.INTERNAL,
-)
+_PASSING_CODES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "CANCELLED", "INTERNAL")
 # Other noise, another server or the next image may do.
 _PASSING_REASONS = ("QUEUE_FULL", "LIMIT_EXCEEDED", "POLICY_MISMATCH", "UNKNOWN_POLICY", "CAMERAS_BLANK")
 _MAX_LEFT_CALLS = 3  # unanswered and no longer wanted
@@ -113,7 +105,7 @@ class Caller:
 
 def may_pass(error: Exception) -> bool:
     if isinstance(error, PolicyError):
-        return error.code() in _PASSING_CODES or error.reason in _PASSING_REASONS
+        return error.code().name in _PASSING_CODES or error.reason in _PASSING_REASONS
     return _is_outage(error) or (isinstance(error, RuntimeError) and str(error).startswith(_OPENPI_REFUSAL))
 
 

@@ -1,27 +1,22 @@
-"""The gRPC clients. They differ only in how they wait."""
-
-from __future__ import annotations
+"""The gRPC clients: for a policy, blocking or with asyncio, and for changing a server's policies."""
 
 import asyncio
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Coroutine, Sequence
+from typing import Any
 
 import grpc
 
-from evenstep_client import _calls
-from evenstep_client._batch import Batch, BatchSize, Observations
-from evenstep_client._calls import Outcome, Result
-from evenstep_client._cancellation import Cancellation
+from evenstep_client._calls import Attempt, Call, Calls, wait_until_ready
 from evenstep_client._channel import SERVICE, File, Heartbeat, open_channel, tls_credentials, token_metadata
-from evenstep_client._encoding import Encoder, InferOptions
-from evenstep_client._errors import PolicyError
+from evenstep_client._encoding import Encoder
+from evenstep_client._errors import policy_error
+from evenstep_client._stacks import Outcome, Result
 from evenstep_client._stream import AsyncPolicyStream, PolicyStream
 from evenstep_client._world_calls import AsyncWorldCalls, WorldCalls
-from evenstep_client.base import BaseClient
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from evenstep_client.base import BaseClient, Cancellation, PolicyCalls
+from evenstep_client.v1 import admin_pb2 as pb
+from evenstep_client.v1.admin_pb2_grpc import AdminServiceStub
 
 
 class _Client:
@@ -52,24 +47,22 @@ class _Client:
         if not self._addresses or not all(isinstance(each, str) and each for each in self._addresses):
             raise ValueError(f"address: got {address!r}, need 'host:port' or a list of them")
         self._encoder = Encoder(timeout, jpeg_quality, pinned_policy_id, policy)
-        self._batch_size = BatchSize()
         self._metadata = token_metadata(token)
         credentials = tls_credentials(tls or tls_server_name is not None, tls_ca, tls_cert, tls_key)
-        self._channel, self._servers = open_channel(self._grpc_api(), self._addresses, credentials, tls_server_name)
-        self._heartbeat = Heartbeat(self._channel, self._servers)
+        self._channel, servers = open_channel(self._grpc_api(), self._addresses, credentials, tls_server_name)
+        self._calls, self._heartbeat = Calls(self._encoder, servers), Heartbeat(self._channel, servers)
         weakref.finalize(self._encoder, self._heartbeat.stop)  # once the client and its streams are gone
 
     def _grpc_api(self) -> Any:
         return grpc
 
-    def _attempt(self, call: _calls.Call, cancellation: Cancellation | None = None) -> Any:
+    def _attempt(self, attempt: Attempt, cancellation: Cancellation | None = None) -> Any:
         self._heartbeat.start()
-        call.servers = self._servers
-        method = self._channel.unary_unary(call.path)
-        options = {"timeout": call.attempt_timeout(), "metadata": self._metadata}
+        method = self._channel.unary_unary(attempt.path)
+        options = {"timeout": attempt.timeout, "metadata": self._metadata}
         if cancellation is None:
-            return method(call.message, **options)
-        return cancellation.wait_for(method.future(call.message, **options))
+            return method(attempt.message, **options)
+        return cancellation.wait_for(method.future(attempt.message, **options))
 
     def _start_stream(self, messages: Any) -> Any:
         self._heartbeat.start()
@@ -85,50 +78,23 @@ class PolicyClient(_Client, BaseClient, WorldCalls):
 
     def wait_until_ready(self, timeout: float | None = None) -> None:
         """Waits until a server is up and warm, for at most `timeout` seconds. The client's default does not apply."""
-        self._run(_calls.WaitUntilReady(self._addresses, timeout))
+        self._run(wait_until_ready(self._addresses, timeout))
 
     def close(self) -> None:
         self._heartbeat.stop()
         self._channel.close()
 
 
-class AsyncPolicyClient(_Client, AsyncWorldCalls):
+class AsyncPolicyClient(
+    _Client, PolicyCalls[Coroutine[Any, Any, Result], Coroutine[Any, Any, list[Outcome]]], AsyncWorldCalls
+):
     """`PolicyClient` for asyncio. Create it in the event loop that will use it."""
-
-    async def infer(self, observation: Mapping[str, Any], **options: Unpack[InferOptions]) -> Result:
-        return await self._run(_calls.Infer(self._encoder, observation, options))
-
-    @overload
-    async def infer_batch(self, observations: Mapping[str, Any], **options: Any) -> Result: ...
-
-    @overload
-    async def infer_batch(
-        self, observations: Sequence[Mapping[str, Any]], **options: Unpack[InferOptions]
-    ) -> list[Outcome]: ...
-
-    async def infer_batch(self, observations: Observations, **options: Any) -> list[Outcome] | Result:
-        batch = Batch(self._encoder, observations, options, self._batch_size)
-        for call in batch.calls():
-            try:
-                batch.note(call, await self._run(call))
-            except PolicyError as error:
-                batch.note(call, error)
-        return batch.result()
 
     def stream(self) -> AsyncPolicyStream:
         return AsyncPolicyStream(self._encoder, self._start_stream)
 
-    async def info(self, timeout: float | None = None, policy: str | None = None) -> dict[str, Any]:
-        return await self._run(_calls.GetPolicyInfo(self._encoder, timeout, policy))
-
-    async def policies(self, timeout: float | None = None) -> dict[str, dict[str, Any]]:
-        return await self._run(_calls.ListPolicies(b"", self._encoder.timeout(timeout)))
-
     async def wait_until_ready(self, timeout: float | None = None) -> None:
-        await self._run(_calls.WaitUntilReady(self._addresses, timeout))
-
-    async def get_server_metadata(self) -> dict[str, Any]:
-        return await self.info()
+        await self._run(wait_until_ready(self._addresses, timeout))
 
     async def reset(self) -> None:
         """See `PolicyClient.reset`."""
@@ -137,7 +103,7 @@ class AsyncPolicyClient(_Client, AsyncWorldCalls):
         self._heartbeat.stop()
         await self._channel.close()
 
-    async def __aenter__(self) -> AsyncPolicyClient:
+    async def __aenter__(self) -> "AsyncPolicyClient":
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -150,9 +116,62 @@ class AsyncPolicyClient(_Client, AsyncWorldCalls):
             raise RuntimeError("create an AsyncPolicyClient inside the event loop that will use it") from None
         return grpc.aio
 
-    async def _run(self, call: _calls.Call) -> Any:
-        while True:
-            try:
-                return call.read(await self._attempt(call))
-            except grpc.RpcError as error:
-                await asyncio.sleep(call.pause_after(error))
+    async def _run(self, call: Call) -> Any:
+        try:
+            attempt = next(call)
+            while True:
+                if attempt.pause:
+                    await asyncio.sleep(attempt.pause)
+                try:
+                    answer = await self._attempt(attempt)
+                except grpc.RpcError as error:
+                    attempt = call.throw(policy_error(error))
+                else:
+                    attempt = call.send(answer)
+        except StopIteration as end:
+            return end.value
+
+
+class AdminClient(_Client):
+    """Takes `PolicyClient`'s arguments, with one address and the admin token. A failed call raises `PolicyError`.
+
+    Each call waits until its change has taken effect. A policy is a dict of `LoadedPolicy`'s fields.
+    """
+
+    def policies(self) -> list[dict[str, Any]]:
+        return [_as_dict(each) for each in self._call("ListLoadedPolicies").policies]
+
+    def load(self, name: str, checkpoint: str, revision: str = "", base_checkpoint: str = "") -> dict[str, Any]:
+        """Serves a folder on the server, or a Hub id, under `name`. Replaces any policy of that name."""
+        paths = {"checkpoint": str(checkpoint), "base_checkpoint": str(base_checkpoint or "")}
+        return _as_dict(self._call("LoadPolicy", name=name, revision=revision, **paths).policy)
+
+    def reload(self, name: str) -> dict[str, Any]:
+        return _as_dict(self._call("ReloadPolicy", name=name).policy)
+
+    def unload(self, name: str) -> None:
+        self._call("UnloadPolicy", name=name)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> "AdminClient":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _call(self, rpc: str, **fields: str) -> Any:
+        if len(self._addresses) > 1:
+            raise ValueError("address: got several, need one, because a change reaches only one server")
+        method = getattr(AdminServiceStub(self._channel), rpc)  # type: ignore[no-untyped-call]
+        request = getattr(pb, f"{rpc}Request")(**fields)
+        try:
+            return method(request, timeout=self._encoder.timeout(None), metadata=self._metadata)
+        except grpc.RpcError as error:
+            fixed = "this server cannot change its policies; replicas on Ray Serve keep the configured ones"
+            raise policy_error(error, if_unimplemented=fixed) from None
+
+
+def _as_dict(policy: pb.LoadedPolicy) -> dict[str, Any]:
+    return {field.name: getattr(policy, field.name) for field in policy.DESCRIPTOR.fields}

@@ -9,18 +9,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
-import grpc
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from evenstep_client._errors import PolicyError
-from evenstep_client.protocol.messages import PINNED, POLICY, ImageData, InputError, Request, name_of, read_pin
+from evenstep_client._errors import refusing
+from evenstep_client.protocol.messages import PINNED, POLICY, ImageData, InputError, Request, name_of
 from evenstep_client.protocol.openpi import read_option, read_options, real_number, request_from_dict
 from evenstep_client.protocol.proto import request_to_proto, view_field
 from evenstep_client.v1 import policy_pb2 as pb
 
 Pieces = list[bytes | memoryview]  # a serialized message, once joined
-Wanted = dict[str, str | None]  # the name and the id of the policy that is to answer, by their options
 
 _MAX_TIMEOUT_S = 10**7
 _MAX_JPEG_SIDE = 65_500
@@ -56,53 +54,39 @@ class Encoder:
 
     def __post_init__(self) -> None:
         _seconds(self.default_timeout)
-        read_pin(self.default_pin)
+        read_option(PINNED, PINNED, self.default_pin)
         read_option(POLICY, POLICY, self.default_policy)
         if self.jpeg_quality is not None and not (type(self.jpeg_quality) is int and 1 <= self.jpeg_quality <= 100):
             raise InputError("jpeg_quality", f"got {self.jpeg_quality!r}, need a whole number from 1 to 100, or None")
 
+    @refusing()
     def timeout(self, given: float | None) -> float | None:
-        try:
-            return _seconds(self.default_timeout if given is None else given)
-        except InputError as error:
-            raise refusal(error) from None
+        return _seconds(self.default_timeout if given is None else given)
 
+    @refusing()
     def overrides(self, options: InferOptions) -> dict[str, Any]:
         """The attributes of `Request` that the options set."""
-        if unknown := options.keys() - InferOptions.__annotations__.keys():
-            raise TypeError(
-                f"unknown option {min(unknown)!r}; the options are {', '.join(InferOptions.__annotations__)}"
-            )
-        try:
-            names = (name for name in options if name not in ("timeout", "return_video"))
-            values = {name: read_option(name, name, options.get(name)) for name in names}
-            values["time_budget_s"] = self.timeout(options.get("timeout"))
-            values["return_video"] = bool(options.get("return_video"))
-        except InputError as error:
-            raise refusal(error) from None
+        check_known(options, InferOptions)
+        names = (name for name in options if name not in ("timeout", "return_video"))
+        values = {name: read_option(name, name, options.get(name)) for name in names}
+        values["time_budget_s"] = self.timeout(options.get("timeout"))
+        values["return_video"] = bool(options.get("return_video"))
         return {name: value for name, value in values.items() if value is not None}
 
-    def for_item(self, observation: Mapping[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-        """Gives a batch's overrides for one item, whose own options win."""
-        try:
-            return overrides | (read_options(observation) if isinstance(observation, Mapping) else {})
-        except InputError as error:
-            raise refusal(error) from None
+    @refusing()
+    def request(
+        self, observation: Mapping[str, Any], overrides: dict[str, Any], is_item: bool = False
+    ) -> tuple[Pieces, Request]:
+        """An InferRequest, which points into the caller's images until it is joined, and what it asks besides them.
 
-    def wanted(self, observation: Mapping[str, Any], overrides: dict[str, Any]) -> Wanted:
-        stated, defaults = read_options(observation), {POLICY: self.default_policy, PINNED: self.default_pin}
-        return {key: overrides.get(key) or stated.get(key) or default for key, default in defaults.items()}
-
-    def request(self, observation: Mapping[str, Any], overrides: dict[str, Any]) -> Pieces:
-        """An InferRequest. It points into the caller's images until it is joined."""
-        try:
-            request = request_from_dict(observation)
-        except InputError as error:
-            raise refusal(error) from None
-        changes: dict[str, Any] = overrides | self.wanted(observation, overrides)
-        rest = replace(request.without_images(), **changes)
+        The overrides beat an observation's own options, unless it `is_item` of a batch.
+        """
+        request = request_from_dict(observation)
+        chosen = {POLICY: request.policy or self.default_policy, PINNED: request.pinned_policy_id or self.default_pin}
+        changes: dict[str, Any] = chosen | overrides | (read_options(observation) if is_item else {})
+        asked = replace(request.without_images(), **changes)
         images = nest(pb.InferRequest, "observation", self._cameras(request))
-        return [request_to_proto(rest).SerializeToString(), *images]
+        return [request_to_proto(asked).SerializeToString(), *images], asked
 
     def _cameras(self, request: Request) -> Pieces:
         pieces: Pieces = []
@@ -135,9 +119,10 @@ def nest(message_type: Any, field: str, content: Pieces) -> Pieces:
     return [_varint(tag) + _varint(sum(map(len, content))), *content]
 
 
-def refusal(error: InputError) -> PolicyError:
-    """What the server would have said."""
-    return PolicyError(grpc.StatusCode.INVALID_ARGUMENT, str(error), "INVALID_INPUT")
+def check_known(options: Mapping[str, Any], kind: type) -> None:
+    """Refuses a keyword that the TypedDict `kind` lacks, as Python would for a parameter."""
+    if unknown := options.keys() - kind.__annotations__.keys():
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(kind.__annotations__)}")
 
 
 def _varint(number: int) -> bytes:

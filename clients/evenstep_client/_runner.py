@@ -19,6 +19,7 @@ from evenstep_client._errors import PolicyError
 from evenstep_client._guards import Pace, check_cameras, check_range, cut_motions
 from evenstep_client._limits import Column, layout_of, measured_pose, read_columns, row_limits, stated_columns
 from evenstep_client.protocol.messages import COMMITTED, PREVIOUS, TARGET_SPACES
+from evenstep_client.protocol.openpi import prompt_key
 from evenstep_client.protocol.proto import ACTION_SPACES
 
 _Observation = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
@@ -231,7 +232,7 @@ class ChunkRunner:
     def _notice_prompt(self, observation: _Observation) -> None:
         if callable(observation) or self._prompt is None or self._noticed_prompts >= _MAX_NOTICED_PROMPTS:
             return
-        if not np.array_equal(_prompt_of(observation), self._prompt):
+        if not np.array_equal(observation.get(prompt_key(observation), ""), self._prompt):
             self._noticed_prompts += 1
             self.replan()
 
@@ -295,7 +296,7 @@ class ChunkRunner:
         if self._guide and len(rows):
             request |= {PREVIOUS: rows, "committed_action_space": self._space}
             request |= {"inference_delay": delay, "execution_horizon": len(rows)}
-        self._prompt = _prompt_of(request)
+        self._prompt = request.get(prompt_key(request))
         self._request = _Request(self._caller.start(dict(request)), request, self._now, self._executed)
 
     def _collect(self, observation: _Observation) -> None:
@@ -395,11 +396,6 @@ class ChunkRunner:
         if self._last is not None and self._layout not in ("", layout := layout_of(stated_columns(reply))):
             raise ValueError(f"columns: got {layout or 'none'} after {self._layout}; call reset() first")
         return chunk, space, rate_hz
-
-
-def _prompt_of(observation: Mapping[str, Any]) -> Any:
-    prompt = observation.get("prompt")
-    return observation.get("task") if prompt is None else prompt
 
 
 def _check_ticks(name: str, value: Any, lowest: int) -> None:

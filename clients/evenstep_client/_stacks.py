@@ -7,11 +7,13 @@ from typing import Any
 import grpc
 import numpy as np
 
-from evenstep_client._calls import Outcome, Result
 from evenstep_client._errors import PolicyError
 from evenstep_client.protocol import droid
 from evenstep_client.protocol.messages import COMMITTED, PREVIOUS, InputError
-from evenstep_client.protocol.options import NESTED, OPTIONS
+from evenstep_client.protocol.options import NESTED, OPTIONS, is_observation
+
+Result = dict[str, Any]
+Outcome = Result | PolicyError
 
 _SENSED = re.compile(r"(observation/.*image.*|observation\.(images\..*|(image|state)(\..*)?))(?<!_is_pad)")
 _BLOCKS = (COMMITTED, PREVIOUS, "noise")  # rows of values, for each environment
@@ -22,7 +24,7 @@ _SHARED = ("action_space", "rate_hz")  # of a result
 def unstack(stacked: Mapping[str, Any], options: dict[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Gives each environment's observation, with the options that are stacked too, and then the other options."""
     own = {name: value for name, value in options.items() if name in OPTIONS and _length(value) is not None}
-    stacked = own | {key: value for key, value in stacked.items() if value is not None}
+    stacked = own | {key: each for key, each in stacked.items() if each is not None and not is_observation(key, each)}
     first = next(filter(_is_sensed, stacked), None)
     if first is None or not (count := _length(stacked[first])):
         need = "need images and a state with the environments on their first axis, or a list of dicts"

@@ -16,15 +16,15 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from evenstep_client._calls import Outcome, policy_error, read_outcome
-from evenstep_client._encoding import Encoder, InferOptions, Wanted, nest, refusal
-from evenstep_client._errors import PolicyError
-from evenstep_client.protocol.messages import InputError
+from evenstep_client._calls import read_outcome
+from evenstep_client._encoding import Encoder, InferOptions, nest
+from evenstep_client._errors import PolicyError, policy_error, refusing
+from evenstep_client._stacks import Outcome
+from evenstep_client.protocol.messages import InputError, Request
 from evenstep_client.v1 import policy_pb2 as pb
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
 
 _WAKE = object()  # for a reader, whose wait may have to end sooner now
 _ENDED = object()
@@ -35,7 +35,7 @@ class _Push:
     step: int
     order: int  # `step` is the robot's own number, and need not rise
     deadline: float  # on the time.monotonic() clock
-    wanted: Wanted
+    asked: Request
     settled: bool = False  # it has its outcome
 
 
@@ -54,18 +54,20 @@ class _Stream:
         self._outcomes = make_queue()  # (push, outcome), _WAKE or _ENDED
         self._ending: Exception | None = None
 
+    @refusing()
     def push(self, step: int, observation: Mapping[str, Any], **options: Unpack[InferOptions]) -> None:
         """Copies the observation and returns. `step` is the robot's number for this tick; the options are `infer`'s."""
         if not isinstance(step, Integral) or not 0 <= step < 2**64:
-            raise refusal(InputError("step", f"got {step!r}, need a whole number, at least 0 and below 2**64"))
+            raise InputError("step", f"got {step!r}, need a whole number, at least 0 and below 2**64")
         overrides = self._encoder.overrides(options)
         deadline = time.monotonic() + overrides.get("time_budget_s", math.inf)
-        request = nest(pb.StreamRequest, "request", self._encoder.request(observation, overrides))
+        pieces, asked = self._encoder.request(observation, overrides)
+        request = nest(pb.StreamRequest, "request", pieces)
         message = b"".join([pb.StreamRequest(step=int(step)).SerializeToString(), *request])
         with self._lock:
             if self._ending is not None:
                 raise self._ending.with_traceback(None)
-            push = _Push(int(step), next(self._orders), deadline, self._encoder.wanted(observation, overrides))
+            push = _Push(int(step), next(self._orders), deadline, asked)
             replaced, self._unsent = self._unsent, (push, message)
             self._unanswered.append(push)
             if replaced is None:
@@ -98,7 +100,7 @@ class _Stream:
             sent = (each for each in self._unanswered if each is not unsent and each.step == message.step)
             if (push := next(sent, None)) is not None:
                 self._unanswered.remove(push)
-                self._settle(push, read_outcome(message, push.wanted))
+                self._settle(push, read_outcome(push.asked, message))
 
     def _settle(self, push: _Push, outcome: Outcome) -> None:
         if not push.settled and self._ending is None:

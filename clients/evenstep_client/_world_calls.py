@@ -13,11 +13,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import grpc
 import numpy as np
 
-from evenstep_client._calls import policy_error
-from evenstep_client._encoding import Encoder, refusal
-from evenstep_client._errors import PolicyError
+from evenstep_client._encoding import Encoder, check_known
+from evenstep_client._errors import PolicyError, policy_error, refusing
 from evenstep_client.protocol.generation import Delivery, Generation
-from evenstep_client.protocol.messages import InputError
 from evenstep_client.protocol.result_files import implied_by_output
 from evenstep_client.protocol.world import (
     PARTS,
@@ -71,13 +69,9 @@ class _WorldCalls(Generic[_Result]):
         self, rpc: str, inputs: dict[str, Any], options: GenerationOptions
     ) -> Iterator[tuple[Any, Receiver, Delivery]]:
         """Starts the job. Leaving the block, however that happens, cancels it."""
-        if unknown := options.keys() - GenerationOptions.__annotations__.keys():
-            known = ", ".join(GenerationOptions.__annotations__)
-            raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
-        try:
+        check_known(options, GenerationOptions)
+        with refusing():
             task = task_to_proto(with_start(rpc, inputs) | dict(options) | implied_by_output(rpc, options))
-        except InputError as error:
-            raise refusal(error) from None
         # Otherwise the result is kept whole, and putting segments together would take twice its memory.
         task.in_stretches = bool(options.get("output") or options.get("on_stretch"))
         message = pb.GenerateRequest(task=task)  # laid out as the other calls' requests
@@ -88,12 +82,7 @@ class _WorldCalls(Generic[_Result]):
             try:
                 yield call, Receiver(options.get("progress")), delivery
             except grpc.RpcError as error:
-                failure = policy_error(error)
-                if failure.code() == grpc.StatusCode.UNIMPLEMENTED:
-                    failure = PolicyError(
-                        failure.code(), "this server was started without --world-model", failure.reason
-                    )
-                raise failure from None
+                raise policy_error(error, if_unimplemented="this server was started without --world-model") from None
             finally:
                 call.cancel()
 

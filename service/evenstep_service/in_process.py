@@ -14,7 +14,7 @@ from typing import Any
 import grpc
 
 from evenstep_client import PolicyError
-from evenstep_client.base import BaseClient, Call, Cancellation
+from evenstep_client.base import Attempt, BaseClient, Cancellation
 from evenstep_service.config.config_file import read_table
 from evenstep_service.config.flags import POLICY_KINDS, PolicyFlags, kind_of
 from evenstep_service.config.options import ServingOptions
@@ -67,11 +67,11 @@ class LocalPolicy(BaseClient):
             self._rpcs.clear()
             _end(self._stop, self._thread)
 
-    def _attempt(self, call: Call, cancellation: Cancellation | None = None) -> Any:
+    def _attempt(self, call: Attempt, cancellation: Cancellation | None = None) -> Any:
         with self._closing:
             if not self._rpcs:
                 raise ValueError("this LocalPolicy is closed")
-            answer = self._rpcs[call.path.rpartition("/")[2]](call.message, call.attempt_timeout())
+            answer = self._rpcs[call.path.rpartition("/")[2]](call.message, call.timeout)
             attempt = asyncio.run_coroutine_threadsafe(answer, self._loop)
         try:
             return (cancellation or Cancellation()).wait_for(attempt).SerializeToString()

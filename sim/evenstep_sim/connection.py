@@ -8,7 +8,6 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
-import grpc
 import msgpack
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
@@ -22,13 +21,7 @@ TIMEOUT_SECONDS = 60
 _METRICS_TIMEOUT_SECONDS = 5
 _CLOSING_SECONDS = 1
 _BUSY_REASONS = ("QUEUE_FULL", "LIMIT_EXCEEDED")
-_OUTAGE_CODES = (
-    grpc.StatusCode.UNAVAILABLE,
-    grpc.StatusCode.DEADLINE_EXCEEDED,
-    grpc.StatusCode.ABORTED,
-    grpc.StatusCode.CANCELLED,
-    grpc.StatusCode.INTERNAL,
-)
+_OUTAGE_CODES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "CANCELLED", "INTERNAL")
 
 
 class Refused(Exception):
@@ -45,7 +38,7 @@ def is_one_off(error: Exception) -> bool:
 
 def is_outage(error: Exception) -> bool:
     if isinstance(error, PolicyError):
-        return error.code() in _OUTAGE_CODES
+        return error.code().name in _OUTAGE_CODES
     return isinstance(error, ConnectionError | TimeoutError)
 
 

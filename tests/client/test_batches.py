@@ -30,6 +30,7 @@ TENSORS = {
 @pytest.fixture
 def servicer():
     with recording() as started:
+        started.name = "default"
         yield started
 
 
@@ -87,6 +88,12 @@ def test_what_is_not_stacked_is_refused_before_anything_is_sent(client, servicer
 def test_no_environment_gets_a_whole_stack_which_would_pass_for_its_history(key):
     environments, _ = unstack(DROID | {key: PIXELS}, {})
     np.testing.assert_array_equal([each[key] for each in environments], PIXELS, strict=True)
+
+
+def test_isaac_labs_group_of_observations_does_not_hide_the_policies_names(client, servicer):
+    servicer.name = "arm"
+    client.infer_batch(NAMED | {"policy": torch.zeros(N, 3)}, policy=["arm"] * N)
+    assert [each.policy for each in servicer.requests] == ["arm"] * N
 
 
 @pytest.mark.parametrize(("bad", "reason"), [("full", "QUEUE_FULL"), (None, "INVALID_INPUT")])

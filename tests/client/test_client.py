@@ -257,3 +257,15 @@ def test_a_server_from_before_names_is_not_taken_for_a_named_policy(servicer):
         assert stream.read(60)[1].reason == "UNKNOWN_POLICY"
         assert {request.policy for request in servicer.requests} == {"arm"}
         assert "actions" in client.infer(OBSERVATION, policy="default")
+
+
+@pytest.mark.parametrize("option", [{"noise": ACTIONS}, {"num_samples": 2}, {"previous_actions": ACTIONS}])
+def test_an_answer_from_a_server_that_ignores_an_option_is_not_used(client, servicer, option):
+    with pytest.raises(PolicyError, match=f"^UNIMPLEMENTED: {next(iter(option))}: the server is too old"):
+        client.infer(OBSERVATION, **option)
+    refused, plain = client.infer_batch([OBSERVATION | option, OBSERVATION])
+    with client.stream() as stream:
+        stream.push(0, OBSERVATION | option)
+        assert (stream.read(60)[1].reason, refused.reason, plain["seed"]) == ("UNIMPLEMENTED", "UNIMPLEMENTED", 7)
+    servicer.name = "default"
+    assert client.infer(OBSERVATION, **option)["seed"] == 7

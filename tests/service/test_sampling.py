@@ -28,6 +28,7 @@ from evenstep_service.storage.recording.messages import model_samples
 from tests.support.cases import TINY_EDGE, TOLERANCE, relative_error
 from tests.support.commands import json_of, run_here
 from tests.support.held_service import in_loop, plain, request, running
+from tests.support.pi05 import CASES
 from tests.support.server import QUICK_TORCH, Server
 from tests.support.sleeping import POSE, until
 
@@ -107,6 +108,25 @@ def test_every_way_of_asking_gives_one_answer_and_no_recompile(server):
     results.append(WebsocketClientPolicy(host, int(port)).infer(SEEN | options))
     assert max(relative_error(each["samples"], expected) for each in results) <= TOLERANCE
     assert server.metrics().total("evenstep_recompiles_total") == 0
+
+
+@pytest.mark.slow
+def test_pi05_takes_every_option_through_a_server_with_no_recompile(engine_cache):
+    case = CASES["so101-guided"]
+    seen, guided = case.request, dict(case.rtc)
+    guided["prefix_attention_schedule"] = guided.pop("schedule")
+    weightless = guided | {"max_guidance_weight": 0}
+    flags = "--checkpoint", case.checkpoint, "--backend", "torch", "--max-rows", 2
+    with Server(*flags, cache_dir=engine_cache) as server, PolicyClient(server.grpc_address) as client:
+        actions = client.infer(seen, seed=case.seed, **guided)["actions"]
+        assert relative_error(actions, case.expected["actions"]) <= TOLERANCE
+        plain = [client.infer(seen, seed=seed)["actions"] for seed in (4, 5)]
+        np.testing.assert_array_equal(client.infer(seen, seed=4, **weightless)["actions"], plain[0])
+        assert relative_error(client.infer(seen, seed=4, num_samples=2)["samples"], plain) <= TOLERANCE
+        noise = [np.random.RandomState(seed).standard_normal(client.info()["noise_shape"]) for seed in (4, 5)]
+        stacked = client.infer_batch({key: [value] * 2 for key, value in seen.items()}, noise=noise)
+        assert relative_error(stacked["actions"], plain) <= TOLERANCE
+        assert server.metrics().total("evenstep_recompiles_total") == 0
 
 
 def test_an_observation_files_samples_are_printed(server, tmp_path):

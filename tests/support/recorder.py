@@ -23,6 +23,8 @@ class Recorder(policy_pb2_grpc.PolicyServiceServicer):
 
     def __init__(self):
         self.health = health.HealthServicer()
+        self.name = ""  # of its policy; the released servers give none
+        self.robot = None
         self.requests, self.deadlines, self.metadata = [], [], {}
         self.failure, self.failures_left = None, float("inf")
         self.reading = threading.Event()
@@ -48,14 +50,17 @@ class Recorder(policy_pb2_grpc.PolicyServiceServicer):
             yield pb.StreamResponse(step=message.step, **self._outcome(message.request, context))
 
     def GetPolicyInfo(self, request, context):
-        return pb.GetPolicyInfoResponse(family="edge", settings={"action_space": pb.ACTION_SPACE_END_EFFECTOR_POSE})
+        settings = {"action_space": pb.ACTION_SPACE_END_EFFECTOR_POSE}
+        return pb.GetPolicyInfoResponse(family="edge", settings=settings, robot=self.robot)
 
     def _answer(self, request, context):
         self.requests.append(request)
         self.deadlines.append(context.time_remaining())
         self.metadata = dict(context.invocation_metadata())
         seed = request.seed if request.HasField("seed") else 7
-        return reply_to_proto(Reply(ACTIONS, "joint_pos", 15.0, seed, {"total": 0.5}, 40, 8, "print", "id"))
+        return reply_to_proto(
+            Reply(ACTIONS, "joint_pos", 15.0, seed, {"total": 0.5}, 40, 8, "print", "id", policy=self.name)
+        )
 
     def _outcome(self, request, context):
         if request.observation.prompt == "full":

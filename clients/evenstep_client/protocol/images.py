@@ -13,6 +13,7 @@ from evenstep_client.protocol.jpeg import TornJpeg, strict_pixels, without_paddi
 from evenstep_client.protocol.messages import InputError
 
 MAX_IMAGE_PIXELS = 32_000_000
+_LIMIT = f"{MAX_IMAGE_PIXELS // 10**6} megapixels"
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP")
 _A_FILE = "a JPEG, PNG, WebP or BMP file"
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM", re.DOTALL)
@@ -44,7 +45,7 @@ def decode_image(key: str, value: Any, check_jpeg: bool = True) -> NDArray[Any]:
     except TornJpeg:
         raise InputError(key, "got a damaged or cut-off JPEG that lacks part of its image, need all of it") from None
     except Image.DecompressionBombError:
-        raise InputError(key, f"got a far larger image than the limit of {_limit()}") from None
+        raise InputError(key, f"got a far larger image than the limit of {_LIMIT}") from None
     except Exception:  # Pillow's parsers raise many unrelated types on damaged files.
         raise InputError(key, "got a damaged or cut-off file, need a complete one") from None
 
@@ -109,13 +110,9 @@ def _check_list(key: str, value: Sequence[Any], need: str) -> None:
     raise InputError(key, f"got lists nested more than {_MAX_LIST_DEPTH} deep, need {need}")
 
 
-def _limit() -> str:
-    return f"{MAX_IMAGE_PIXELS // 10**6} megapixels"
-
-
 def _check_size(key: str, width: int, height: int) -> None:
     if not 0 < width * height <= MAX_IMAGE_PIXELS:
-        raise InputError(key, f"got {width}x{height} pixels, need at least one pixel and at most {_limit()}")
+        raise InputError(key, f"got {width}x{height} pixels, need at least one pixel and at most {_LIMIT}")
 
 
 def _from_jpeg(key: str, image: Image.Image, file: bytes) -> NDArray[Any]:

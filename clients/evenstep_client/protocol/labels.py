@@ -55,8 +55,5 @@ def _id(value: Any) -> str:
 
 
 def _time(value: Any) -> float | None:
-    return (
-        float(value)
-        if isinstance(value, int | float | np.integer | np.floating) and 0 < value < _LATEST_SECONDS
-        else None
-    )
+    is_number = isinstance(value, int | float | np.integer | np.floating)
+    return float(value) if is_number and 0 < value < _LATEST_SECONDS else None

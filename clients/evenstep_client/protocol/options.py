@@ -47,11 +47,11 @@ def stated_options(observation: Mapping[str, Any]) -> list[Stated]:
         Stated(option, prefix + key, values[key])
         for prefix, values in (("", observation), (f"{NESTED}.", nested))
         for key, option in OPTIONS.items()
-        if values.get(key) is not None and not (key == POLICY and _is_observation(values[key]))
+        if values.get(key) is not None and not is_observation(key, values[key])
     ]
 
 
-def _is_observation(value: Any) -> bool:
+def is_observation(key: str, value: Any) -> bool:
     """Isaac Lab keeps a group of observations under `policy`, as a dict or as a tensor."""
     is_text = isinstance(value, np.ndarray) and value.dtype.kind in "SUO"
-    return isinstance(value, Mapping) or (getattr(value, "ndim", 0) > 0 and not is_text)
+    return key == POLICY and (isinstance(value, Mapping) or (getattr(value, "ndim", 0) > 0 and not is_text))

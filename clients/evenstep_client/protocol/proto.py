@@ -3,7 +3,8 @@
 Only what a message cannot represent is refused here. The policy judges whether the values make sense.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,14 @@ from evenstep_client.protocol.messages import (
     IMAGE,
     IMAGES,
     MAX_NAMED_IMAGES,
+    MAX_NAMED_VALUES,
     MAX_NOISE_VALUES,
     MAX_STATE_ROWS,
     MAX_STATE_WIDTH,
     PREVIOUS,
     SCHEDULE,
+    STATE,
+    WHOLE_STATE,
     ImageData,
     InputError,
     Reply,
@@ -30,12 +34,13 @@ from evenstep_client.protocol.messages import (
     Sample,
     Violation,
     check_names,
+    check_state_width,
     image_key,
     name_of,
     read_pin,
     read_policy_name,
+    state_key,
 )
-from evenstep_client.protocol.states import read_states, write_states
 from evenstep_client.v1 import policy_pb2 as pb
 
 ACTION_SPACES = {
@@ -56,6 +61,7 @@ _ON_LIMIT_NAMES = {value: name for name, value in ON_LIMIT.items()}
 _LIMIT_KIND_NAMES = {value: name for name, value in LIMIT_KINDS.items()}
 _SAMPLING = ("num_steps", "guidance", "shift")
 _COLUMN_LIMITS = ("lowest", "highest", "max_velocity", "max_acceleration", "max_jerk", "max_jump")
+_to_dict = partial(MessageToDict, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
 
 
 def request_to_proto(request: Request) -> pb.InferRequest:
@@ -70,7 +76,7 @@ def request_to_proto(request: Request) -> pb.InferRequest:
             write_image(getattr(observation.views, field), image)
         else:
             write_image(observation.images.add(name=name_of(key)).image, image)
-    write_states(observation, request)
+    _write_states(observation, request.state)
     if request.time_budget_s is not None:
         message.time_budget.FromNanoseconds(max(1, round(request.time_budget_s * 1e9)))
     for name in _SAMPLING:
@@ -120,7 +126,7 @@ def request_from_proto(message: pb.InferRequest) -> Request:
         prompt=observation.prompt,
         image=read_image(IMAGE, observation.composite_image),
         images=_read_images(observation),
-        state=read_states(observation),
+        state=_read_states(observation),
         stacked_frames=observation.stacked_frame_count,
         seed=message.seed if message.HasField("seed") else None,
         time_budget_s=budget,
@@ -159,7 +165,8 @@ def reply_to_proto(reply: Reply) -> pb.InferResponse:
         write_video(message.video, reply.video)
     message.limit_violations.extend(map(_violation_to_proto, reply.violations))
     for stage, seconds in reply.timings_s.items():
-        getattr(message.timings, stage).FromNanoseconds(round(seconds * 1e9))
+        duration = getattr(message.timings, stage)  # its `FromNanoseconds` takes several times as long
+        duration.seconds, duration.nanos = divmod(round(seconds * 1e9), 10**9)
     return message
 
 
@@ -203,8 +210,17 @@ def column_to_dict(message: pb.Column) -> dict[str, Any]:
 
 def robot_to_dict(message: pb.Robot) -> dict[str, Any]:
     """Gives a robot by its fields' names. `absolute` is None where the description does not say."""
-    robot = MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
-    return {"absolute": None} | robot
+    return {"absolute": None} | _to_dict(message)
+
+
+def info_to_dict(message: pb.GetPolicyInfoResponse) -> dict[str, Any]:
+    info = _to_dict(message)
+    info["on_limit"] = _ON_LIMIT_NAMES.get(message.on_limit)
+    info["robot"] = robot_to_dict(message.robot) if message.HasField("robot") else None
+    if message.HasField("settings"):  # a world model alone has none
+        info["settings"].setdefault("guidance_interval", None)
+        info["settings"]["action_space"] = ACTION_SPACE_NAMES.get(message.settings.action_space)
+    return info
 
 
 def _violation_to_proto(violation: Violation) -> pb.LimitViolation:
@@ -227,7 +243,7 @@ def _write_actions(actions: Any, rows: NDArray[Any], space: str | None) -> None:
         actions.add(values=row)
 
 
-def _action_row(action: pb.Action, space: str) -> list[float]:
+def _action_row(action: pb.Action, space: str | None) -> list[float]:
     return droid.read_action(action, space) if space in droid.SPACES else action.values[:]
 
 
@@ -251,30 +267,65 @@ def _read_chunk_guidance(message: Any) -> dict[str, Any]:
 
 def _read_rows(key: str, actions: Sequence[pb.Action]) -> tuple[NDArray[Any], str | None]:
     """Gives a request's actions, and their action space if DROID's fields say it."""
-    if any(action.values for action in actions):
-        return _read_values(key, actions), None
-    space = "joint_pos" if actions[0].joint_positions_rad else "midtrain"
-    for index, action in enumerate(actions):
-        if len(action.joint_positions_rad) > MAX_STATE_WIDTH or len(_action_row(action, space)) != droid.WIDTH:
-            raise InputError(key, f"action {index} is incomplete; need 7 joint angles in each, or a whole pose")
-    return np.array([_action_row(action, space) for action in actions]), space
-
-
-def _read_values(key: str, actions: Sequence[pb.Action]) -> NDArray[Any]:
-    width = len(actions[0].values)
+    width = max(len(action.values) or len(action.joint_positions_rad) for action in actions)
     if len(actions) > MAX_STATE_ROWS or width > MAX_STATE_WIDTH:
         problem = f"got {len(actions)} rows of {width} values, need at most {MAX_STATE_ROWS} of {MAX_STATE_WIDTH}"
         raise InputError(key, problem)
-    for index, action in enumerate(actions):
-        if len(action.values) != width:
-            problem = f"got {len(action.values)} values in action {index} but {width} in the first, need the same"
-            raise InputError(key, problem)
-    return np.array([action.values[:] for action in actions])
+    space = "joint_pos" if actions[0].joint_positions_rad else "midtrain"
+    stated = None if any(action.values for action in actions) else space
+    rows = [_action_row(action, stated) for action in actions]
+    for index, row in enumerate(rows):
+        if stated and len(row) != droid.WIDTH:
+            raise InputError(key, f"action {index} is incomplete; need 7 joint angles in each, or a whole pose")
+        if len(row) != (first := len(rows[0])):
+            raise InputError(key, f"got {len(row)} values in action {index} but {first} in the first, need the same")
+    return np.array(rows), stated
+
+
+def _write_states(observation: pb.Observation, series: Mapping[str, NDArray[Any]]) -> None:
+    for age in range(max(map(len, series.values()), default=0), 0, -1):
+        state = observation.state if age == 1 else observation.history.add()
+        for key, values in ((key, rows[-age].tolist()) for key, rows in series.items() if age <= len(rows)):
+            if key in droid.STATE_FIELDS:
+                droid.write_part(state, key, values)
+            else:
+                (state if key == STATE else state.columns.add(name=name_of(key))).values.extend(values)
+
+
+def _read_states(observation: pb.Observation) -> dict[str, NDArray[Any]]:
+    """Gives each quantity over time. It may start late, but a gap would shift earlier rows to the wrong tick."""
+    if (count := len(observation.history)) >= MAX_STATE_ROWS:
+        raise InputError("history", f"got {count} states, need fewer than {MAX_STATE_ROWS}")
+    series: dict[str, list[list[float]]] = {}
+    for index, state in enumerate((*observation.history, observation.state)):
+        step = _read_state(state)
+        for key, rows in series.items():
+            if (width := len(step.get(key, ()))) != len(rows[0]):
+                got = f"{width} values in {'state' if index == count else f'history[{index}]'}"
+                first = f"{len(rows[0])} in history[{index - len(rows)}]"
+                raise InputError(key, f"got {got} but {first}, need the same in each")
+        for key, values in step.items():
+            if len(values) > MAX_STATE_WIDTH:
+                raise InputError(key, f"got {len(values)} values in one state, need at most {MAX_STATE_WIDTH}")
+            series.setdefault(key, []).append(values[:])
+    return {key: np.array(rows, np.float64) for key, rows in series.items()}
+
+
+def _read_state(state: pb.RobotState) -> dict[str, Any]:
+    """Gives the parts that have values, by their keys."""
+    named = [(column.name, column.values) for column in state.columns]
+    if state.values:
+        named.append((WHOLE_STATE, state.values))
+    check_names(STATE, [name for name, _ in named], MAX_NAMED_VALUES)
+    check_state_width(sum(len(values) for _, values in named))
+    parts = droid.read_state(state) | {state_key(name): values for name, values in named}
+    return {key: values for key, values in parts.items() if values}
 
 
 def _read_images(observation: pb.Observation) -> dict[str, ImageData]:
     check_names(IMAGES, [each.name for each in observation.images], MAX_NAMED_IMAGES)
-    messages = {key: getattr(observation.views, field) for key, field in droid.VIEW_FIELDS.items()}
+    views = droid.VIEW_FIELDS if observation.HasField("views") else {}
+    messages = {key: getattr(observation.views, field) for key, field in views.items()}
     messages |= {image_key(each.name): each.image for each in observation.images}
     return {key: image for key, each in messages.items() if (image := read_image(key, each)) is not None}
 

@@ -28,7 +28,7 @@ TENSOR = torch.from_numpy(PIXELS).permute(2, 0, 1) / 255
 
 
 def sent(observation, jpeg_quality=None):
-    return pb.InferRequest.FromString(b"".join(Encoder(None, jpeg_quality).request(observation, {})))
+    return pb.InferRequest.FromString(b"".join(Encoder(None, jpeg_quality).request(observation, {})[0]))
 
 
 def test_lerobots_keys_fill_the_documented_fields():
@@ -128,7 +128,7 @@ def column(name, width=1):
         ({"state": {"values": [0], "columns": [column("state")]}}, [], "observation.state: got the name 'state' twice"),
         ({"state": {"columns": [column(name, 200) for name in "abc"]}}, [], "observation.state: got 600 values"),
         ({"state": {"values": [0] * 257}}, [], "observation.state: got 257 values"),
-        ({"history": [{"columns": [column("a")]}]}, [], "observation.state.a: got it in history[0] but not in state"),
+        ({"history": [{"columns": [column("a")]}]}, [], "observation.state.a: got 0 values in state but 1 in"),
         ({"history": [{"values": [0]}, {}], "state": {"values": [0]}}, [], "observation.state: got 0 values in hist"),
         ({}, [{"values": [0]}, {"values": [0, 0]}], "committed_actions: got 2 values in action 1 but 1"),
         ({}, [{"values": [0] * 257}], "committed_actions: got 1 rows of 257 values"),

@@ -18,8 +18,8 @@ from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from evenstep_client import PolicyClient, PolicyError, _calls
-from evenstep_client._batch import Batch, BatchSize
+from evenstep_client import PolicyClient, PolicyError
+from evenstep_client._errors import policy_error
 from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES
 from tests.service.cluster.isolation import PATIENCE_SECONDS, eventually, get, ready_replicas, require_isolation, scrape
 from tests.support.cases import ROOT, TOLERANCE, case, relative_error
@@ -96,7 +96,7 @@ def replica_on(cluster, worker_node):
 def refusal(call, *arguments, **options):
     with pytest.raises(grpc.RpcError) as raised:
         call(*arguments, **options)
-    error = _calls.policy_error(raised.value)
+    error = policy_error(raised.value)
     assert "Traceback" not in error.details() and ".py" not in error.details()
     return error.code().name, error.reason
 
@@ -167,12 +167,12 @@ def test_a_budget_or_a_bare_deadline_ends_the_work(client):
     expired = ("DEADLINE_EXCEEDED", "BUDGET_EXPIRED")
     with grpc.insecure_channel(HEAD) as channel:
         infer, metadata = channel.unary_unary(INFER), [("authorization", f"Bearer {TOKEN}")]
-        budgeted = _calls.Infer(client._encoder, OBSERVATION, {"timeout": 1e-4}).message
+        budgeted = next(client._calls.infer(OBSERVATION, {"timeout": 1e-4})).message
         assert refusal(infer, budgeted, metadata=metadata) == expired
         assert sum(totals("evenstep_requests_total", reason="BUDGET_EXPIRED")) == 1
         # Quick to send and slow to run, so the replica sees that it is hopeless well before the cancellation comes.
         batch = [OBSERVATION | {"prompt": "go " * 300}] * 8
-        slow = next(Batch(client._encoder, batch, {"timeout": None, "num_steps": 100}, BatchSize()).calls()).message
+        slow = next(client._calls.infer_batch(batch, {"timeout": None, "num_steps": 100})).message
         with suppress(grpc.RpcError):  # the replica may refuse each item before the deadline comes
             channel.unary_unary(f"{INFER}Batch")(slow, metadata=metadata, timeout=3)
     eventually(lambda: totals("evenstep_queued_requests") == [0, 0], "the queues to empty")
@@ -209,13 +209,13 @@ def load(addresses):
 @pytest.fixture
 def retried(monkeypatch):
     """The failures that clients have tried again after."""
-    failures, pause_after = [], _calls.Call.pause_after
+    failures = []
 
-    def noting(call, failure):
+    def noting(failure):
         failures.append((failure.code().name, failure.details()))
-        return pause_after(call, failure)
+        return policy_error(failure)
 
-    monkeypatch.setattr(_calls.Call, "pause_after", noting)
+    monkeypatch.setattr("evenstep_client.base.policy_error", noting)
     yield failures
     print(len(failures), "retried:", set(failures))
 

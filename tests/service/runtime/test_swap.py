@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 from evenstep_client import PolicyClient, PolicyError
-from evenstep_client._calls import policy_error
+from evenstep_client._errors import policy_error
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.protocol.proto import request_to_proto
 from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
