@@ -50,6 +50,7 @@ class Driver:
             blend_ticks=parameters.blend_ticks,
             replan_ticks=parameters.replan_ticks or None,
             commit=parameters.commit,
+            guide=parameters.guide,
             action_space=info["settings"]["action_space"],
             rate_hz=self.rate_hz,
             executor=executor,

@@ -37,6 +37,7 @@ class Parameters:
     blend_ticks: int = 4
     replan_ticks: int = 0
     commit: bool = False
+    guide: bool = False
     lookahead_s: float = 0.4
     max_input_age_s: float = 0.3
     max_input_skew_s: float = 0.1

@@ -101,6 +101,8 @@ def _check_policy(parameters: Parameters, info: Mapping[str, Any]) -> None:
         raise ValueError(f"pinned_policy_id: got {parameters.pinned_policy_id}, and the server has {info['policy_id']}")
     if (space := info["settings"]["action_space"]) not in _JOINT_TARGETS:
         raise ValueError(f"the policy gives {_NOT_JOINT_TARGETS.get(space, space)}; need absolute joint targets")
+    if (width := info["robot"].get("state_width")) and width != info["robot"]["width"]:
+        raise ValueError(f"the policy's state has {width} values of its own; need one that is the joints' positions")
     for column in info["robot"]["columns"]:
         if column["unit"] not in (*_ROS_UNITS, *_FULL_SCALE):
             # Degrees come from a robot's own calibration, whose zeros and signs need not be its URDF's.

@@ -75,6 +75,15 @@ def test_a_request_is_pinned_and_in_the_policys_units():
     assert rig.trajectory.velocities[:4, 0] == pytest.approx([15 * STEP] * 4, rel=1e-3)
 
 
+@pytest.mark.parametrize(("option", "key"), [("commit", "committed_actions"), ("guide", "previous_actions")])
+def test_the_planned_rows_are_sent_only_if_asked_for(option, key):
+    plain, chosen = Rig().moving(), Rig(**{option: True}).moving()
+    for rig in (plain, chosen):
+        rig.run(20)
+    assert key not in plain.asked[1]
+    assert chosen.asked[1][key][0, 0] - chosen.asked[1]["observation.state"][0, 0] == pytest.approx(STEP, rel=1e-3)
+
+
 def test_a_history_is_sent():
     info = droid_info()
     info["robot"]["state_rows"] = 3

@@ -113,6 +113,13 @@ def test_rows_that_a_ros_controller_would_misread_are_refused(space, unit, messa
         wire(info=info)
 
 
+def test_a_state_that_is_not_the_joints_is_refused():
+    info = droid_info()
+    info["robot"] |= {"width": 8, "state_width": 9}
+    with pytest.raises(ValueError, match="state has 9 values of its own"):
+        wire(info=info)
+
+
 def test_requests_name_the_policy_of_the_parameter():
     with recording() as server, Parameters.read({"address": server.address, "policy": "default"}).client() as client:
         client.infer(OBSERVATION)
