@@ -174,6 +174,12 @@ def test_a_server_from_before_names_is_not_taken_for_a_named_policy(ask):
         assert ask(addresses=server.address, prompt="", policy="default").startswith("ok")
 
 
+def test_info_says_which_cameras_are_optional_and_whether_the_state_is_its_own(ask):
+    with recording() as server:
+        server.robot = {"cameras": [{"name": "top"}, {"name": "hand", "optional": True}], "state_width": 8}
+        assert ask("info", addresses=server.address).endswith(" top hand? state:8")
+
+
 def test_every_option_reaches_the_server(ask):
     pose = {"position": {"x_m": 1, "y_m": 2, "z_m": 3}, "orientation": {"z": 0.6, "w": 0.8}}
     joints, row = {"joint_positions_rad": [1, 2, 3, 4, 5, 6, 7]}, [1, 2, 3, 0, 0, 0.6, 0.8, 0.5]
@@ -200,7 +206,7 @@ def test_every_option_reaches_the_server(ask):
 
 def test_noise_and_guidance_reach_the_server_and_samples_come_back(ask):
     samples = Sample(ACTIONS), Sample(ACTIONS + 1, (Violation("range", 0, 0, 0.1),), clamped=True)
-    reply = reply_to_proto(Reply(ACTIONS, "joint_pos", 15.0, 0, samples=samples, spread=ACTIONS / 2))
+    reply = reply_to_proto(Reply(ACTIONS, "joint_pos", 15.0, 0, samples=samples, spread=ACTIONS / 2, policy="default"))
     with recording() as server:
         server._answer = lambda request, _: server.requests.append(request) or reply
         answer = ask(addresses=server.address, prompt="", sampled=True)
@@ -209,6 +215,11 @@ def test_noise_and_guidance_reach_the_server_and_samples_come_back(ask):
     assert (sent.noise.tolist(), sent.num_samples) == ([[[0.5, -1]], [[2, 3]]], 2)
     assert (sent.previous_actions.tolist(), sent.inference_delay, sent.execution_horizon) == ([[1, 2], [3, 4]], 0, 5)
     assert (sent.prefix_attention_schedule, sent.max_guidance_weight) == ("exp", 2.5)
+
+
+def test_an_answer_from_a_server_that_ignores_noise_is_not_used(ask):
+    with recording() as server:
+        assert ask(addresses=server.address, prompt="", sampled=True).startswith("UNIMPLEMENTED UNIMPLEMENTED noise: ")
 
 
 def test_a_deadline_ends_a_call_and_a_wait(ask):

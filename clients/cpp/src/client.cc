@@ -47,6 +47,17 @@ void CheckName(const std::optional<std::string>& asked, const std::string& answe
                     "policy: got '" + *asked + "', and the server answered with " + has);
 }
 
+// Such a server also ignores the options that came with the names.
+void CheckTaken(const InferOptions& options, const std::string& answered) {
+  const char* ignored = options.noise                              ? "noise"
+                        : options.num_samples                      ? "num_samples"
+                        : !options.previous_actions.values.empty() ? "previous_actions"
+                                                                   : nullptr;
+  if (!ignored || !answered.empty()) return;
+  throw PolicyError(StatusCode::kUnimplemented, "UNIMPLEMENTED",
+                    Text(ignored, ": the server is too old to take it; upgrade it"));
+}
+
 void RefuseInput(const std::string& problem) {
   if (!problem.empty()) throw PolicyError(StatusCode::kInvalidArgument, "INVALID_INPUT", problem);
 }
@@ -122,6 +133,7 @@ Chunk PolicyClient::Infer(const Observation& observation, const InferOptions& gi
       throw PolicyError(StatusCode::kFailedPrecondition, kMismatch,
                         "the request is pinned to policy " + *pin + ", and the server has " + has);
     }
+    CheckTaken(options, chunk.policy);
     return chunk;
   });
 }

@@ -254,10 +254,10 @@ PolicyInfo ReadInfo(const std::string& bytes) {
   info.chunk_size = message.settings().action_chunk_size();
   info.noise_shape = Listed(message.noise_shape());
   const v1::Robot& robot = message.robot();
-  info.robot = {robot.name(), {}, ReadColumns(robot.columns()), robot.width(), robot.state_rows()};
+  info.robot = {robot.name(), {}, ReadColumns(robot.columns()), robot.width(), robot.state_rows(), robot.state_width()};
   for (const v1::Camera& each : robot.cameras()) {
-    info.robot.cameras.push_back(
-        {each.name(), static_cast<int>(each.tile_height_px()), static_cast<int>(each.tile_width_px())});
+    const int height = static_cast<int>(each.tile_height_px()), width = static_cast<int>(each.tile_width_px());
+    info.robot.cameras.push_back({each.name(), height, width, each.optional()});
   }
   return info;
 }

@@ -48,7 +48,8 @@ void Infer(PolicyClient& client, const Settings& settings) {
 void Info(PolicyClient& client) {
   const PolicyInfo info = client.Info();
   std::cout << "ok " << info.policy_id << ' ' << info.chunk_size << ' ' << info.robot.width;
-  for (const Camera& camera : info.robot.cameras) std::cout << ' ' << camera.name;
+  for (const Camera& camera : info.robot.cameras) std::cout << ' ' << camera.name << (camera.optional ? "?" : "");
+  if (info.robot.state_width) std::cout << " state:" << info.robot.state_width;
   for (const Column& column : info.robot.columns) {
     std::cout << ' ' << column.name << '@' << column.start;
     if (!column.max_velocity.empty()) std::cout << '<' << column.max_velocity[0];

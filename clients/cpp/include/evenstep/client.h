@@ -29,6 +29,7 @@ struct ClientOptions {
 struct Camera {
   std::string name;
   int tile_height_px = 0, tile_width_px = 0;  // 0 where the first camera's own size decides
+  bool optional = false;                      // an observation may lack it
 };
 
 // What a client must send, and what it gets back.
@@ -38,6 +39,7 @@ struct Robot {
   std::vector<Column> columns;  // of an action, and of the state
   std::size_t width = 0;        // of all columns together
   std::size_t state_rows = 0;   // states that an observation must hold, the present one included
+  std::size_t state_width = 0;  // of a state that has no columns, and is sent whole; 0 where it has an action's
 };
 
 struct PolicyInfo {
@@ -48,8 +50,8 @@ struct PolicyInfo {
   double rate_hz = 0;
   std::size_t chunk_size = 0;
   Robot robot;
-  std::string policy = {};  // its name
-  std::vector<std::uint32_t> noise_shape;  // rows and width; empty if the server takes no noise, samples or guidance
+  std::string policy = {};                      // its name
+  std::vector<std::uint32_t> noise_shape = {};  // rows and width; empty if it takes no noise, samples or guidance
 };
 
 // A connection to one server or several. Threads may share it. A failed call throws `PolicyError`.

@@ -48,7 +48,6 @@ struct RunnerOptions {
   std::optional<int> max_age_ticks = 75;    // nothing is used that is later than this; unset accepts any age
   std::optional<int> hold_after_ticks;      // after this many without a new row, nothing moves until `Resume()`
   bool commit = false;                      // send the rows that will run during the wait
-  bool guide = false;                       // instead draw the answer toward them, and ever less toward the fade's
   std::optional<ActionSpace> action_space;  // what every reply must be; unset, the episode's first chunk decides
   std::optional<double> rate_hz;            // likewise
   std::vector<Column> limits;               // besides those that replies state
@@ -67,6 +66,9 @@ struct RunnerOptions {
   // answer should come, and never after the runner is gone. Time is then only ticks, unless there is a `clock`.
   std::function<void(const std::function<void()>& request)> executor;
   std::function<double()> clock;  // in seconds
+
+  // In place of `commit`: draw the answer toward the rows of the wait, and ever less toward those of the fade.
+  bool guide = false;
 };
 
 // Makes a request's observation, on a background thread, where it may allocate and wait. `pose` is what `Step` was
