@@ -40,11 +40,11 @@ class Draws(NamedTuple):
 
 
 def checked_seeds(seed: int, count: int) -> range:
-    check_number("seed", seed, 0, MAX_SEED, whole=True)
+    seed = check_number("seed", seed, 0, MAX_SEED, whole=True)
     if seed + count - 1 > MAX_SEED:
         problem = f"got {seed}, need at most {MAX_SEED - count + 1} for {count} samples, as sample i takes seed + i"
         raise InvalidInput("seed", problem)
-    return range(int(seed), int(seed) + count)
+    return range(seed, seed + count)
 
 
 def checked_noise(noise: Array, count: int, shape: tuple[int, int]) -> Tensor:

@@ -1,7 +1,7 @@
 """Where the policies of one server keep their prompts."""
 
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,5 @@ class PromptStore:
 
     tower: Hashable = None  # the loaded graph that computes this policy's prompts
     prompts: OrderedDict[tuple[Hashable, Hashable], Any] = field(default_factory=OrderedDict)  # by tower and tokens
-    nbytes: Counter[Hashable] = field(default_factory=Counter)  # by tower
     limits: dict[tuple[Hashable, int], int] = field(default_factory=dict)  # bytes, by each open cache's tower and id
     lock: threading.Lock = field(default_factory=threading.Lock)

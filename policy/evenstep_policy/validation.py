@@ -84,7 +84,6 @@ def number(low: float, high: float, whole: bool = False) -> PlainValidator:
 
 def checked_number(value: Any, low: float, high: float, whole: bool = False) -> float:
     try:
-        check_number("", value, low, high, whole)
+        return check_number("", value, low, high, whole)
     except InvalidInput as error:
         raise Fault(error.problem) from None
-    return int(value) if whole else float(value)

@@ -132,7 +132,7 @@ def test_an_exports_column_scales_are_applied(checkpoint, monkeypatch):
         weights = [source.get(f"{name}.weight") for name in names]
         scales = [float(weight.abs().max()) / 448 * (1 + index) for index, weight in enumerate(weights)]
         parts = [(fp8.quantise(weight, scale), scale) for weight, scale in zip(weights, scales, strict=True)]
-        return fp8.ExportedFp8Linear(source, parts, input_scale)
+        return fp8.Fp8Linear(source, parts, input_scale)
 
     monkeypatch.setattr(generation, "fp8_linear", exported)
     assert error_of(fp8_scales(spec_of(checkpoint), 0.11)) < 1e-3

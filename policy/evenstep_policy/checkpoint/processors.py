@@ -17,6 +17,7 @@ Steps = dict[str, dict[str, Any]]  # by name
 STATE, ACTION = "observation.state", "action"
 RENAMER = "rename_observations_processor"
 NORMALIZERS = {files.PREPROCESSOR: "normalizer_processor", files.POSTPROCESSOR: "unnormalizer_processor"}
+_COLUMN_NAME, _MAX_WIDTH = re.compile(r"\w[\w.-]{0,63}"), 256  # as in a description
 _IDLE_STEPS = ("to_batch_processor", "device_processor")
 _OPTIONAL_STEPS = ("relative_actions_processor", "absolute_actions_processor")  # harmless unless enabled
 _METHODS = {
@@ -71,33 +72,32 @@ def read_robot(path: Path, config: dict[str, Any], steps: Steps, with_state: boo
     before, after = path.with_name(files.PREPROCESSOR), path.with_name(files.POSTPROCESSOR)
     modes = object_at(before, steps[NORMALIZERS[before.name]], "config.norm_map")
     require_values(before, modes, {"VISUAL": "IDENTITY"})
-    width, labels = read_action_width(path, config), config.get("action_feature_names")
-    labels = [str(label) for label in labels] if isinstance(labels, list) and len(labels) == width else []
+    labels = read_action_names(path, config)
+    columns = [{"name": label, "width": 1} for label in labels]
+    if len(set(labels) - {WHOLE_STATE}) < len(labels) or not all(map(_COLUMN_NAME.fullmatch, labels)):
+        columns = [{"name": WHOLE_STATE, "width": len(labels)}]  # names change no answer, so these are passed over
     # LeRobot's robots name a motor's goal position `MOTOR.pos`. No other name tells a target from a motion.
-    absolute = True if labels and all(each.endswith(".pos") for each in labels) else None
+    absolute = all(each.endswith(".pos") for each in labels) or None
     return {
         "name": "lerobot",
-        "columns": named_columns(labels, width),
-        "state": {"rows": 1} | read_units(before, steps, STATE, "STATE") if with_state else {"rows": 0},
-        "actions": {"absolute": absolute} | read_units(after, steps, ACTION, "ACTION"),
+        "columns": columns,
+        "state": {"rows": 1} | _read_units(before, steps, STATE, "STATE") if with_state else {"rows": 0},
+        "actions": {"absolute": absolute} | _read_units(after, steps, ACTION, "ACTION"),
     }
 
 
-def read_action_width(path: Path, config: dict[str, Any]) -> int:
-    shape = object_at(path, config, f"output_features.{ACTION}").get("shape")
-    if not (isinstance(shape, list) and len(shape) == 1 and type(shape[0]) is int):
-        raise CheckpointError(f"{path}: the shape of output_features.action is {shape!r:.60}, need one number")
-    return int(shape[0])
+def read_action_names(path: Path, config: dict[str, Any]) -> list[str]:
+    """Gives a name for each value of an action. They are empty unless `config` names them all."""
+    match object_at(path, config, f"output_features.{ACTION}").get("shape"):
+        case [int(width)] if 1 <= width <= _MAX_WIDTH:
+            labels = config.get("action_feature_names")
+            return list(map(str, labels)) if isinstance(labels, list) and len(labels) == width else [""] * width
+        case shape:
+            need = f"need one number from 1 to {_MAX_WIDTH}"
+            raise CheckpointError(f"{path}: the shape of output_features.action is {shape!r:.60}, {need}")
 
 
-def named_columns(labels: list[str], width: int) -> list[dict[str, Any]]:
-    """Names change no answer, so those that cannot name a column are passed over."""
-    if len(set(labels) - {WHOLE_STATE}) == width and all(re.fullmatch(r"\w[\w.-]{0,63}", each) for each in labels):
-        return [{"name": label, "width": 1} for label in labels]
-    return [{"name": WHOLE_STATE, "width": width}]
-
-
-def read_units(path: Path, steps: Steps, key: str, kind: str) -> dict[str, Any]:
+def _read_units(path: Path, steps: Steps, key: str, kind: str) -> dict[str, Any]:
     step = steps[NORMALIZERS[path.name]]
     options = object_at(path, step, "config")
     require_values(path, options, {"eps": 1e-8, "normalize_observation_keys": None})

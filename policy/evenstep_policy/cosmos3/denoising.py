@@ -33,12 +33,6 @@ class Branch:
     fixed_feed: tuple[object, Tensors] | None = None  # of the last call that it led, and what that depended on
 
 
-def guided_branches(prompt: Tokens, negative: Tokens, scales: Sequence[float]) -> list[Branch]:
-    """Classifier-free guidance with a scale for each step; 1 is none."""
-    branches = [Branch(prompt, tuple(scales)), Branch(negative, tuple(1 - scale for scale in scales))]
-    return [branch for branch in branches if any(branch.weights)]
-
-
 class Trajectory:
     """One state on its way from noise to data."""
 
@@ -125,7 +119,7 @@ class Denoiser:
         return [branch for branch in trajectory.branches if branch.kv is None]
 
     def prefill_shapes(self, branch: Branch) -> list[Shape]:
-        return prefill_shapes(self._graphs.plan, len(branch.tokens), branch.prefill.written if branch.prefill else 0)
+        return prefill_shapes(self._graphs, len(branch.tokens), branch.prefill.written if branch.prefill else 0)
 
     def prefill(self, branch: Branch) -> None:
         branch.cached = False

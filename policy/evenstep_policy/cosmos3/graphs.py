@@ -1,9 +1,9 @@
 """The sizes and variants of Cosmos3's three graphs."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from evenstep_policy.graphs import PRUNED, Shape
+from evenstep_policy.graphs import PRUNED
 
 TokenCounts = tuple[tuple[str, int], ...]  # (modality, token count), in sequence order
 
@@ -41,21 +41,3 @@ class VariantPlan(NamedTuple):
     def last(self) -> str:
         """The variant of a request's last pass, of which the trimmed one is a shorter form."""
         return PRUNED if self.kept_share is not None else UNROUNDED if self.unrounded_steps[1] else ""
-
-
-class TextPlan(Protocol):
-    """How text is padded and batched, and which variants there are."""
-
-    @property
-    def variants(self) -> VariantPlan: ...
-
-    def holds(self, shape: Shape) -> bool: ...
-
-    @property
-    def prefill_chunk(self) -> int: ...
-
-    def capacity(self, length: int) -> int:
-        """The KV cache that holds a prompt of `length` tokens."""
-
-    def rows_per_call(self, length: int) -> int:
-        """How many rows may share a denoise call whose longest prompt has `length` tokens."""

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
-from evenstep_policy.cosmos3.graphs import TextPlan
 from evenstep_policy.cosmos3.rope import Rope
 from evenstep_policy.cosmos3.tokenizer import Tokens
 from evenstep_policy.graphs import Graphs, Shape
@@ -31,9 +30,9 @@ class PromptKV(NamedTuple):
         return PromptKV(*(F.pad(tensor, (0, 0, 0, extra)) for tensor in self)) if extra else self
 
 
-def prefill_shapes(plan: TextPlan, length: int, written: int = 0) -> list[Shape]:
+def prefill_shapes(graphs: Graphs, length: int, written: int = 0) -> list[Shape]:
     """Lists a prompt's remaining calls. The KV cache grows with the text, so first chunks do not attend to padding."""
-    chunk = plan.prefill_chunk
+    plan, chunk = graphs.plan, graphs.plan.prefill_chunk
     return [Shape("prefill", 1, plan.capacity(min(start + chunk, length))) for start in range(written, length, chunk)]
 
 
@@ -42,12 +41,8 @@ class Prefill:
 
     def __init__(self, tokens: Tokens, config: ModelConfig, graphs: Graphs, rope: Rope) -> None:
         self._tokens, self._graphs, self._rope = tokens, graphs, rope
-        size = (
-            config.num_hidden_layers,
-            config.num_key_value_heads,
-            prefill_shapes(graphs.plan, len(tokens))[0].capacity,
-            config.head_dim,
-        )
+        capacity = prefill_shapes(graphs, len(tokens))[0].capacity
+        size = config.num_hidden_layers, config.num_key_value_heads, capacity, config.head_dim
         names = ("text_keys", "keys", "values")
         self._kv = {name: torch.zeros(size, dtype=graphs.dtype, device=graphs.device) for name in names}
         self.written = 0
@@ -60,7 +55,7 @@ class Prefill:
         host = {"tokens": tokens + (0,) * (chunk - len(tokens)), "write_index": [start], "valid_length": [end]}
         feed = {name: graphs.upload(torch.tensor(values)) for name, values in host.items()}
         feed["rope_cos"], feed["rope_sin"] = self._rope.text(start, chunk)
-        shape = prefill_shapes(graphs.plan, end, start)[0]
+        shape = prefill_shapes(graphs, end, start)[0]
         if extra := shape.capacity - self._kv["keys"].shape[2]:
             for name in self._kv:  # one at a time, so that a small card never holds all three twice
                 self._kv[name] = F.pad(self._kv[name], (0, 0, 0, extra))
@@ -86,12 +81,13 @@ class PromptCache:
     @property
     def nbytes(self) -> int:
         """Of its own tower's prompts."""
-        return self._store.nbytes[self._store.tower]
+        with self._store.lock:
+            return sum(kv.nbytes for (tower, _), kv in self._store.prompts.items() if tower is self._store.tower)
 
     @property
     def unfilled_bytes(self) -> int:
         with self._store.lock:
-            return max(self._max_bytes - self._store.nbytes.total(), 0)
+            return max(self._max_bytes - self._all_bytes, 0)
 
     def __contains__(self, tokens: Tokens) -> bool:
         return (self._store.tower, tokens) in self._store.prompts
@@ -108,7 +104,6 @@ class PromptCache:
         with store.lock:
             if tokens not in self and kv.nbytes <= self._max_bytes:
                 store.prompts[store.tower, tokens] = kv
-                store.nbytes[store.tower] += kv.nbytes
                 self._trim()
 
     def clear(self) -> None:
@@ -116,7 +111,6 @@ class PromptCache:
         with store.lock:
             for key in [key for key in store.prompts if key[0] is store.tower]:
                 del store.prompts[key]
-            del store.nbytes[store.tower]
 
     def close(self) -> None:
         """Withdraws its limit. The prompts go with the last cache of their tower."""
@@ -131,8 +125,10 @@ class PromptCache:
     def _max_bytes(self) -> int:
         return min(self._store.limits.values(), default=0)
 
+    @property
+    def _all_bytes(self) -> int:
+        return sum(kv.nbytes for kv in self._store.prompts.values())
+
     def _trim(self) -> None:
-        store = self._store
-        while store.nbytes.total() > self._max_bytes or len(store.prompts) > _MAX_CACHED_PROMPTS:
-            (tower, _), kv = store.prompts.popitem(last=False)
-            store.nbytes[tower] -= kv.nbytes
+        while self._all_bytes > self._max_bytes or len(self._store.prompts) > _MAX_CACHED_PROMPTS:
+            self._store.prompts.popitem(last=False)

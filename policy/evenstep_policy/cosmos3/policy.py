@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from evenstep_policy.cosmos3.canvas import Canvas, choose_canvas
 from evenstep_policy.cosmos3.captions import robot_caption
 from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT, ModelConfig
-from evenstep_policy.cosmos3.denoising import Denoiser, Row, Trajectory, guided_branches
+from evenstep_policy.cosmos3.denoising import Branch, Denoiser, Row, Trajectory
 from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.cosmos3.kv_cache import PromptCache
 from evenstep_policy.cosmos3.layout import Layout, media_time, patchify, row_segment, unpatchify, video_segment
@@ -23,7 +23,7 @@ from evenstep_policy.cosmos3.tokenizer import Tokenizer, Tokens
 from evenstep_policy.cosmos3.variants.denoiser import VariantDenoiser
 from evenstep_policy.cosmos3.world.model import Codecs
 from evenstep_policy.draws import Draws
-from evenstep_policy.errors import CheckpointError, InvalidInput, SettingsError
+from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.graphs import Graphs, Shape
 from evenstep_policy.observation import ActionChunk, Observation
 from evenstep_policy.policy import Policy, Shown, Step, Turn
@@ -85,8 +85,6 @@ def policy_canvas(settings: Cosmos3Settings) -> Canvas:
 
 def policy_layout(config: ModelConfig, settings: Cosmos3Settings) -> Layout:
     """Lays out a request. The present image and state are clean; the video and the actions are generated together."""
-    if not config.action_gen:
-        raise CheckpointError("this checkpoint has no action weights, so it is not a policy")
     width, domains = robot_for(settings).row_width, config.num_embodiment_domains
     if settings.domain_id >= domains or width > config.action_dim:
         has = f"it has {domains} domains and up to {config.action_dim} columns"
@@ -121,9 +119,8 @@ class Cosmos3Policy(Policy[Cosmos3Job]):
         self.config, self.settings, self.tokenizer, self.graphs, self.cache = config, settings, tokenizer, graphs, cache
         self.robot, self.canvas = robot_for(settings), policy_canvas(settings)
         self.layout = policy_layout(config, settings)
-        self._denoiser = (VariantDenoiser if graphs.plan.variants.names else Denoiser)(
-            config, self.layout, graphs, cache
-        )
+        kind = VariantDenoiser if graphs.plan.variants.names else Denoiser
+        self._denoiser = kind(config, self.layout, graphs, cache)
         self.noise_shape: tuple[int, int] = settings.action_chunk_size, config.action_dim
         self._unconditional = tokenizer.encode("")
         frames = settings.action_chunk_size // FRAMES_PER_LATENT + 1
@@ -248,7 +245,8 @@ class Cosmos3Policy(Policy[Cosmos3Job]):
         guidance = settings.guidance if sampling.guidance is None else sampling.guidance
         low, high = settings.guidance_interval or (-np.inf, np.inf)
         scales = [guidance if low < timestep < high else 1.0 for timestep in solvers[0].timesteps]
-        branches = guided_branches(tokens, self._unconditional, scales)
+        both = Branch(tokens, tuple(scales)), Branch(self._unconditional, tuple(1 - scale for scale in scales))
+        branches = [branch for branch in both if any(branch.weights)]
         samples = [Trajectory(torch.empty(0), branches, solver, settings.domain_id) for solver in solvers]
         for each in samples:
             each.actions_only = actions_only or each is not samples[0]

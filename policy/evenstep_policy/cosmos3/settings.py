@@ -7,11 +7,11 @@ from typing import Any
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.robots.base import DEFAULT_SETTINGS, RobotSpec
 from evenstep_policy.robots.built_in import DROID, DROIDS, is_droid
-from evenstep_policy.robots.choice import ROBOT_FLAGS, choose_robot, is_for_another_domain, laid_over_droid
+from evenstep_policy.robots.choice import ROBOT_FLAGS, choose_robot, laid_over_droid
 from evenstep_policy.robots.description import describe_robot
 from evenstep_policy.robots.domains import domain_id
 from evenstep_policy.settings import SAMPLING_RANGES, PolicySettings
-from evenstep_policy.values import check_number, setting
+from evenstep_policy.values import check_choice, check_number, setting
 
 _ACTION_SPACES = {"joint_pos": "joint_pos", "jointpos": "joint_pos", "midtrain": "midtrain", "abs_ik": "midtrain"}
 _TIER_SIDES = (256, 640, 960)  # the longest short side of an image on the tiers 256, 480 and 720
@@ -77,7 +77,6 @@ SETTING_NAMES = tuple(each.name for each in fields(Cosmos3Settings))
 _RANGES: dict[str, tuple[float, float, bool]] = {
     **SAMPLING_RANGES,
     "action_chunk_size": (4, 1024, True),
-    "conditioning_fps": (1, 1000, True),
     "image_height": (16, 4096, True),
     "image_width": (16, 4096, True),
     "history_length": (0, 1024, True),
@@ -111,13 +110,6 @@ def resolve_settings(model_name: str, stored: Mapping[str, Any], overrides: Mapp
         raise SettingsError(f"{error.field}{origin}: {error.problem}") from None
 
 
-def settings_warnings(settings: Cosmos3Settings, stored: Mapping[str, Any]) -> list[str]:
-    """What a user should hear at start-up about a robot and a checkpoint that may not belong together."""
-    if is_droid(settings.robot) or not is_for_another_domain(stored, settings.domain_name):
-        return []
-    return [f"the checkpoint names the domain {stored['domain_name']}, and the robot {settings.domain_name}"]
-
-
 def _stated(robot: RobotSpec | None, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     if robot is None:
         return {**stored, **overrides}
@@ -143,10 +135,10 @@ def _checked(values: dict[str, Any]) -> Cosmos3Settings:
     robot: RobotSpec = values["robot"]
     if robot.cameras.resize == "letterbox" or robot.state_width:
         raise InvalidInput("robot", "Cosmos3 has neither letterbox nor state.width; need a description without them")
-    for name, (low, high, whole) in _RANGES.items():
-        is_rate = name == "conditioning_fps"  # NVIDIA's DROID server would cut off a fraction
-        check_number(name, values[name], low, high, is_droid(robot) if is_rate else whole)
-        values[name] = int(values[name]) if whole and not is_rate else float(values[name])
+    for name, limits in _RANGES.items():
+        values[name] = check_number(name, values[name], *limits)
+    # NVIDIA's DROID server would cut off a fraction.
+    rate = float(check_number("conditioning_fps", values["conditioning_fps"], 1, 1000, whole=is_droid(robot)))
     if type(values["domain_name"]) is int:
         values["domain_name"] = str(values["domain_name"])
     domain_id(values["domain_name"])
@@ -155,9 +147,8 @@ def _checked(values: dict[str, Any]) -> Cosmos3Settings:
             "prompt_format", "nothing says how training wrote captions; pass --prompt-format json or plain"
         )
     spaces = _ACTION_SPACES if is_droid(robot) else {robot.action_space: robot.action_space}
-    for name, allowed in (("prompt_format", ("json", "plain")), ("action_space", spaces)):
-        if not isinstance(values[name], str) or values[name] not in allowed:
-            raise InvalidInput(name, f"got {values[name]!r}, need one of {', '.join(allowed)}")
+    check_choice("prompt_format", values["prompt_format"], ("json", "plain"))
+    check_choice("action_space", values["action_space"], spaces)
     if not isinstance(values["use_state"], bool):
         raise InvalidInput("use_state", f"got {values['use_state']!r}, need true or false")
     if values["action_chunk_size"] % 4:
@@ -165,7 +156,7 @@ def _checked(values: dict[str, Any]) -> Cosmos3Settings:
     if values["history_length"] < values["use_state"]:
         raise InvalidInput("history_length", "got 0, need at least 1 while use_state is on")
     values["action_space"] = spaces[values["action_space"]]
-    values["resolution"] = str(values["resolution"])
+    values["conditioning_fps"], values["resolution"] = rate, str(values["resolution"])
     values["guidance_interval"] = _interval(values["guidance_interval"])
     return Cosmos3Settings(**values)
 
@@ -175,8 +166,7 @@ def _interval(value: Any) -> tuple[float, float] | None:
         return None
     if not isinstance(value, list | tuple) or len(value) != 2:
         raise InvalidInput("guidance_interval", f"got {value!r}, need two timesteps, such as 960 1001")
-    for edge in value:
-        check_number("guidance_interval", edge, -1e6, 1e6)
-    if value[0] >= value[1]:
+    low, high = (check_number("guidance_interval", edge, -1e6, 1e6) for edge in value)
+    if low >= high:
         raise InvalidInput("guidance_interval", f"got {value!r}, need the lower timestep first")
-    return float(value[0]), float(value[1])
+    return low, high

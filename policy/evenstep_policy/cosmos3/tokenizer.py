@@ -20,8 +20,7 @@ _MEDIA_START = "<|vision_start|>"
 class Tokenizer(Protocol):
     """Any thread may use it."""
 
-    @property
-    def digest(self) -> str: ...
+    digest: str
 
     def encode(self, caption: str, system: str | None = None) -> Tokens: ...
 

@@ -6,7 +6,7 @@ so all backends round the same values to the same codes. An export's scales are 
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -39,49 +39,26 @@ def quantise(x: Tensor, scale: Tensor | float) -> Tensor:
 
 
 class Fp8Linear(Module):
-    """Stands in for a `Linear` without bias."""
-
-    is_fast = False  # see `accumulate_fast`
-
-    def __init__(self, source: Source, *names: str, input_scale: float) -> None:
-        super().__init__()
-        weight = Linear(source.float32(), *names).weight  # the codes must not depend on the type around them
-        weight_scale = scale_for(float(weight.abs().max()))
-        self.dtype, self.has_kernel = _dtype_around(source), _has_kernel(source, weight)
-        self.hold(
-            weight=quantise(weight, weight_scale),
-            weight_scale=torch.tensor(weight_scale, device=source.device),
-            input_scale=torch.tensor(input_scale, device=source.device),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.dtype)
-        return self._as_onnx(x) if torch.onnx.is_in_onnx_export() else self.product(quantise(x, self.input_scale))
-
-    def product(self, codes: Tensor) -> Tensor:
-        if self.has_kernel:
-            return _kernel_product(self, codes)
-        product = F.linear(codes.to(self.dtype), self.weight.to(self.dtype))
-        return product * (self.input_scale * self.weight_scale).to(self.dtype)
-
-    def _as_onnx(self, x: Tensor) -> Tensor:
-        return _onnx_product(x, self.input_scale.to(self.dtype), self.weight, self.weight_scale.to(self.dtype))
-
-
-class ExportedFp8Linear(Module):
-    """The same from an export's own codes and scales. `parts` are the codes and weight scale of each fused layer.
+    """Stands in for a `Linear` without bias. `parts` are the codes and the weight scale of each layer that it fuses.
 
     Parts keep their separate scales, which multiply the product's columns. So the product itself has one scale for each
     tensor, the only form that both TensorRT and torch have on every GPU with FP8.
     """
 
-    is_fast = False
+    is_fast = False  # see `accumulate_fast`
 
-    def __init__(self, source: Source, parts: Sequence[tuple[Tensor, float]], input_scale: float) -> None:
+    def __init__(
+        self, source: Source, parts: Sequence[tuple[Tensor, float]], input_scale: float, is_exported: bool = True
+    ) -> None:
         super().__init__()
-        weight, is_fused = torch.cat([codes for codes, _ in parts]).to(source.device), len(parts) > 1
+        if source.dtype == torch.float16:
+            raise ValueError("FP8 needs bfloat16 or float32 around it: float16 cannot hold its scales")
+        is_fused = len(parts) > 1
+        weight = (torch.cat([codes for codes, _ in parts]) if is_fused else parts[0][0]).to(source.device)
         columns = torch.cat([torch.full((len(codes),), scale) for codes, scale in parts])
-        self.dtype, self.has_kernel = _dtype_around(source), _has_kernel(source, weight)
+        self.dtype, self.has_kernel = source.dtype, _has_kernel(source, weight)
+        # In ONNX, scales take the type of the values, and bfloat16 would move an export's by up to 0.4%.
+        self.scale_dtype = torch.float32 if is_exported else source.dtype
         self.hold(
             weight=weight,
             weight_scale=torch.tensor(1.0 if is_fused else parts[0][1], device=source.device),
@@ -89,24 +66,34 @@ class ExportedFp8Linear(Module):
             input_scale=torch.tensor(input_scale, device=source.device),
         )
 
+    @classmethod
+    def rounding(cls, source: Source, *names: str, input_scale: float) -> Self:
+        """Makes one from weights that are not quantised yet."""
+        weight = Linear(source.float32(), *names).weight  # the codes must not depend on the type around them
+        scale = scale_for(float(weight.abs().max()))
+        return cls(source, [(quantise(weight, scale), scale)], input_scale, is_exported=False)
+
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.dtype)
-        if torch.onnx.is_in_onnx_export():
-            # Scales take the type of the values, and bfloat16 would move them by up to 0.4%.
-            product = _onnx_product(x.float(), self.input_scale, self.weight, self.weight_scale)
+        x, wide = x.to(self.dtype), self.scale_dtype
+        if torch.onnx.is_in_onnx_export():  # the pattern that TensorRT turns into one FP8 product
+            input_scale, weight_scale = self.input_scale.to(wide), self.weight_scale.to(wide)
+            product = F.linear(_through_fp8(x.to(wide), input_scale), _dequantise(self.weight, weight_scale))
         else:
-            product = self._unscaled(quantise(x, self.input_scale))
+            product = self._product(quantise(x, self.input_scale))
         return (product if self.column_scales is None else product * self.column_scales).to(self.dtype)
 
     def product(self, codes: Tensor) -> Tensor:
         """Multiplies FP8 codes, and leaves `column_scales` to the caller."""
-        return self._unscaled(codes).to(self.dtype)
+        return self._product(codes).to(self.dtype)
 
-    def _unscaled(self, codes: Tensor) -> Tensor:
-        if self.has_kernel:
-            return _kernel_product(self, codes)
-        product = F.linear(codes.to(self.dtype), self.weight.to(self.dtype))
-        return product.float() * (self.input_scale * self.weight_scale)
+    def _product(self, codes: Tensor) -> Tensor:
+        scales = self.input_scale, self.weight_scale
+        if not self.has_kernel:
+            product = F.linear(codes.to(self.dtype), self.weight.to(self.dtype))
+            return product.to(self.scale_dtype) * (scales[0] * scales[1]).to(self.scale_dtype)
+        rows = codes.reshape(-1, codes.shape[-1]).contiguous()
+        product = torch._scaled_mm(rows, self.weight.t(), *scales, out_dtype=self.dtype, use_fast_accum=self.is_fast)
+        return product.unflatten(0, codes.shape[:-1])
 
 
 def fitted_to_fp8(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -127,14 +114,8 @@ def as_onnx_codes(x: Tensor, scale: float) -> Tensor:
 def accumulate_fast(tower: torch.nn.Module) -> None:
     """Makes the GPU kernel keep its sums in the tensor cores' few bits, and never move them to float32."""
     for layer in tower.modules():
-        if isinstance(layer, Fp8Linear | ExportedFp8Linear):
+        if isinstance(layer, Fp8Linear):
             layer.is_fast = True
-
-
-def _dtype_around(source: Source) -> torch.dtype:
-    if source.dtype == torch.float16:
-        raise ValueError("FP8 needs bfloat16 or float32 around it: float16 cannot hold its scales")
-    return source.dtype
 
 
 def _has_kernel(source: Source, weight: Tensor) -> bool:
@@ -145,18 +126,6 @@ def _has_kernel(source: Source, weight: Tensor) -> bool:
         and torch.cuda.get_device_capability(source.device) >= FIRST_CAPABILITY
         and not any(size % _KERNEL_TILE for size in weight.shape)
     )
-
-
-def _kernel_product(layer: Module, codes: Tensor) -> Tensor:
-    rows = codes.reshape(-1, codes.shape[-1]).contiguous()
-    scales = layer.input_scale, layer.weight_scale
-    product = torch._scaled_mm(rows, layer.weight.t(), *scales, out_dtype=layer.dtype, use_fast_accum=layer.is_fast)
-    return product.unflatten(0, codes.shape[:-1])
-
-
-def _onnx_product(x: Tensor, input_scale: Tensor, weight: Tensor, weight_scale: Tensor) -> Tensor:
-    """The pattern that TensorRT turns into one FP8 product."""
-    return F.linear(_through_fp8(x, input_scale), _dequantise(weight, weight_scale))
 
 
 def _through_fp8(x: Tensor, scale: Tensor) -> Tensor:

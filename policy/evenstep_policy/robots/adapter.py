@@ -76,13 +76,11 @@ class RobotAdapter:
 
     def resting_state(self) -> dict[str, Array]:
         """Gives a plausible `Observation.state` with enough history, for requests that are made up."""
+        steps = self.settings.history_length + 1
         if width := self.spec.state_width:
-            rows = np.zeros((self.settings.history_length + 1, width))
-            return {WHOLE_STATE: self.spec.state_normalization.to_robot(rows)}
-        row = self._resting_row()
-        return {
-            name: np.tile(row[part], (self.settings.history_length + 1, 1)) for name, part in self.spec.slices.items()
-        }
+            return {WHOLE_STATE: self.spec.state_normalization.to_robot(np.zeros((steps, width)))}
+        rows = np.tile(self._resting_row(), (steps, 1))
+        return {name: rows[:, part].copy() for name, part in self.spec.slices.items()}
 
     def origin(self, observation: Observation) -> Array | None:
         """Gives what `committed_rows` and `actions` need of the observation. Only poses need anything."""

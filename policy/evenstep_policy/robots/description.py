@@ -34,13 +34,6 @@ def parse_columns(content: Any) -> tuple[Column, ...]:
     return tuple(each.column() for each in validated(Columns, content, "columns"))
 
 
-def parse_column(path: str, content: Any) -> Column:
-    from evenstep_policy.robots.schema import ColumnSchema
-    from evenstep_policy.validation import validated
-
-    return validated(ColumnSchema, content, path).column()
-
-
 def describe_robot(spec: RobotSpec, with_extremes: bool = True) -> dict[str, Any]:
     """Writes what `parse_robot` reads, with the statistics inline. Their extremes change no action."""
 

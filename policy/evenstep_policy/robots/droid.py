@@ -11,7 +11,6 @@ from evenstep_policy.observation import Observation
 from evenstep_policy.robots.adapter import COMMITTED, OUT_OF_REACH, TILED, RobotAdapter
 from evenstep_policy.robots.base import WHOLE_STATE, Array, Column
 from evenstep_policy.robots.built_in import BUILT_IN, DROID_DOMAINS
-from evenstep_policy.robots.poses import pose_matrices, pose_rows, row_poses
 from evenstep_policy.settings import PolicySettings
 
 _LARGEST_ACTION = 10  # radians or metres; more is a wrong unit
@@ -99,8 +98,8 @@ class DroidPoseAdapter(DroidAdapter):
             return np.zeros((0, self.row_width))
         state = self._flip(self.state(observation, self.settings.state_rows))
         poses = _poses(state)
-        history = np.concatenate([pose_rows(np.linalg.inv(poses[:-1]) @ poses[1:]), state[1:, -1:]], 1)
-        return np.concatenate([history, np.concatenate([pose_rows(poses[-1:]), state[-1:, -1:]], 1)])[:count]
+        history = np.concatenate([_pose_rows(np.linalg.inv(poses[:-1]) @ poses[1:]), state[1:, -1:]], 1)
+        return np.concatenate([history, np.concatenate([_pose_rows(poses[-1:]), state[-1:, -1:]], 1)])[:count]
 
     def origin(self, observation: Observation) -> Array:
         """The 4x4 pose that the model's motions start from."""
@@ -111,7 +110,7 @@ class DroidPoseAdapter(DroidAdapter):
 
     def actions(self, rows: Array, origin: Array | None) -> Array:
         poses = [origin]
-        for motion in row_poses(rows[:, :-1].astype(np.float64)):
+        for motion in _row_poses(rows[:, :-1].astype(np.float64)):
             poses.append(poses[-1] @ motion)
         reached = np.array(poses[1:])
         turns = Rotation.from_matrix(reached[:, :3, :3]).as_quat()
@@ -122,7 +121,7 @@ class DroidPoseAdapter(DroidAdapter):
         targets = super()._committed(observation, actions, origin)
         _check_state("eef_quat", targets[:, 3:7], COMMITTED)
         poses = np.concatenate([origin[None], _poses(targets)])
-        return np.concatenate([pose_rows(np.linalg.inv(poses[:-1]) @ poses[1:]), targets[:, -1:]], 1)
+        return np.concatenate([_pose_rows(np.linalg.inv(poses[:-1]) @ poses[1:]), targets[:, -1:]], 1)
 
     def _resting_row(self) -> Array:
         return np.array([0.4, 0.0, 0.4, 1.0, 0.0, 0.0, 0.0, 0.0])
@@ -145,4 +144,23 @@ def _check_state(name: str, values: Array, key: str | None = None) -> None:
 
 def _poses(rows: Array) -> Array:
     """From rows that begin with a position and a quaternion."""
-    return pose_matrices(Rotation.from_quat(rows[:, 3:7]).as_matrix(), rows[:, :3])
+    return _pose_matrices(Rotation.from_quat(rows[:, 3:7]).as_matrix(), rows[:, :3])
+
+
+def _pose_matrices(rotations: Array, positions: Array) -> Array:
+    poses = np.tile(np.eye(4), (len(positions), 1, 1))
+    poses[:, :3, :3], poses[:, :3, 3] = rotations, positions
+    return poses
+
+
+def _pose_rows(poses: Array) -> Array:
+    """[N, 4, 4] -> [N, 9]: the position, then the first two columns of the rotation."""
+    return np.concatenate([poses[:, :3, 3], poses[:, :3, 0], poses[:, :3, 1]], 1)
+
+
+def _row_poses(rows: Array) -> Array:
+    """The inverse of `_pose_rows`. The model's columns are only roughly orthonormal, so take the nearest rotation."""
+    first, second = rows[:, 3:6], rows[:, 6:9]
+    left, _, right = np.linalg.svd(np.stack([first, second, np.cross(first, second)], -1))
+    left[:, :, -1] *= np.sign(np.linalg.det(left @ right))[:, None]
+    return _pose_matrices(left @ right, rows[:, :3])

@@ -8,7 +8,7 @@ import numpy as np
 
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.robots.base import DEFAULT_SETTINGS, SAMPLING, Column, column_parts
-from evenstep_policy.robots.description import describe_columns, parse_column, parse_columns
+from evenstep_policy.robots.description import describe_columns, parse_columns
 from evenstep_policy.robots.domains import domain_id
 from evenstep_policy.robots.normalization import METHODS, read_statistics
 
@@ -124,11 +124,13 @@ def _columns(own: Sequence[Column], given: Any, whose: str) -> Sequence[Column]:
     has_widths = all("width" in entry for entry in given)
     if len(set(names)) < len(names) or (has_widths and names != [name for name in by_name if name in names]):
         raise InvalidInput("columns", f"got {', '.join(names)}, but {whose} has {_layout(own)}")
-    for index, entry in enumerate(given):
-        old, stated = by_name[names[index]], {key: value for key, value in entry.items() if value is not None}
-        by_name[old.name] = new = parse_column(
-            f"columns[{index}]", describe_columns([old])[0] | stated | {"width": old.width}
-        )
+    olds = [by_name[name] for name in names]
+    entries = [{key: value for key, value in entry.items() if value is not None} for entry in given]
+    amended = [
+        old | entry | {"width": old["width"]} for old, entry in zip(describe_columns(olds), entries, strict=True)
+    ]
+    for index, new in enumerate(parse_columns(amended) if amended else ()):
+        old, stated, by_name[new.name] = olds[index], entries[index], new
         for key, got in (("width", stated.get("width", old.width)), ("flip", new.flip), ("unit", new.unit)):
             if (trained := getattr(old, key)) not in (got, ""):
                 raise InvalidInput(f"columns[{index}].{key}", f"got {_shown(got)}, but {whose} has {_shown(trained)}")

@@ -123,8 +123,7 @@ class WorldJob:
             return 0.0
         timings = loaded.costs or loaded.graphs.warmup_seconds
         seconds = min((each / shape.rows for shape, each in timings.items() if shape.graph == "denoise"), default=0.0)
-        layouts = self._order.geometry.token_counts(self._model.sound)
-        tokens = max(sum(count for _, count in layout) for layout in layouts)
+        tokens = sum(count for _, count in self._order.geometry.graph_geometries(self._model.sound)[0].tokens)
         policy_tokens = sum(count for _, count in cast("Cosmos3Policy", loaded.policy).layout.tokens)
         return seconds * max(1.0, tokens / policy_tokens) ** 2
 

@@ -33,7 +33,7 @@ class OneWeight:
 
 
 def layer(weight, input_scale=1.0, dtype=torch.float32, device="cpu"):
-    return fp8.Fp8Linear(Source(OneWeight(weight), dtype, torch.device(device)), "w", input_scale=input_scale)
+    return fp8.Fp8Linear.rounding(Source(OneWeight(weight), dtype, torch.device(device)), "w", input_scale=input_scale)
 
 
 def seeded(*shape):

@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.policy import load_policy
-from evenstep_policy.cosmos3.settings import resolve_settings, settings_warnings
+from evenstep_policy.cosmos3.checkpoint.training import Training
+from evenstep_policy.cosmos3.settings import resolve_settings
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.built_in import BUILT_IN
@@ -189,4 +190,6 @@ def test_libero_needs_its_statistics_and_takes_its_own_checkpoints_settings(tmp_
     flags = {"robot": "libero", "action_stats_path": file}
     settings = resolve_settings("edge", other, flags)
     assert (settings.action_chunk_size, settings.domain_id) == (16, 5)
-    assert settings_warnings(settings, other) == ["the checkpoint names the domain droid_lerobot, and the robot libero"]
+    assert Training().warnings(settings, other, flags) == [
+        "the checkpoint names the domain droid_lerobot, and the robot libero"
+    ]

@@ -9,7 +9,7 @@ from evenstep_policy.checkpoint import Checkpoint
 from evenstep_policy.checkpoint.weights import Weights
 from evenstep_policy.cosmos3.checkpoint.config import ModelConfig, VaeConfig
 from evenstep_policy.cosmos3.checkpoint.training import Training
-from evenstep_policy.cosmos3.settings import Cosmos3Settings, resolve_settings, settings_warnings
+from evenstep_policy.cosmos3.settings import Cosmos3Settings, resolve_settings
 from evenstep_policy.errors import CheckpointError
 from evenstep_policy.graphs import GraphName
 from evenstep_policy.robots.registry import robot_for
@@ -54,12 +54,8 @@ class Cosmos3Checkpoint(Checkpoint):
         return "; and ".join(self.training.why_not_droid(settings, self.stored_settings, overrides)) or None
 
     def warnings(self, overrides: Mapping[str, Any]) -> list[str]:
-        settings, stored = self.resolve_settings(overrides), self.stored_settings
-        return [
-            *robot_for(settings).warnings,
-            *settings_warnings(settings, stored),
-            *self.training.warnings(settings, stored, overrides),
-        ]
+        settings = self.resolve_settings(overrides)
+        return [*robot_for(settings).warnings, *self.training.warnings(settings, self.stored_settings, overrides)]
 
     def weights_of(self, graph: GraphName) -> tuple[Weights, object]:
         return (self.vae, self.vae_config) if graph == "encode" else (self.transformer, self.config)

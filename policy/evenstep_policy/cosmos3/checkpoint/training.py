@@ -9,10 +9,12 @@ from evenstep_policy.cosmos3.checkpoint.recipes import settings_of_recipe
 from evenstep_policy.cosmos3.settings import SETTING_NAMES, Cosmos3Settings
 from evenstep_policy.errors import CheckpointError, SettingsError
 from evenstep_policy.json_files import misspelling_of, read_json, unknown_key
+from evenstep_policy.robots.base import SAMPLING
 from evenstep_policy.robots.built_in import BUILT_IN, DROID_DOMAINS, is_droid
-from evenstep_policy.robots.choice import StoredRobot, names_a_robot
+from evenstep_policy.robots.choice import StoredRobot, is_for_another_domain, names_a_robot
 
 _POLICY_KEYS = [*SETTING_NAMES, "action_normalization"]
+_FIXED_BY_TRAINING = set(_POLICY_KEYS) - {*SAMPLING, "action_space", "robot"}
 _NOT_SAID = "nothing says that this fine-tune is for DROID; pass --robot droid, another name or a file"
 _MARKS_OF_TRAINING = ("checkpoint_path", "config_file", "experiment")  # null or absent in the published policies
 
@@ -22,6 +24,7 @@ class Training:
     is_fine_tune: bool = False  # so that the defaults of the published policies may be wrong for it
     other_robot: bool = False  # its recipe is for a robot that is not built in
     notes: list[str] = field(default_factory=list)  # warnings about its files
+    binding: frozenset[str] = frozenset()  # the stored settings that a robot's description must not replace
     http_only: bool = False  # its requests name their own domain, so what is unsettled stops nothing
 
     def require_settled(self, settings: Cosmos3Settings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
@@ -51,21 +54,36 @@ class Training:
         return found
 
     def warnings(self, settings: Cosmos3Settings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
-        served = f"DROID with {settings.prompt_format} captions" if is_droid(settings.robot) else settings.robot.name
-        return [*self.notes, *(f"serving {served}, but {each}" for each in self._unsettled(settings, stored, flags))]
+        found = [*self.notes]
+        if is_droid(settings.robot):
+            served = f"serving DROID with {settings.prompt_format} captions"
+            found += [f"{served}, but {each}" for each in self._unsettled(settings, stored, flags)]
+        elif is_for_another_domain(stored, domain := settings.domain_name):
+            found.append(f"the checkpoint names the domain {stored['domain_name']}, and the robot {domain}")
+        return found
 
     def _unsettled(self, settings: Cosmos3Settings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
-        stated, robot, found = {*stored, *flags}, settings.robot, []
-        if self.is_fine_tune and is_droid(robot):
-            if "domain_name" not in stated and not names_a_robot(stored, flags):
-                found.append(_NOT_SAID)
-            if "prompt_format" not in stated:
-                found.append("nothing says how training wrote captions; pass --prompt-format json or plain")
-        if not is_droid(robot) and "action_normalization" not in flags:
-            trained, used = stored.get("action_normalization"), robot.action_normalization.method
-            if trained not in (None, used):
-                fix = "pass --action-normalization to choose"
-                found.append(f"training normalised actions by {trained!s:.40}, and the robot has {used}; {fix}")
+        if not is_droid(settings.robot):
+            return self._replaced(settings, stored, flags)
+        stated, found = {*stored, *flags}, []
+        if self.is_fine_tune and "domain_name" not in stated and not names_a_robot(stored, flags):
+            found.append(_NOT_SAID)
+        if self.is_fine_tune and "prompt_format" not in stated:
+            found.append("nothing says how training wrote captions; pass --prompt-format json or plain")
+        return found
+
+    def _replaced(self, settings: Cosmos3Settings, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> list[str]:
+        """Lists what training fixed, and the robot's description has otherwise."""
+        is_other = is_for_another_domain(stored, settings.domain_name)
+        # A fine-tune's folder may still hold the checkpoint.json of the DROID policy that it started from.
+        is_stale = str(stored.get("domain_name")) in DROID_DOMAINS and (is_other or "domain_name" in flags)
+        names = {"action_normalization", *(() if is_stale else self.binding & _FIXED_BY_TRAINING)}
+        used = vars(settings) | {"action_normalization": settings.robot.action_normalization.method}
+        found = []
+        for name in sorted(names.intersection(stored).difference(flags)):
+            value, fix = stored[name], f"pass --{name.replace('_', '-')} to choose"
+            if is_other if name == "domain_name" else value is not None and used[name] not in (value, str(value)):
+                found.append(f"training had {name} {value!s:.40}, and the robot has {used[name]}; {fix}")
         return found
 
 
@@ -87,11 +105,11 @@ def read_training(
         recipe = settings_of_recipe(folder, content)
     except CheckpointError as error:  # what it would have settled is then asked of the flags
         recipe, notes = {}, [*notes, str(error)]
-    robot = recipe.pop("robot", "")
-    if robot:
-        recipe["robot"] = StoredRobot(robot, folder)
+    built_in, named = recipe.pop("robot", ""), policy.pop("robot", None)
+    own = named if content.get("robot") is None else content["robot"]
     stored = {**(known or {}), **recipe, **policy}
-    if content.get("robot") is not None:
-        stored["robot"] = StoredRobot(content["robot"], folder)
+    if own is not None or built_in:
+        stored["robot"] = StoredRobot(built_in if own is None else own, folder)
     is_fine_tune = is_fine_tune or any(content.get(key) for key in _MARKS_OF_TRAINING)
-    return stored, Training(is_fine_tune, robot is None, notes)
+    binding = frozenset(recipe | policy if own is None else policy)  # its own description beats its recipe
+    return stored, Training(is_fine_tune, built_in is None, notes, binding)

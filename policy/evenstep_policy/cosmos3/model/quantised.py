@@ -3,7 +3,7 @@
 from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint
 from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
 from evenstep_policy.cosmos3.checkpoint.modelopt import ModelOptWeights
-from evenstep_policy.model.fp8 import ExportedFp8Linear, Fp8Linear, Scales
+from evenstep_policy.model.fp8 import Fp8Linear, Scales
 from evenstep_policy.model.layers import Module, Source
 
 ROLES = ("qkv", "out", "mlp.up", "mlp.down")  # the layers that are quantised, as paths in a generation layer
@@ -48,5 +48,5 @@ def fp8_linear(source: Source, *names: str, input_scale: float) -> Module:
     weights, layers = source.weights, [source.prefix + name for name in names]
     if isinstance(weights, ModelOptWeights) and all(layer in weights.scales for layer in layers):
         parts = [(weights.codes(layer), weights.scales[layer].weight) for layer in layers]
-        return ExportedFp8Linear(source, parts, input_scale)
-    return Fp8Linear(source, *names, input_scale=input_scale)
+        return Fp8Linear(source, parts, input_scale)
+    return Fp8Linear.rounding(source, *names, input_scale=input_scale)

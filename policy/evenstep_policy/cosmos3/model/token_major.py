@@ -13,42 +13,6 @@ from torch import Tensor, nn
 from evenstep_policy.cosmos3.checkpoint.config import ModelConfig
 from evenstep_policy.cosmos3.model.generation import GenerationLayer
 from evenstep_policy.model.kernel_layout import KernelLayout
-from evenstep_policy.model.layers import RMSNorm
-
-Pair = tuple[Tensor, Tensor]
-Heads = tuple[Tensor, Tensor, Tensor]  # queries [B, N, H, d], then keys and values [B, K, KV, d]
-
-
-def rotate_by_halves(layer: GenerationLayer, x: Tensor, cos: Tensor, sin: Tensor) -> Pair:
-    """Norm and RoPE of [B, N, H + KV, d]. Each half is sliced before its cast, which TensorRT then does not store."""
-    count, half, factor = layer.config.num_attention_heads, x.shape[-1] // 2, _norm_factor(x, layer.key_norm)
-    weight = torch.cat(
-        [layer.query_norm.weight.expand(count, -1), layer.key_norm.weight.expand(x.shape[2] - count, -1)]
-    )
-    first = x[..., :half].float() * factor * weight[:, :half]
-    second = x[..., half:].float() * factor * weight[:, half:]
-    turned = torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)], -1)
-    return turned[:, :, :count], turned[:, :, count:]
-
-
-def _norm_factor(x: Tensor, norm: RMSNorm) -> Tensor:
-    wide = x.float()
-    return ((wide * wide).mean(-1, keepdim=True) + norm.eps).rsqrt()
-
-
-def make_heads(
-    layer: "TokenMajorLayer", qkv: Tensor, cos: Tensor, sin: Tensor, text_keys: Tensor, text_values: Tensor
-) -> Heads:
-    """qkv is [B, N, H + 2 KV, d], the tables are [B, N, 1, d / 2], and the text is [B, capacity, KV, d]."""
-    layout, shared = layer.layout, text_keys.shape[2]
-    (queries, keys), values = rotate_by_halves(layer, qkv[:, :, :-shared], cos, sin), qkv[:, :, -shared:]
-    if layout.folded:
-        queries = queries.unflatten(2, (shared, -1)).transpose(2, 3).flatten(2, 3)
-    keys = torch.cat([keys, text_keys], 1)
-    values = torch.cat([values, text_values], 1)
-    if layout.key_alignment > 1 and (extra := -keys.shape[1] % layout.key_alignment):
-        keys, values = (F.pad(x, (0, 0, 0, 0, 0, extra)) for x in (keys, values))
-    return queries, keys, values
 
 
 class TokenMajorLayer(GenerationLayer):
@@ -66,11 +30,14 @@ class TokenMajorLayer(GenerationLayer):
     ) -> Tensor:
         layout, (rows, tokens, _), size = self.layout, x.shape, self.config.head_dim
         qkv = self.qkv(self.input_norm(x)).unflatten(-1, (-1, size))
-        queries, keys, values = make_heads(
-            self, qkv, *(each.transpose(1, 2) for each in (cos, sin, text_keys, text_values))
-        )
+        cos, sin, text_keys, text_values = (each.transpose(1, 2) for each in (cos, sin, text_keys, text_values))
+        shared = text_keys.shape[2]
+        (queries, keys), values = self._rotate(qkv[:, :, :-shared], cos, sin), qkv[:, :, -shared:]
         if layout.folded:
-            queries = queries.reshape(rows, -1, keys.shape[2], size)
+            queries = queries.unflatten(2, (shared, -1)).transpose(2, 3).flatten(2, 3).reshape(rows, -1, shared, size)
+        keys, values = torch.cat([keys, text_keys], 1), torch.cat([values, text_values], 1)
+        if layout.key_alignment > 1 and (extra := -keys.shape[1] % layout.key_alignment):
+            keys, values = (F.pad(each, (0, 0, 0, 0, 0, extra)) for each in (keys, values))
         lengths = (mask[:, 0, 0] == 0).sum(-1).to(torch.int32)
         mixed = layout.attend(queries, keys, values, lengths, tokens).reshape(rows, tokens, -1)
         return self._add(x, mixed)
@@ -79,6 +46,18 @@ class TokenMajorLayer(GenerationLayer):
         """Attends in the stock way, for the inherited methods that compute parts of a layer."""
         mixed = self._stock_attend(*inputs)
         return _by_group(mixed, self.config) if self.layout.folded else mixed
+
+    def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Norm and RoPE of [B, N, H + KV, d]. A half is sliced before its cast, so TensorRT does not store that."""
+        count, half, wide = self.config.num_attention_heads, x.shape[-1] // 2, x.float()
+        factor = ((wide * wide).mean(-1, keepdim=True) + self.key_norm.eps).rsqrt()
+        weight = torch.cat(
+            [self.query_norm.weight.expand(count, -1), self.key_norm.weight.expand(x.shape[2] - count, -1)]
+        )
+        first = x[..., :half].float() * factor * weight[:, :half]
+        second = x[..., half:].float() * factor * weight[:, half:]
+        turned = torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)], -1)
+        return turned[:, :, :count], turned[:, :, count:]
 
 
 def _by_group(x: Tensor, config: ModelConfig) -> Tensor:

@@ -60,10 +60,7 @@ def _pruned(feed: Tensors, selections: Sequence[Selection]) -> Tensors:
     """Kept tokens keep their RoPE rows, and so their places in the image."""
     video, tokens = [each.video for each in selections], [each.tokens for each in selections]
     kept = {"video": video, "noisy": tokens, "rope_cos": tokens, "rope_sin": tokens}
-    return {
-        **feed,
-        **{
-            name: torch.stack([row.index_select(0, index) for row, index in zip(feed[name], indices, strict=True)])
-            for name, indices in kept.items()
-        },
-    }
+    pruned = dict(feed)
+    for name, indices in kept.items():
+        pruned[name] = torch.stack([row.index_select(0, index) for row, index in zip(feed[name], indices, strict=True)])
+    return pruned

@@ -6,13 +6,12 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT
 from evenstep_policy.cosmos3.world.task import Clip, Settings, Task
 from evenstep_policy.errors import InvalidInput
+from evenstep_policy.images import resize_smoothly
 
 Frames = NDArray[Any]  # uint8 [frames, height, width, 3]
 _BACKWARDS_FRAMES = 32  # held at once while a video is played backwards
@@ -36,9 +35,7 @@ def crop_to_fill(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
     if rows * columns * scale**2 > 16 * height * width:  # a sliver would be scaled up to gigabytes
         return crop_to_fill(_centre(image, math.ceil(height / scale), math.ceil(width / scale)), height, width)
     size = math.ceil(rows * scale), math.ceil(columns * scale)
-    pixels = torch.from_numpy(image.astype(np.float32)).permute(2, 0, 1)[None]
-    scaled = F.interpolate(pixels, size, mode="bilinear", antialias=True)[0].permute(1, 2, 0)
-    return _centre(scaled.round().clamp(0, 255).to(torch.uint8).numpy(), height, width)
+    return _centre(resize_smoothly(image, size, "bilinear"), height, width)
 
 
 def read_frames(clip: Iterable[NDArray[Any]], height: int, width: int, count: int) -> Frames:

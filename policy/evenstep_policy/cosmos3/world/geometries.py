@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from evenstep_policy.cosmos3.checkpoint.config import LATENT_SCALE, PATCH
-from evenstep_policy.cosmos3.graphs import Geometry, TokenCounts
+from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.cosmos3.world.frames import latent_count, whole_latents
 from evenstep_policy.cosmos3.world.model import SoundFormat
 from evenstep_policy.cosmos3.world.task import CONTROLS
@@ -35,24 +35,18 @@ class JobGeometry:
         extra = f"{'@' if self.kind == 'sound' else '+'}{self.extra:g}" if self.extra else ""
         return f"{self.kind}:{self.width}x{self.height}{frames}{extra}"
 
-    def token_counts(self, sound: SoundFormat | None) -> list[TokenCounts]:
-        """Counts the tokens by modality, for each denoise engine that the job needs."""
+    def graph_geometries(self, sound: SoundFormat | None) -> list[Geometry]:
+        """Lists the geometry of each denoise engine that the job needs, the largest first."""
         rows, columns = (-(-(side // LATENT_SCALE) // PATCH) for side in (self.height, self.width))
-        count = latent_count(self.frames) * rows * columns
+        count, extra = latent_count(self.frames) * rows * columns, int(self.extra)
         video = ("video", count)
         if self.kind == "sound" and sound is not None:
-            return [(video, ("sound", sound.tokens(self.frames, self.extra)))]
+            return [Geometry(0, 0, (video, ("sound", sound.tokens(self.frames, self.extra))))]
         if self.kind == "dynamics":
-            return [(video, ("action", int(self.extra)))]
-        if self.kind == "transfer":
-            return [(("video", count * (int(self.extra) + 1)),), (video,)]
-        return [(video,)]
-
-    def graph_geometries(self, sound: SoundFormat | None) -> list[Geometry]:
-        """Lists the geometry of each denoise engine. A single control needs no attention of its own."""
-        controls = int(self.extra) if self.kind == "transfer" and self.extra > 1 else 0
-        full, *others = self.token_counts(sound)
-        return [Geometry(0, 0, full, controls), *(Geometry(0, 0, tokens) for tokens in others)]
+            return [Geometry(0, 0, (video, ("action", extra)))]
+        if self.kind == "transfer":  # a single control needs no attention of its own
+            return [Geometry(0, 0, (("video", count * (extra + 1)),), extra * (extra > 1)), Geometry(0, 0, (video,))]
+        return [Geometry(0, 0, (video,))]
 
 
 def parse_geometry(name: str) -> JobGeometry:

@@ -14,10 +14,10 @@ from evenstep_policy.cosmos3.denoising import Branch, Denoiser, Trajectory
 from evenstep_policy.cosmos3.layout import Layout, Segment, in_sequence, patchify, unpatchify, video_segment
 from evenstep_policy.cosmos3.sampler import Renoising, Solver, UniPC
 from evenstep_policy.cosmos3.world.captions import Captions
-from evenstep_policy.cosmos3.world.frames import Frames, latent_count
+from evenstep_policy.cosmos3.world.frames import Frames, latent_count, whole_latents
 from evenstep_policy.cosmos3.world.model import WorldModel
 from evenstep_policy.cosmos3.world.step_cache import StepCache
-from evenstep_policy.cosmos3.world.task import Settings
+from evenstep_policy.cosmos3.world.task import Output, Settings
 from evenstep_policy.errors import NonFiniteOutput
 from evenstep_policy.policy import Turn
 
@@ -37,7 +37,6 @@ class Run:
     def __init__(self, model: WorldModel, settings: Settings, seed: int, turn: Turn, progress: Progress) -> None:
         self.model, self.config, self.settings = model, model.checkpoint.config, settings
         self.forward_passes = self._skipped_passes = 0
-        self.chunks = 1  # how many times the mode will call `sample`
         self._turn, self._progress = turn, progress
         self._random = torch.Generator().manual_seed(seed)
         cells = settings.height // LATENT_SCALE, settings.width // LATENT_SCALE
@@ -47,7 +46,7 @@ class Run:
         return torch.randn(shape, generator=self._random)
 
     def encode(self, frames: Frames | Tensor) -> Tensor:
-        """Takes uint8 frames, or pixels from `decode_pieces`. What lies beyond the job's size is cut off."""
+        """Takes uint8 frames, or pixels from `decoded`. What lies beyond the job's size is cut off."""
         self._progress("encoding", 0, 1)
         latents = self.model.codecs.encode_video(frames, self._turn)
         self._progress("encoding", 1, 1)
@@ -75,7 +74,8 @@ class Run:
         cache = self._step_cache(layout, solver, list(denoisers)) if makes_video else None
         state = self._turn(partial(next(iter(denoisers.values())).upload, _joined(parts)))
         trajectory = Trajectory(state, list(denoisers), cache or solver, domain)
-        total = self.chunks * sum(bool(weight) for branch in denoisers for weight in branch.weights)
+        calls = self.settings.num_outputs * self.settings.chunks  # of this method, in the whole job
+        total = calls * sum(bool(weight) for branch in denoisers for weight in branch.weights)
         self._progress("denoising", self.forward_passes + self._skipped_passes, total)
         while not trajectory.done:
             step, passes = trajectory.step, len(trajectory.waiting(trajectory.step))
@@ -94,13 +94,22 @@ class Run:
     def latents(self, tokens: Tensor) -> Tensor:
         return unpatchify(tokens, *self._latent_shape[2:])
 
-    def decode_pieces(self, latents: Tensor) -> Iterator[Tensor]:
-        """Pixels [frames, height, width, 3] in -1..1: one frame, and then four at a time. The caller may stop early."""
+    def decoded(self, latents: Tensor, wanted: range) -> Iterator[Tensor]:
+        """Yields the `wanted` frames, a few at a time, as pixels [frames, height, width, 3] in -1..1."""
+        latents, done = latents[:, : latent_count(whole_latents(wanted.stop))], 0  # the decoder is causal
         self._progress("decoding", 0, 1)
-        for done, pixels in enumerate(self.model.codecs.decode_pieces(latents, self._turn), 1):
-            if done == latents.shape[1]:
+        for pixels in self.model.codecs.decode_pieces(latents, self._turn):
+            if done + len(pixels) >= wanted.stop:
                 self._progress("decoding", 1, 1)
-            yield pixels
+            if len(kept := pixels[max(wanted.start - done, 0) : wanted.stop - done]):
+                yield kept
+            done += len(pixels)
+
+    def video_outputs(self, tokens: Tensor) -> Iterator[Output]:
+        latents = self.latents(tokens)
+        yield Output(latents=latents.numpy())
+        for pixels in self.decoded(latents, range(self.settings.frames)):
+            yield Output(to_frames(pixels))
 
     def decode_sound(self, tokens: Tensor) -> NDArray[Any]:
         return self.model.codecs.decode_sound(tokens.T, self._turn).numpy()

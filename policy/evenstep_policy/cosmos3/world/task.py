@@ -1,14 +1,14 @@
 """What a world model is asked, and what it answers. Importing this does not import torch."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from evenstep_policy.errors import InvalidInput
-from evenstep_policy.settings import MAX_SEED, MAX_STEPS
-from evenstep_policy.values import check_number
+from evenstep_policy.settings import MAX_SEED, SAMPLING_RANGES
+from evenstep_policy.values import check_choice, check_number
 
 CONTROLS = ("edge", "blur", "depth", "seg", "wsm")  # in the order of their tokens
 _MAX_COUNT = 100_000
@@ -35,8 +35,6 @@ class Clip(Protocol):
     def frames(self, start: int = 0) -> Iterator[NDArray[Any]]:
         """From frame `start` on, which counts from the end if it is negative."""
 
-    def __iter__(self) -> Iterator[NDArray[Any]]: ...
-
 
 @dataclass(frozen=True)
 class Task:
@@ -62,11 +60,6 @@ class Task:
         check_choice("negative_format", self.options.get("negative_format", "none"), ("none", "same", "inverse"))
         if self.options.get("system_text") and self.options.get("system_prompt") is False:
             raise InvalidInput("system_text", "cannot be combined with a system_prompt that is switched off")
-
-
-def check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise InvalidInput(name, f"got {value!r:.40}, need one of {', '.join(choices)}")
 
 
 @dataclass(frozen=True)
@@ -127,7 +120,8 @@ class Settings:
 _RANGES: dict[str, tuple[float, float, bool]] = {
     **dict.fromkeys(("width", "height"), (16, _MAX_COUNT, True)),
     **dict.fromkeys(("frames", "action_width", "action_chunk_size"), (1, _MAX_COUNT, True)),
-    **dict.fromkeys(("guidance", "control_guidance"), (0, 100, False)),
+    **SAMPLING_RANGES,
+    "control_guidance": SAMPLING_RANGES["guidance"],
     "chunk_frames": (2, _MAX_COUNT, True),
     **dict.fromkeys(("overlap_frames", "source_frames"), (0, _MAX_COUNT, True)),
     **dict.fromkeys(("fps", "action_fps"), (1, 240, False)),
@@ -135,8 +129,6 @@ _RANGES: dict[str, tuple[float, float, bool]] = {
     "step_cache_threshold": (0, 10, False),
     "num_outputs": (1, 16, True),
     "sound_duration": (0.01, 600, False),
-    "num_steps": (1, MAX_STEPS, True),
-    "shift": (0.01, 100, False),
     "action_offset": (0, 1, True),
 }
 

@@ -12,7 +12,7 @@ from typing import Any
 from evenstep_policy.checkpoint import files, processors
 from evenstep_policy.checkpoint.base import Opening
 from evenstep_policy.checkpoint.lora import LoraWeights, find_peft_base
-from evenstep_policy.checkpoint.processors import ACTION, NORMALIZERS, RENAMER, STATE, Steps
+from evenstep_policy.checkpoint.processors import NORMALIZERS, RENAMER, STATE, Steps
 from evenstep_policy.checkpoint.weights import AbsentWeights, TensorFiles, Weights, check_tensors, shard_paths
 from evenstep_policy.errors import CheckpointError, InvalidInput
 from evenstep_policy.json_files import object_at, read_json, require_values
@@ -50,14 +50,14 @@ def open_lerobot(opening: Opening) -> Pi05Checkpoint:
     steps = _ordered_steps(before, _PROMPT, _TOKENIZER) | _ordered_steps(after)
     require_values(before, _options(before, steps, _PROMPT), {"include_state_in_prompt": True, "task_key": "task"})
     require_values(before, text := _options(before, steps, _TOKENIZER), {"padding_side": "right", "task_key": "task"})
-    width, chunk = processors.read_action_width(path, values), int(_number(path, values, "chunk_size", 50, 1024))
-    relative = _relative(before, steps, width)
-    robot = _robot(path, values, steps, width, relative) | {"settings": {"action_chunk_size": chunk}}
+    labels, chunk = processors.read_action_names(path, values), int(_number(path, values, "chunk_size", 50, 1024))
+    relative = _relative(before, steps, width := len(labels))
+    robot = _robot(path, values, steps, labels, relative) | {"settings": {"action_chunk_size": chunk}}
 
     config, weights = read_model(opening, bool(values.get("use_peft")))
     shortest, longest = _number(path, values, "min_period", 0.004, 1e6), _number(path, values, "max_period", 4.0, 1e6)
     require_values(path, values, {"image_resolution": [config.image_side] * 2, "max_action_dim": config.action_dim})
-    if not 1 <= width <= config.action_dim:
+    if width > config.action_dim:
         raise CheckpointError(f"{path}: an action has {width} values, and the model gives 1 to {config.action_dim}")
     recipe = Recipe(chunk, config.image_side, int(_number(before, text, "max_length", 200, 2048)), relative)
     named = str(text.get("tokenizer_name"))
@@ -82,28 +82,20 @@ def read_model(opening: Opening, uses_peft: bool) -> tuple[schema.Pi05Config, We
     return config, LoraWeights(weights, adapter, wanted, unread, *lora)
 
 
-def _robot(path: Path, values: dict[str, Any], steps: Steps, width: int, relative: tuple[bool, ...]) -> dict[str, Any]:
-    before, after = path.with_name(files.PREPROCESSOR), path.with_name(files.POSTPROCESSOR)
+def _robot(
+    path: Path, values: dict[str, Any], steps: Steps, labels: list[str], relative: tuple[bool, ...]
+) -> dict[str, Any]:
+    before, width = path.with_name(files.PREPROCESSOR), len(labels)
     renames = processors.read_renames(before, steps, with_state=True)
-    modes = object_at(before, _options(before, steps, NORMALIZERS[before.name]), "norm_map")
-    require_values(before, modes, {"VISUAL": "IDENTITY"})
-    state = processors.read_units(before, steps, STATE, "STATE")
+    robot = processors.read_robot(path, values, steps, with_state=True)
     # A fine-tune of the base model keeps that one's 32 in its config, so the statistics know better.
-    sizes = [len(each) for each in state.get("statistics", {}).values()]
+    sizes = [len(each) for each in robot["state"].get("statistics", {}).values()]
     sizes = sizes or object_at(path, values, "input_features").get(STATE, {}).get("shape") or [width]
     if relative and sizes[0] < width:
         raise CheckpointError(f"{before}: {width} actions cannot be relative to a state of {sizes[0]} values")
-    labels = values.get("action_feature_names")
-    labels = [str(label) for label in labels] if isinstance(labels, list) and len(labels) == width else []
-    are_targets = all(_is_target(labels[index] if labels else "", relative, index) for index in range(width))
-    return {
-        "name": "lerobot",
-        "domain": 0,
-        "cameras": _cameras(path, values, renames),
-        "columns": processors.named_columns(labels, width),
-        "state": {"rows": 1, "width": None if sizes[0] == width else sizes[0]} | state,
-        "actions": processors.read_units(after, steps, ACTION, "ACTION") | {"absolute": True if are_targets else None},
-    }
+    robot["state"]["width"] = None if sizes[0] == width else sizes[0]
+    robot["actions"]["absolute"] = all(_is_target(label, relative, index) for index, label in enumerate(labels)) or None
+    return robot | {"domain": 0, "cameras": _cameras(path, values, renames)}
 
 
 def _is_target(label: str, relative: tuple[bool, ...], index: int) -> bool:

@@ -10,8 +10,6 @@ from safetensors.torch import load_file, save_file
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.checkpoint.weights import INDEX_FILE, SINGLE_FILE
 from evenstep_policy.cosmos3.checkpoint import schema
-from evenstep_policy.cosmos3.policy import policy_layout
-from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 from evenstep_policy.errors import CheckpointError
 from tests.support.cases import TINY_EDGE
@@ -140,7 +138,7 @@ def test_a_model_without_action_weights_is_not_a_policy(folder):
     rewrite_tensors(folder, lambda tensors: {name: t for name, t in tensors.items() if "action" not in name})
     edit_json(folder / "transformer/config.json", {"action_gen": False})
     with pytest.raises(CheckpointError, match="not a policy"):
-        policy_layout(open_checkpoint(folder).config, Cosmos3Settings())
+        open_checkpoint(folder).resolve_settings({})
 
 
 def test_overwriting_a_shard_stops_a_load_and_leaves_loaded_tensors_alone(folder):

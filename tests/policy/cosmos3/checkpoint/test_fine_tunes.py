@@ -28,7 +28,7 @@ from evenstep_service.storage.recording.messages import recorded_settings
 from tests.support.cases import CONFORMANCE, TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
 from tests.support.datasets import REACH
 from tests.support.hub import Hub, Repository, hub_client
-from tests.support.robot_cases import LEROBOT_CASES, ROBOTS, lerobot_observation
+from tests.support.robot_cases import LEROBOT_CASES, ROBOTS, lerobot_observation, two_arms
 from tests.support.server import Server, run_evenstep
 
 SO101, EXPORT = (ROBOTS / "checkpoints" / name for name in ("tiny-lerobot-so101", "tiny-export-nano"))
@@ -356,6 +356,44 @@ def test_the_runs_config_file_settles_an_export(export, tmp_path, place):
     settings = checkpoint.resolve_settings({"action_stats_path": statistics})
     assert (settings.robot.name, settings.robot.action_normalization.method) == ("libero", "minmax")
     assert (settings.prompt_format, settings.action_chunk_size, settings.conditioning_fps) == ("plain", 8, 10)
+
+
+@pytest.mark.parametrize(
+    ("stored", "robot", "name"),
+    [
+        ({"experiment": "action_policy_robocasa_nano", "policy": {"domain_name": 24}}, None, "domain_name"),
+        ({"experiment": "action_policy_robocasa_nano", "policy": {"use_state": False}}, None, "use_state"),
+        ({"robot": two_arms(), "policy": {"conditioning_fps": 7}}, None, "conditioning_fps"),
+        ({"robot": two_arms(), "policy": {"prompt_format": "plain"}}, None, "prompt_format"),
+        ({"policy": {"resolution": 480}}, two_arms(), "resolution"),
+        ({"policy": {"image_width": 128}}, two_arms(), "image_width"),
+    ],
+)
+def test_a_description_never_replaces_a_stored_setting_without_a_word(export, stored, robot, name):
+    (export / "checkpoint.json").write_text(json.dumps(stored))
+    checkpoint, value = open_checkpoint(export, base=TINY_NANO), stored["policy"][name]
+    with pytest.raises(
+        SettingsError, match=f"^training had {name} {value}, .*pass --{name.replace('_', '-')} to choose$"
+    ):
+        checkpoint.resolve_settings({"robot": robot})
+    assert getattr(checkpoint.resolve_settings({"robot": robot, name: value}), name) in (value, str(value))
+
+
+def test_a_checkpoints_own_description_beats_its_recipe_and_may_be_repeated_by_its_settings(export):
+    policy = {"domain_name": "robomind-franka-dual", "resolution": 256, "action_chunk_size": 8.0, "use_state": True}
+    stored = {"experiment": "action_policy_droid_nano", "robot": two_arms(), "policy": policy}
+    stored["policy"]["action_normalization"] = "minmax"
+    (export / "checkpoint.json").write_text(json.dumps(stored))
+    settings = open_checkpoint(export, base=TINY_NANO).resolve_settings({})
+    assert settings.conditioning_fps == two_arms()["settings"]["conditioning_fps"] != 15
+
+
+def test_a_robots_file_among_the_settings_is_the_checkpoints_and_not_the_working_folders(export, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, name in ((export, "trained"), (tmp_path, "stray")):
+        (folder / "robot.json").write_text(json.dumps(two_arms() | {"name": name}))
+    (export / "checkpoint.json").write_text(json.dumps({"policy": {"robot": "robot.json"}}))
+    assert open_checkpoint(export, base=TINY_NANO).resolve_settings({}).robot.name == "trained"
 
 
 def test_a_conversion_is_never_guessed_at(tmp_path):

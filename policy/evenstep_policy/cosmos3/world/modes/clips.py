@@ -1,28 +1,21 @@
 """The modes that make one image or one clip: from text, after an image or a video, and with sound."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT
+from evenstep_policy.cosmos3.checkpoint.config import FRAMES_PER_LATENT, LATENT_SCALE
 from evenstep_policy.cosmos3.layout import row_segment
 from evenstep_policy.cosmos3.world.captions import media_captions
 from evenstep_policy.cosmos3.world.frames import held, latent_count, read_frames
 from evenstep_policy.cosmos3.world.geometries import JobGeometry
 from evenstep_policy.cosmos3.world.model import WorldModel
-from evenstep_policy.cosmos3.world.modes.base import (
-    FORMAT_OPTIONS,
-    SAMPLING_OPTIONS,
-    SYSTEM_OPTIONS,
-    Mode,
-    at_rate_of,
-    video_pieces,
-    with_options,
-)
+from evenstep_policy.cosmos3.world.modes import base
+from evenstep_policy.cosmos3.world.modes.base import Mode, at_rate_of, with_options
 from evenstep_policy.cosmos3.world.run import Part, Run
-from evenstep_policy.cosmos3.world.sizes import in_shape_of
 from evenstep_policy.cosmos3.world.task import Output, Settings, Task
 from evenstep_policy.errors import InvalidInput
 
@@ -35,11 +28,14 @@ def _settle_image(task: Task, model: WorldModel) -> Settings:
 
 
 def _video_defaults(task: Task, model: WorldModel) -> Settings:
-    """Nano keeps the shape of an input."""
+    """Nano keeps the shape of an input, with as many pixels as 720p."""
     if model.checkpoint.model_name == "edge":
         return Settings(832, 480, guidance=5, shift=3, resolution="480")
-    source = task.image or task.video
-    return in_shape_of(source.size, Settings()) if source else Settings()
+    if (source := task.image or task.video) is None:
+        return Settings()
+    tallness, area = source.size[0] / source.size[1], 1280 * 720
+    height, width = (round(math.sqrt(each)) for each in (area * tallness, area / tallness))
+    return Settings(width - width % LATENT_SCALE, height - height % LATENT_SCALE)
 
 
 def _settle_video(task: Task, model: WorldModel) -> Settings:
@@ -61,7 +57,7 @@ def _video_part(task: Task, run: Run) -> Part:
     """Noise, but for the latent frames that come from the image, or from the first or the last frames of the video."""
     settings = run.settings
     if task.image is not None:
-        return run.video_part(run.encode(read_frames(task.image, settings.height, settings.width, 1)), [0])
+        return run.video_part(run.encode(read_frames(task.image.frames(), settings.height, settings.width, 1)), [0])
     if task.video is None:
         return run.video_part()
     count = max(settings.clean_latent_frames) * FRAMES_PER_LATENT + 1
@@ -72,14 +68,14 @@ def _video_part(task: Task, run: Run) -> Part:
 
 def _generate(task: Task, run: Run) -> Iterator[Output]:
     video, kind = _video_part(task, run), "image" if run.settings.frames == 1 else "video"
-    yield from video_pieces(run, run.sample([video], media_captions(task, run.settings, kind))["video"])
+    yield from run.video_outputs(run.sample([video], media_captions(task, run.settings, kind))["video"])
 
 
 def _geometry(task: Task, settings: Settings) -> JobGeometry:
     return JobGeometry("image" if settings.frames == 1 else "video", settings.width, settings.height, settings.frames)
 
 
-_OPTIONS = SAMPLING_OPTIONS | SYSTEM_OPTIONS | FORMAT_OPTIONS
+_OPTIONS = base.SAMPLING_OPTIONS | base.SYSTEM_OPTIONS | base.FORMAT_OPTIONS
 _CONTINUATION_OPTIONS = _OPTIONS | {"clean_latent_frames", "from_end", "start_frame"}
 TEXT_TO_IMAGE = Mode("text_to_image", _OPTIONS, _settle_image, _generate, _geometry)
 TEXT_TO_VIDEO = Mode("text_to_video", _OPTIONS, _settle_video, _generate, _geometry)
@@ -108,7 +104,7 @@ def _generate_sound(task: Task, run: Run) -> Iterator[Output]:
     samples = round(settings.frames / rate * run.model.sound.sample_rate)
     sound = run.decode_sound(values["sound"])[:, :samples]
     yield Output(sound=np.pad(sound, ((0, 0), (0, samples - sound.shape[1]))))
-    yield from video_pieces(run, values["video"])
+    yield from run.video_outputs(values["video"])
 
 
 def _rate(settings: Settings) -> float:

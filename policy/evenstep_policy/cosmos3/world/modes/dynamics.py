@@ -26,26 +26,17 @@ from evenstep_policy.cosmos3.world.frames import (
 )
 from evenstep_policy.cosmos3.world.geometries import JobGeometry
 from evenstep_policy.cosmos3.world.model import WorldModel
+from evenstep_policy.cosmos3.world.modes import base
 from evenstep_policy.cosmos3.world.modes.actions import action_width, robot_defaults, to_caller, to_model
-from evenstep_policy.cosmos3.world.modes.base import (
-    SAMPLING_OPTIONS,
-    SYSTEM_OPTIONS,
-    Mode,
-    at_rate_of,
-    decoded,
-    video_pieces,
-)
+from evenstep_policy.cosmos3.world.modes.base import Mode, at_rate_of
 from evenstep_policy.cosmos3.world.run import Part, Run, to_frames
-from evenstep_policy.cosmos3.world.task import Clip, Output, Settings, Task, check_choice
+from evenstep_policy.cosmos3.world.task import Clip, Output, Settings, Task
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.robots.domains import DOMAIN_IDS, domain_id
+from evenstep_policy.values import check_choice
 
-_OPTIONS = (
-    SAMPLING_OPTIONS
-    | SYSTEM_OPTIONS
-    | {"domain_name", "action_width", "action_chunk_size", "action_offset", "action_fps", "robot_units"}
-    | {"resolution", "view", "start_frame"}
-)
+_OPTIONS = base.SAMPLING_OPTIONS | base.SYSTEM_OPTIONS | {"resolution", "view", "start_frame"}
+_OPTIONS |= {"domain_name", "action_width", "action_chunk_size", "action_offset", "action_fps", "robot_units"}
 _DEFAULTS = Settings(num_steps=30, guidance=1, shift=5, resolution="480")
 _VIEWS = {
     "ego_view": "This video is captured from a first-person perspective looking at the scene.",
@@ -151,7 +142,7 @@ def _generate_forward(task: Task, run: Run) -> Iterator[Output]:
         actions = torch.from_numpy(np.pad(rows, padding, "edge")).float()
         latents = run.latents(_sample(task, run, run.video_part(run.encode(image), [0]), actions)["video"])
         yield Output(latents=latents.numpy())
-        for pixels in decoded(run, latents, range(chunk > 0, len(rows) + settings.action_offset)):
+        for pixels in run.decoded(latents, range(chunk > 0, len(rows) + settings.action_offset)):
             frames = to_frames(pixels)
             image = canvas.paint(frames[-1])[None]  # a copy, before a guardrail retouches it
             yield Output(frames)
@@ -180,7 +171,7 @@ def _generate_policy(task: Task, run: Run) -> Iterator[Output]:
     """Makes the actions and their video together, from the first frame."""
     values = _sample(task, run, run.video_part(run.encode(_first_frame(task, run.settings)), [0]))
     yield _action_piece(task, run, values["action"])
-    yield from video_pieces(run, values["video"])
+    yield from run.video_outputs(values["video"])
 
 
 # The step cache goes by changes in a noisy video, and inverse dynamics has none.

@@ -26,19 +26,12 @@ from evenstep_policy.cosmos3.world.frames import (
 )
 from evenstep_policy.cosmos3.world.geometries import JobGeometry
 from evenstep_policy.cosmos3.world.model import WorldModel
-from evenstep_policy.cosmos3.world.modes.base import (
-    FORMAT_OPTIONS,
-    SAMPLING_OPTIONS,
-    Mode,
-    at_rate_of,
-    decoded,
-    with_options,
-)
+from evenstep_policy.cosmos3.world.modes import base
+from evenstep_policy.cosmos3.world.modes.base import Mode, at_rate_of, on_tier, with_options
 from evenstep_policy.cosmos3.world.run import Part, Run, to_frames
-from evenstep_policy.cosmos3.world.sizes import on_tier
-from evenstep_policy.cosmos3.world.task import CONTROLS, Clip, Output, Settings, Task, check_choice
+from evenstep_policy.cosmos3.world.task import CONTROLS, Clip, Output, Settings, Task
 from evenstep_policy.errors import InvalidInput
-from evenstep_policy.values import check_number
+from evenstep_policy.values import check_choice, check_number
 
 _SYSTEM_PROMPT = (
     "You are a helpful assistant that generates images or videos following the user's instructions"
@@ -107,7 +100,7 @@ def _frames(
 ) -> Generator[Output, None, Tensor]:
     """Yields the first `count` frames but for the `repeated` ones, and returns the next chunk's overlap, unrounded."""
     done, last = 0, torch.empty(0)
-    for pixels in decoded(run, latents, range(count)):
+    for pixels in run.decoded(latents, range(count)):
         beside = [frames[done : done + len(pixels)] for frames in shown]
         if len(new := np.concatenate([*beside, to_frames(pixels)], 2)[max(repeated - done, 0) :]):
             yield Output(new)
@@ -184,4 +177,4 @@ def _geometry(task: Task, settings: Settings) -> JobGeometry:
     return JobGeometry("transfer", settings.width, settings.height, settings.frames, len(task.controls))
 
 
-MODE = Mode("transfer", SAMPLING_OPTIONS | FORMAT_OPTIONS | _OPTIONS, settle, generate, _geometry)
+MODE = Mode("transfer", base.SAMPLING_OPTIONS | base.FORMAT_OPTIONS | _OPTIONS, settle, generate, _geometry)
