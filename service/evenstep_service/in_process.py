@@ -5,7 +5,7 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from dataclasses import fields
 from pathlib import Path
@@ -48,13 +48,7 @@ class LocalPolicy(BaseClient):
         # A notebook's cell may run again without `close`. The collector may call this on any thread, so it cannot wait.
         self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
         atexit.register(_end, self._stop, self._thread)
-        rpcs = PolicyRpcs(service)
-        self._rpcs: dict[str, Callable[[bytes, float | None], Coroutine[Any, Any, Any]]] = {
-            "Infer": rpcs.infer,
-            "InferBatch": rpcs.infer_batch,
-            "GetPolicyInfo": rpcs.get_policy_info,
-            "ListPolicies": rpcs.list_policies,
-        }
+        self._rpcs = PolicyRpcs(service).unary
         try:
             asyncio.run_coroutine_threadsafe(Loader(service, policies).load_first(), self._loop).result()
         except BaseException:
@@ -71,7 +65,7 @@ class LocalPolicy(BaseClient):
         with self._closing:
             if not self._rpcs:
                 raise ValueError("this LocalPolicy is closed")
-            answer = self._rpcs[call.path.rpartition("/")[2]](call.message, call.timeout)
+            answer = self._rpcs[call.path.rpartition("/")[2]](call.message, call.timeout, None)
             attempt = asyncio.run_coroutine_threadsafe(answer, self._loop)
         try:
             return (cancellation or Cancellation()).wait_for(attempt).SerializeToString()
@@ -90,8 +84,7 @@ def _as_in_a_file(value: Any) -> Any:
 def _serve(runner: asyncio.Runner, service: InferenceService) -> None:
     with runner:  # which cancels the calls that are left
         runner.get_loop().run_forever()
-    if not service.scheduler.device_lost.done():  # freeing anything on a lost device can hang or abort
-        service.close()
+    service.close()
 
 
 def _end(stop: Callable[[], Any], thread: threading.Thread) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from dataclasses import fields
+from functools import lru_cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 # A folder's own name, and the folders below it that trainers name alike in every run.
 _OWN_NAME = re.compile(r"[^/]+(/(checkpoints|(iter_)?\d+|pretrained_model(_ema)?|export|model))*$")
+_SAMPLING = [each.name for each in fields(Sampling)]
 _FRANKA_COLUMNS = [("joint_position", 7, "radian"), ("gripper_position", 1, "fraction")]
 _MAX_DECODED_PIXELS = 3 * MAX_IMAGE_PIXELS  # of one request's named images; a small file can hold a huge one
 
@@ -84,11 +86,11 @@ def policy_info(
     assert main is not None
     info.family, info.backend = main.checkpoint.model_name, main.backend
     info.precision, info.device = main.precision, main.device_name
-    info.checkpoint, info.checkpoint_revision = _public_name(main.checkpoint.origin), main.checkpoint.revision or ""
+    info.checkpoint, info.checkpoint_revision = public_name(main.checkpoint.origin), main.checkpoint.revision or ""
     return info
 
 
-def _public_name(name: str) -> str:
+def public_name(name: str) -> str:
     """Cuts a path down to what tells checkpoints apart. Where a folder lies on the server is not for clients."""
     short = found[0] if os.path.isabs(name) and (found := _OWN_NAME.search(name)) else name
     return short.encode(errors="replace").decode()  # a path need not be UTF-8
@@ -134,8 +136,9 @@ def robot_to_proto(spec: RobotSpec, settings: PolicySettings) -> pb.Robot:
     )
 
 
-def reply_columns(spec: RobotSpec) -> tuple[dict[str, Any], ...]:
-    return tuple(column_to_dict(_column_to_proto(*each)) for each in column_parts(spec.columns))
+@lru_cache(maxsize=64)
+def reply_columns(columns: tuple[Column, ...]) -> tuple[dict[str, Any], ...]:
+    return tuple(column_to_dict(_column_to_proto(*each)) for each in column_parts(columns))
 
 
 def _cameras_to_proto(cameras: Cameras) -> list[pb.Camera]:
@@ -206,7 +209,7 @@ def sampling_of(request: Request, policy: "Policy") -> Sampling:
     for name in () if policy.noise_shape else ("noise", "num_samples", "previous_actions"):
         if getattr(request, name) is not None:
             raise InputError(name, "this policy's family does not take it")
-    return Sampling(**{each.name: getattr(request, each.name) for each in fields(Sampling)})
+    return Sampling(**{name: getattr(request, name) for name in _SAMPLING})
 
 
 def state_of(request: Request, robot: RobotSpec | None) -> dict[str, Array]:

@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import NamedTuple
 
 from evenstep_policy.errors import SettingsError
@@ -13,13 +13,14 @@ from evenstep_service.config.access import Access
 from evenstep_service.config.options import NO_HTTP, NO_WORLD, HttpOptions, Listening, ServingOptions, WorldOptions
 from evenstep_service.config.signals import RELOAD, STOP, has_terminal, heeded
 from evenstep_service.config.source import PolicySet
+from evenstep_service.errors import ServingError
 from evenstep_service.frontends.grpc.admin import AdminRpcs
 from evenstep_service.frontends.grpc.server import GrpcFrontend
 from evenstep_service.frontends.grpc.world import WorldRpcs
 from evenstep_service.frontends.intake import Intake
 from evenstep_service.frontends.metrics_server import MonitoringServer
 from evenstep_service.frontends.openpi.server import OpenPiFrontend
-from evenstep_service.frontends.sockets import ConnectionTable, join_address, raise_open_file_limit, resolve
+from evenstep_service.frontends.sockets import join_address, raise_open_file_limit, resolve
 from evenstep_service.observability.logs import never_waiting_for_the_log
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.observability.terminal import one_line
@@ -61,8 +62,7 @@ async def run_server(
     jobs = WorldRpcs(service, world) if world.world_model else None
     async with AsyncExitStack() as stack:
         stack.enter_context(never_waiting_for_the_log(metrics.dropped_log_lines.inc))
-        host, table = listening.host, ConnectionTable("metrics", metrics)
-        monitoring = MonitoringServer(host, listening.metrics_port, metrics.registry, lambda: service.ready, table)
+        monitoring = MonitoringServer(host := listening.host, listening.metrics_port, metrics, lambda: service.ready)
         stack.callback(monitoring.stop)
         intake = Intake(options, metrics)
         frontend = GrpcFrontend(service, access, jobs, AdminRpcs(loader, service.models, access))
@@ -102,15 +102,15 @@ async def run_server(
             while await reload.wait():
                 reload.clear()  # signals during a swap ask for one more
                 _report_config(changed_keys)
-                await loader.reload_all()
+                for name in list(loader.sources):
+                    with suppress(ServingError):  # the log has it
+                        await loader.reload(name)
 
         await first_of(serve(), stop.wait(), asyncio.wrap_future(service.scheduler.device_lost))
         logger.info("stopping")
-    if service.scheduler.device_lost.done():
-        os._exit(1)  # freeing anything on a lost device can hang or abort
     if not service.close(timeout=1) or has_background_work():
         # A thread cannot be interrupted, and loading may take minutes more. The engine builder exits when we do.
-        os._exit(0)
+        os._exit(1 if service.scheduler.device_lost.done() else 0)
 
 
 def _signal_events() -> tuple[asyncio.Event, asyncio.Event]:

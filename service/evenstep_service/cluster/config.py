@@ -52,9 +52,9 @@ def _refuse_set_elsewhere(where: str, flags: Iterable[str]) -> None:
 
 
 def build(args: Mapping[str, Any]) -> Any:
-    from evenstep_service.cluster.deployment import bind
+    from evenstep_service.cluster.deployment import application
 
-    return bind(*read_args(args), ray_actor_options={"num_gpus": 1})
+    return application(*read_args(args), ray_actor_options={"num_gpus": 1})
 
 
 def read_args(args: Mapping[str, Any]) -> tuple[ReplicaOptions, Scaling]:
@@ -62,7 +62,6 @@ def read_args(args: Mapping[str, Any]) -> tuple[ReplicaOptions, Scaling]:
         raise SettingsError(f"args: got {', '.join(sorted(map(str, unknown)))}, need only flags and require_token")
     if not isinstance(require_token := args.get("require_token", True), bool):
         raise SettingsError(f"args.require_token: got {type(require_token).__name__}, need true or false")
-    chosen = []
 
     @with_flags()
     def serve(
@@ -72,17 +71,15 @@ def read_args(args: Mapping[str, Any]) -> tuple[ReplicaOptions, Scaling]:
         serving: ServingOptions,
         logs: LogOptions,
         scaling: Scaling,
-    ) -> None:
+    ) -> tuple[ReplicaOptions, Scaling]:
         check_supported(policies := policy.policies(), access, serving)
         required = require_token or bool(access.tokens)
-        options = ReplicaOptions(policies, serving, logs, "0.0.0.0", listening.metrics_port, required)
-        chosen.append((options, scaling))
+        return ReplicaOptions(policies, serving, logs, "0.0.0.0", listening.metrics_port, required), scaling
 
     app = typer.Typer(add_completion=False)
     app.command(cls=_RayCommand, add_help_option=False)(serve)
     command: Any = typer.main.get_command(app)
-    command.main(_words(args.get("flags", "")), "args.flags", standalone_mode=False)
-    return chosen[0]
+    return command.main(_words(args.get("flags", "")), "args.flags", standalone_mode=False)
 
 
 def _words(flags: Any) -> list[str]:

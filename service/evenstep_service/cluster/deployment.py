@@ -47,7 +47,7 @@ class _ServedReplica(Replica):
         replica_id = serve.get_replica_context().replica_id.unique_id
         discovery.announce(replica_id, self.monitoring.port)
         logger.info("replica %s has its metrics on port %d", replica_id, self.monitoring.port)
-        await self.load()
+        await self.loader.load_first()
         self._watcher = asyncio.create_task(self._watch())
 
     async def __del__(self) -> None:
@@ -67,14 +67,7 @@ class _ServedReplica(Replica):
         os._exit(1)
 
 
-def _web_application() -> Any:
-    def replica() -> Any:
-        return serve.get_replica_context().servable_object
-
-    return web_application(replica)
-
-
-def bind(options: ReplicaOptions, scaling: Scaling, **deployment_options: Any) -> serve.Application:
+def application(options: ReplicaOptions, scaling: Scaling, **deployment_options: Any) -> serve.Application:
     if scaling.most == (scaling.replicas or 1):
         deployment_options["num_replicas"] = scaling.most
     else:
@@ -96,4 +89,4 @@ def bind(options: ReplicaOptions, scaling: Scaling, **deployment_options: Any) -
         logging_config={"enable_access_log": False},
         **deployment_options,
     )
-    return deployment(serve.ingress(_web_application)(_ServedReplica)).bind(options.with_robot_inline())
+    return deployment(serve.ingress(web_application)(_ServedReplica)).bind(options.with_robot_inline())

@@ -8,7 +8,6 @@ import re
 import secrets
 import signal
 import site
-import socket
 import sys
 import tempfile
 import time
@@ -30,7 +29,7 @@ from evenstep_service.config.access import Access
 from evenstep_service.config.options import Listening, ServingOptions
 from evenstep_service.config.signals import RELOAD, STOP, heeded
 from evenstep_service.config.source import PolicySet
-from evenstep_service.frontends.sockets import check_free, join_address, resolve
+from evenstep_service.frontends.sockets import bind, join_address, resolve
 from evenstep_service.observability.logs import LogOptions
 
 logger = logging.getLogger(__name__)
@@ -70,12 +69,8 @@ def run_cluster(
 
 
 def _port(flag: str, host: str, port: int) -> int:
-    """Ray does not take 0 for any free port."""
-    if port:
-        check_free(flag, host, port)
-        return port
-    with socket.socket(resolve(host, 0)[0]) as probe:
-        probe.bind((host, 0))
+    """Checks that a port is free, or picks one for 0, which Ray does not take."""
+    with bind(flag, host, port) as probe:
         return int(probe.getsockname()[1])
 
 
@@ -104,7 +99,7 @@ def _serve(options: ReplicaOptions, scaling: Scaling, grpc_port: int, openpi_por
     from ray import serve
     from ray.serve.exceptions import RayServeException
 
-    from evenstep_service.cluster.deployment import bind
+    from evenstep_service.cluster.deployment import application
 
     host = options.metrics_host
     stopping = heeded(*STOP)  # before Ray sets a handler of its own
@@ -125,7 +120,8 @@ def _serve(options: ReplicaOptions, scaling: Scaling, grpc_port: int, openpi_por
         logger.info("OpenPI on ws://%s", join_address(host, openpi_port))
         logger.info("replicas' metrics are listed on http://%s/metrics-targets", join_address(host, openpi_port))
         try:
-            serve.run(bind(options, scaling, ray_actor_options=actor, max_constructor_retry_count=1), name=_APPLICATION)
+            replicas = application(options, scaling, ray_actor_options=actor, max_constructor_retry_count=1)
+            serve.run(replicas, name=_APPLICATION)
         except RuntimeError as error:
             raise EvenstepError(f"the replicas did not start: {_cause(error, serve.status())}") from None
         logger.info("ready")

@@ -23,18 +23,13 @@ class Scaling:
     )
 
     def __post_init__(self) -> None:
-        if self.replicas is not None and self.replicas < 1:
-            raise SettingsError(f"--replicas: got {self.replicas}, need 1 or more")
-        if self.max_replicas is not None:
-            if self.replicas is None:
-                raise SettingsError("--max-replicas needs --replicas, the number to start with")
-            if self.max_replicas < self.replicas:
-                raise SettingsError(f"--max-replicas: got {self.max_replicas}, need {self.replicas} or more")
-        if self.robots_per_replica is not None:
-            if self.max_replicas is None:
-                raise SettingsError("--robots-per-replica needs --max-replicas")
-            if self.robots_per_replica < 1:
-                raise SettingsError(f"--robots-per-replica: got {self.robots_per_replica}, need 1 or more")
+        if self.max_replicas is not None and self.replicas is None:
+            raise SettingsError("--max-replicas needs --replicas, the number to start with")
+        if self.robots_per_replica is not None and self.max_replicas is None:
+            raise SettingsError("--robots-per-replica needs --max-replicas")
+        for name, least in (("replicas", 1), ("max_replicas", self.replicas), ("robots_per_replica", 1)):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise SettingsError(f"--{name.replace('_', '-')}: got {value}, need {least} or more")
 
     @property
     def most(self) -> int:

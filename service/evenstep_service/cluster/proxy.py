@@ -52,9 +52,10 @@ def add_services(_servicer: object, server: Any) -> None:
         if service_method in (_CHECK, _WATCH):
             probe = ray_handler(service_method=_CHECK, streaming_type=type(streaming_type).UNARY_UNARY)
             return replicas.check(probe) if service_method == _CHECK else replicas.watch(probe)
-        if service_method == f"/{SERVICE_NAME}/Stream":
-            return _streaming(forward)
-        return _unary(forward) if service_method.startswith(f"/{SERVICE_NAME}/") else forward
+        service, _, rpc = service_method.rpartition("/")
+        if service != f"/{SERVICE_NAME}":
+            return forward
+        return _streaming(forward) if rpc == "Stream" else _unary(rpc, forward)
 
     server.service_handler_factory = handler
     unary, parse = grpc.unary_unary_rpc_method_handler, health_pb2.HealthCheckRequest.FromString
@@ -65,11 +66,11 @@ def add_services(_servicer: object, server: Any) -> None:
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
 
 
-def _unary(forward: Unary) -> Unary:
+def _unary(rpc: str, forward: Unary) -> Unary:
     async def handle(message: bytes, context: Any) -> bytes:
         if len(message) > MAX_MESSAGE_BYTES:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, _too_large(message))
-        response = await forward((message, context.time_remaining(), context.peer()), context)
+        response = await forward((rpc, message, context.time_remaining(), context.peer()), context)
         _translate_ray_failure(context)
         return response
 

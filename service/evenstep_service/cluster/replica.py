@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from evenstep_service.config.access import Access
 from evenstep_service.errors import ServingError
 from evenstep_service.frontends.grpc.policy import PolicyRpcs, status_details
 from evenstep_service.frontends.metrics_server import MonitoringServer
+from evenstep_service.frontends.openpi.session import Sessions
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.runtime.loader import Loader
 from evenstep_service.runtime.service import InferenceService
@@ -25,7 +27,7 @@ from evenstep_service.runtime.service import InferenceService
 logger = logging.getLogger(__name__)
 
 _METRICS_PORTS = 64  # tried in turn, since replicas may share a machine
-Timed = tuple[bytes, float | None, str]  # a message, the seconds left of its call's deadline, and the client's address
+UnaryCall = tuple[str, bytes, float | None, str]  # the RPC, its message, the seconds left, and the client's address
 
 
 class Replica:
@@ -33,23 +35,21 @@ class Replica:
 
     def __init__(self, options: ReplicaOptions) -> None:
         file = os.environ.get(TOKEN_FILE_VARIABLE)
-        self.access = Access(os.environ.get(TOKEN_VARIABLE), Path(file) if file else None)
-        self.access.follow_files()
-        if options.require_token and not self.access.tokens:
+        access = Access(os.environ.get(TOKEN_VARIABLE), Path(file) if file else None)
+        access.follow_files()
+        if options.require_token and not access.tokens:
             raise SettingsError(f"{TOKEN_VARIABLE} is not set on this Ray node; set it before `ray start` on each")
-        logger.info("a token is required" if self.access.tokens else "no token is required")
+        logger.info("a token is required" if access.tokens else "no token is required")
         _check_transport()
         self.service = InferenceService(Metrics(), options.serving)
-        self._rpcs, self._loader = PolicyRpcs(self.service), Loader(self.service, options.policies)
+        self._rpcs, self.loader = PolicyRpcs(self.service), Loader(self.service, options.policies)
+        self._authenticate = partial(self._rpcs.authenticate, access)
+        self.sessions, self.websockets = Sessions(self.service, access), 0
         self.monitoring = self._open_metrics_port(options.metrics_host, options.metrics_port)
-
-    async def load(self) -> None:
-        await self._loader.load_first()
 
     async def close(self) -> None:
         await asyncio.to_thread(self.monitoring.stop)
-        if not self.service.scheduler.device_lost.done():  # freeing anything on a lost device can hang or abort
-            await asyncio.to_thread(self.service.close, 1)
+        await asyncio.to_thread(self.service.close, 1)
 
     async def check_health(self) -> None:
         if self.service.scheduler.device_lost.done():
@@ -60,20 +60,20 @@ class Replica:
         names = self.service.models.current if self.service.ready else ()
         return pb.ListPoliciesResponse(policies=[pb.GetPolicyInfoResponse(policy=name) for name in names])
 
-    async def Infer(self, request: Timed, grpc_context: Any) -> Any:
-        return await self._unary(self._rpcs.infer, request, grpc_context)
+    async def Infer(self, request: UnaryCall, grpc_context: Any) -> Any:
+        """Answers each unary RPC, whose name the proxy sends along."""
+        rpc, message, timeout, peer = request
+        try:
+            self._authenticate(grpc_context)
+            return await self._rpcs.unary[rpc](message, timeout, peer)
+        except Exception as error:  # raising would lose the reason, and send a traceback
+            self._set_status(grpc_context, error)
+            return pb.InferResponse()
 
-    async def InferBatch(self, request: Timed, grpc_context: Any) -> Any:
-        return await self._unary(self._rpcs.infer_batch, request, grpc_context)
-
-    async def GetPolicyInfo(self, request: Timed, grpc_context: Any) -> Any:
-        return await self._unary(self._rpcs.get_policy_info, request, grpc_context)
-
-    async def ListPolicies(self, request: Timed, grpc_context: Any) -> Any:
-        return await self._unary(self._rpcs.list_policies, request, grpc_context)
+    InferBatch = GetPolicyInfo = ListPolicies = Infer
 
     async def Stream(self, messages: AsyncIterable[bytes], grpc_context: Any) -> AsyncIterator[pb.StreamResponse]:
-        responses: Any = self._rpcs.stream(_until_broken(messages))
+        responses: Any = self._rpcs.stream(_until_broken(messages), partial(self._authenticate, grpc_context))
         try:
             self._authenticate(grpc_context)
             async for response in responses:
@@ -84,20 +84,6 @@ class Replica:
         finally:
             await responses.aclose()
 
-    async def _unary(self, rpc: Callable[..., Awaitable[Any]], request: Timed, context: Any) -> Any:
-        try:
-            self._authenticate(context)
-            return await rpc(*request)
-        except Exception as error:  # raising would lose the reason, and send a traceback
-            self._set_status(context, error)
-            return pb.InferResponse()
-
-    def _authenticate(self, context: Any) -> None:
-        try:
-            self.access.check(dict(context.invocation_metadata()).get("authorization"))
-        except ServingError as failure:
-            raise self.service.refusal(failure) from None
-
     def _set_status(self, context: Any, error: Exception) -> None:
         failure = error if isinstance(error, ServingError) else self.service.refusal(error)
         context.set_code(grpc.StatusCode[failure.code])
@@ -105,14 +91,12 @@ class Replica:
         context.set_trailing_metadata([(REASON_METADATA_KEY, failure.reason)])
 
     def _open_metrics_port(self, host: str, first: int) -> MonitoringServer:
-        ports = range(first, min(first + _METRICS_PORTS, 2**16))
+        open_port = partial(MonitoringServer, host, metrics=self.service.metrics, is_ready=lambda: self.service.ready)
+        *ports, last = range(first, min(first + _METRICS_PORTS, 2**16))
         for port in ports:
-            try:
-                return MonitoringServer(host, port, self.service.metrics.registry, lambda: self.service.ready)
-            except SettingsError:
-                if port == ports[-1]:
-                    raise
-        raise AssertionError("there is at least one port")
+            with suppress(SettingsError):
+                return open_port(port)
+        return open_port(last)
 
 
 def _check_transport() -> None:

@@ -21,6 +21,13 @@ from evenstep_service.errors import ServingError
 _SCHEMES = ("bearer", "api-key")
 _POLL_SECONDS = 1
 
+Header = Callable[[str], list[str]]  # gives all the values of one
+
+
+def challenge(status: HTTPStatus) -> dict[str, str]:
+    """The headers that a refusal with this status must have."""
+    return {"WWW-Authenticate": "Bearer"} if status == HTTPStatus.UNAUTHORIZED else {}
+
 
 class Tokens:
     """Those that a flag gives, or the file of its `-file` twin. False if neither is set."""
@@ -108,8 +115,8 @@ class Access:
             got = "a wrong token" if authorization else "no token"
             raise ServingError("UNAUTHENTICATED", f"authorization: got {got}, need 'Bearer TOKEN' or 'Api-Key TOKEN'")
 
-    def check_headers(self, header: Callable[[str], list[str]]) -> tuple[HTTPStatus, ServingError] | None:
-        """The answer to an HTTP request or a handshake that may not go on. `header` gives all the values of one."""
+    def check_headers(self, header: Header) -> tuple[HTTPStatus, ServingError] | None:
+        """The answer to an HTTP request or a handshake that may not go on."""
         # Any web page may connect to loopback. Some libraries send the server's own address as their origin.
         hosts = [host.lower() for host in header("Host")]
         if any(origin.lower().partition("://")[2] not in hosts for origin in header("Origin")):

@@ -55,8 +55,10 @@ def parse_tokens(flag: str, contents: list[bytes], old: list[str] | None) -> lis
     is_utf16 = contents[0].startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell writes
     text = contents[0].decode("utf-16" if is_utf16 else "utf-8", errors="replace")
     tokens = [token for line in text.splitlines() if (token := line.strip()) and not token.startswith("#")]
-    if not tokens or not all(len(each) >= _MIN_TOKEN_LENGTH and is_token(each) for each in tokens):
-        raise SettingsError(f"{flag}: need a token on each line, of {_MIN_TOKEN_LENGTH} or more ASCII characters")
+    # With spaces, a heading such as "Tokens of the robots" would let in whoever guessed it.
+    if not tokens or not all(len(each) >= _MIN_TOKEN_LENGTH and is_token(each) and " " not in each for each in tokens):
+        need = f"{_MIN_TOKEN_LENGTH} or more ASCII characters without a space; start any other line with #"
+        raise SettingsError(f"{flag}: need a token on each line, of {need}")
     if old and text.endswith(tokens[-1]) and tokens[-1] not in old and len(tokens[-1]) < max(map(len, old)):
         raise SettingsError(f"{flag}: its last token seems cut short; if it is whole, end its line")
     return tokens

@@ -9,14 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from socketserver import ThreadingTCPServer
+from socketserver import BaseServer, ThreadingTCPServer
 from typing import Any
 
-from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from evenstep_service.frontends import sockets
-from evenstep_service.frontends.sockets import ConnectionTable, listen_error, resolve
+from evenstep_service.observability.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -26,28 +25,14 @@ _MAX_REQUEST_BYTES = 2**16  # the library alone would take a hundred lines of th
 class MonitoringServer(ThreadingTCPServer):
     """Listens from construction until `stop`."""
 
-    allow_reuse_address = True
     daemon_threads = True
-    request_queue_size = socket.SOMAXCONN
 
-    def __init__(
-        self,
-        host: str,
-        port: int,
-        registry: CollectorRegistry,
-        is_ready: Callable[[], bool],
-        table: ConnectionTable | None = None,
-    ) -> None:
-        self._table = table
+    def __init__(self, host: str, port: int, metrics: Metrics, is_ready: Callable[[], bool]) -> None:
+        BaseServer.__init__(self, (host, port), _Handler)  # its subclass would make a socket of its own
+        self.socket = sockets.bind("--metrics-port", host, port)
+        self.port, self.registry, self.is_ready = self.socket.getsockname()[1], metrics.registry, is_ready
         self.unheard: dict[socket.socket, float] = {}  # those whose request is not whole, oldest first: when to close
-        self.registry = registry
-        self.is_ready = is_ready
-        try:
-            self.address_family, address = resolve(host, port)
-            super().__init__(address, _Handler)
-        except OSError as error:
-            raise listen_error("--metrics-port", host, port, error) from None
-        self.port = self.server_address[1]
+        self._table = sockets.ConnectionTable("metrics", metrics)
         threading.Thread(target=self.serve_forever, args=(0.1,), name="monitoring", daemon=True).start()
 
     def stop(self) -> None:
@@ -57,7 +42,7 @@ class MonitoringServer(ThreadingTCPServer):
     def process_request(self, request: Any, client_address: Any) -> None:
         """At a full port the oldest silent connection makes way, since a failed probe would restart the server."""
         unheard = list(self.unheard)
-        if self._table is not None and self._table.refuses(len(unheard)):
+        if self._table.refuses(len(unheard)):
             self._hang_up(unheard[0])
         self.unheard[request] = time.monotonic() + sockets.HANDSHAKE_SECONDS
         super().process_request(request, client_address)

@@ -1,13 +1,10 @@
 """Addresses, listening on them, and how many connections a port takes."""
 
-import asyncio
 import logging
 import math
 import resource
 import socket
-import ssl
 import time
-from collections.abc import Callable
 from typing import Any
 
 from evenstep_policy.errors import SettingsError
@@ -55,11 +52,6 @@ def resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
     return family, address
 
 
-def listen_error(flag: str, host: str, port: int, error: OSError) -> SettingsError:
-    cause = error.strerror
-    return SettingsError(f"cannot listen on {join_address(host, port)}: {cause}; choose another {flag} or --host")
-
-
 def bind(flag: str, host: str, port: int) -> socket.socket:
     """Listens, with options that accepted connections inherit."""
     family, address = resolve(host, port)
@@ -74,26 +66,9 @@ def bind(flag: str, host: str, port: int) -> socket.socket:
         listener.listen(MAX_CONNECTIONS)
     except OSError as error:
         listener.close()
-        raise listen_error(flag, host, port, error) from None
+        advice = f"choose another {flag} or --host"
+        raise SettingsError(f"cannot listen on {join_address(host, port)}: {error.strerror}; {advice}") from None
     return listener
-
-
-async def accept(
-    listener: socket.socket, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
-) -> asyncio.Server:
-    return await asyncio.get_running_loop().create_server(
-        protocol,
-        sock=listener,
-        backlog=MAX_CONNECTIONS,
-        ssl=tls,
-        ssl_handshake_timeout=HANDSHAKE_SECONDS if tls else None,
-    )
-
-
-def check_free(flag: str, host: str, port: int) -> str:
-    """Returns the numeric address for gRPC, which answers a failed bind with a screen of logging and no cause."""
-    with bind(flag, host, port) as probe:
-        return join_address(socket.getnameinfo(probe.getsockname(), socket.NI_NUMERICHOST)[0], port)
 
 
 def raise_open_file_limit() -> None:

@@ -129,7 +129,7 @@ class Metrics:
         self.dropped_records = counter(
             "dropped_records_total", "Requests left out of the recording.", reason=DROP_REASONS
         )
-        self._jobs = counter("generation_jobs_total", "World-model jobs, by how they ended.", reason=CODES)
+        self.jobs = counter("generation_jobs_total", "World-model jobs, by how they ended.", reason=CODES)
         self.queued_jobs = gauge("queued_generation_jobs", "World-model jobs waiting or running.")
 
     def _add(self, kind: Callable[..., M], name: str, text: str, /, **labels: Iterable[object]) -> M:
@@ -181,9 +181,6 @@ class Metrics:
     def count_robot(self, policy: str, robot: Hashable) -> None:
         if robot is not None and policy in self._robots:
             self._robots[policy].add(robot)
-
-    def count_job(self, reason: str) -> None:
-        self._jobs.labels(reason).inc()
 
     def count_violation(self, policy: str, kind: str) -> None:
         self._violations.labels(policy, kind).inc()

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
 
-from evenstep_client.protocol.messages import InputError, read_policy_name
+from evenstep_client.protocol.messages import InputError
 from evenstep_engines.errors import OutOfMemory
 from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_policy.errors import EvenstepError, NotAllowed, SettingsError
@@ -19,7 +19,7 @@ from evenstep_policy.fence import Fence
 from evenstep_policy.observation import Observation
 from evenstep_service.config.options import NO_HTTP, NO_WORLD, HttpOptions, WorldOptions
 from evenstep_service.config.source import PolicySet, PolicySource, about, title_of
-from evenstep_service.errors import ServingError, describe
+from evenstep_service.errors import ServingError
 from evenstep_service.observability.metrics import CountingObserver
 from evenstep_service.observability.terminal import StartupProgress, one_line
 from evenstep_service.runtime.allocator import return_freed_memory
@@ -48,7 +48,10 @@ Loaded = tuple["LoadedPolicy | None", "LoadedWorld | None", HttpPolicies | None]
 
 
 class Loader:
-    """Makes one change at a time. `load`, `reload` and `unload` raise only `ServingError`, with the cause."""
+    """Makes one change at a time. `load`, `reload` and `unload` raise only `ServingError`, with the cause.
+
+    Cancel them only to exit, since the thread of a load cannot be stopped.
+    """
 
     def __init__(
         self,
@@ -78,7 +81,7 @@ class Loader:
                 loaded[name] = await start_thread(partial(self._load, name, source, limits[name], display))
             return_freed_memory()
         for name, parts in loaded.items():
-            self._install(name, limits[name], *parts)
+            self._install(name, limits[name], parts)
         await self._note_change()
 
     def source_for(self, name: str, checkpoint: str, revision: str | None = None) -> PolicySource:
@@ -88,42 +91,28 @@ class Loader:
 
     async def load(self, name: str, source: PolicySource) -> ServedModel:
         """Adds a policy, or swaps the one of that name. Whatever goes wrong, those in service go on serving."""
-        try:
-            read_policy_name(name)
-        except InputError as error:
-            raise describe(error) from None
-        return await self._in_turn(partial(self._add_or_swap, name, source))
+        async with self._turn:
+            self._models.require_ready()
+            return await self._add_or_swap(name, source)
 
     async def reload(self, name: str, fence: Fence | None = None) -> ServedModel:
         """Swaps a policy for what its checkpoint holds now. `fence` is a remote caller's."""
-
-        def swap() -> Awaitable[ServedModel]:
+        async with self._turn:
             source = self.sources[self._models.get(name).name]
             # The operator's own checkpoint may lie anywhere, but in the folder a caller could have repointed it.
             if fence and not source.fence and fence.is_writable(str(source.checkpoint)):
                 source = source.within(fence)
-            return self._add_or_swap(name, source)
-
-        return await self._in_turn(swap)
+            return await self._add_or_swap(name, source)
 
     async def unload(self, name: str) -> None:
         """Refuses new requests for a policy, and returns once the others are answered and it is closed."""
-        await self._in_turn(partial(self._remove, name))
-
-    async def reload_all(self) -> None:
-        for name in list(self.sources):
-            with suppress(ServingError):  # the log has it
-                await self.reload(name)
-
-    async def _in_turn(self, change: Callable[[], Awaitable[T]]) -> T:
-        """A change goes on if its caller leaves, since its thread cannot be stopped."""
-
-        async def run() -> T:
-            async with self._turn:
-                self._models.require_ready()
-                return await change()
-
-        return await asyncio.shield(run())
+        async with self._turn:
+            self._models.remove(name)
+            del self.sources[name]
+            await self._note_change()
+            await self._models.wait_closed(name)
+            self._metrics.remove_policy(name)
+            logger.info("%sunloaded", title_of(name))
 
     async def _add_or_swap(self, name: str, source: PolicySource) -> ServedModel:
         old, title = self._models.current.get(name), title_of(name)
@@ -136,7 +125,7 @@ class Loader:
         except Exception as error:
             failure = self._failure(error, title, old)
         else:
-            self.sources[name], model = source, self._install(name, limits, *new)
+            self.sources[name], model = source, self._install(name, limits, new)
             if old is not None:
                 self._metrics.swaps.labels("ok").inc()
                 logger.info("%sswapped from %s to %s", title, _name(old.loaded), _name(model.loaded))
@@ -163,13 +152,6 @@ class Loader:
         is_memory = isinstance(error, DoesNotFit | OutOfMemory | MemoryError)
         return ServingError("DOES_NOT_FIT" if is_memory else "LOAD_FAILED", cause)
 
-    async def _remove(self, name: str) -> None:
-        del self.sources[name := self._models.remove(name).name]
-        await self._note_change()
-        await self._models.wait_closed(name)
-        self._metrics.remove_policy(name)
-        logger.info("%sunloaded", title_of(name))
-
     async def _note_change(self) -> None:
         """The only configured policy is the default while it is alone. No other ever takes the default's place."""
         main = self._policies.main
@@ -183,22 +165,11 @@ class Loader:
         limits, on_limit = source.limits or options.limits, source.on_limit or options.on_limit
         return LimitChoice(replace(options, limits=limits, on_limit=on_limit))
 
-    def _install(
-        self,
-        name: str,
-        limits: LimitChoice,
-        policy: "LoadedPolicy | None",
-        world: "LoadedWorld | None",
-        http: HttpPolicies | None,
-    ) -> ServedModel:
-        model = self._models.install(policy, world, http, name, limits)
-        if world is not None:
-            self._metrics.describe_parity(name, ("world_prefill", "world_denoise"), world.failed_graphs)
-        if http is not None:
-            self._metrics.describe_parity(name, ("encode", "denoise"), http.geometries.failed_graphs, "http_")
+    def _install(self, name: str, limits: LimitChoice, parts: Loaded) -> ServedModel:
+        model = self._models.install(*parts, name, limits)
         title, checkpoint = title_of(name), model.running.checkpoint
         logger.info("%sserving checkpoint %r, revision %s", title, checkpoint.origin, checkpoint.revision or "none")
-        arm = "none" if policy is None else limits.name_for(policy.policy.settings.robot)
+        arm = limits.name_for(model.loaded.policy.settings.robot) if model.loaded else "none"
         logger.info("%saction limits %r, on_limit %s", title, arm, limits.on_limit)
         return model
 
@@ -206,19 +177,7 @@ class Loader:
         self, name: str, source: PolicySource, limits: LimitChoice, old: ServedModel | None
     ) -> Loaded:
         with source.confined() as source:
-            return self._load_successor(old, source) if old else self._load(name, source, limits, StartupProgress())
-
-    def _load_successor(self, old: ServedModel, source: PolicySource) -> Loaded:
-        checkpoint, running = source.open(), old.running
-        if isinstance(old.derived, HttpPolicies):
-            old.derived.check_successor(HttpSettings(checkpoint, source.settings))
-        elif old.loaded is not None:
-            check_same_robot(old.loaded.policy.settings, checkpoint.resolve_settings(source.settings))
-        # Under `auto`, a failing engine or a full GPU would otherwise put something slower in place of a sound policy.
-        offloaded = any(spec.offloaded for spec in running.graphs.specs.values())
-        options = replace(source.options, backend=running.backend, offload_text=offloaded)
-        source = replace(source, checkpoint=checkpoint, options=options)
-        return self._load(old.name, source, old.limits, StartupProgress())
+            return self._load(name, _as_successor(old, source) if old else source, limits, StartupProgress())
 
     def _load(self, name: str, source: PolicySource, limits: LimitChoice, display: Observer) -> Loaded:
         """Loads the policy, and what `--world-model` and `--http-port` add to it. Those two need Cosmos3."""
@@ -279,6 +238,19 @@ class Loader:
 
     def _on_device(self, work: Callable[[], T]) -> T:
         return self._service.scheduler.call_when_idle(work).result()
+
+
+def _as_successor(old: ServedModel, source: PolicySource) -> PolicySource:
+    """Opens the checkpoint, refuses it if robots would notice the swap, and has it run as `old` does."""
+    checkpoint, running = source.open(), old.running
+    if old.http is not None:
+        old.http.check_successor(HttpSettings(checkpoint, source.settings))
+    elif old.loaded is not None:
+        check_same_robot(old.loaded.policy.settings, checkpoint.resolve_settings(source.settings))
+    # Under `auto`, a failing engine or a full GPU would otherwise put something slower in place of a sound policy.
+    offloaded = any(spec.offloaded for spec in running.graphs.specs.values())
+    options = replace(source.options, backend=running.backend, offload_text=offloaded)
+    return replace(source, checkpoint=checkpoint, options=options)
 
 
 def _name(loaded: "LoadedPolicy | None") -> str:

@@ -4,9 +4,8 @@ import asyncio
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
-from weakref import WeakSet
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from evenstep_client.protocol.messages import DEFAULT_NAME, POLICY, Request
 from evenstep_policy.robots.base import RobotSpec
@@ -21,6 +20,7 @@ from evenstep_service.runtime.scheduler import Scheduler
 if TYPE_CHECKING:
     from evenstep_engines.cosmos3.world.loading import LoadedWorld
     from evenstep_engines.startup.policy import LoadedPolicy
+    from evenstep_service.runtime.http_policies import HttpPolicies
 
 
 class ServedPolicy(NamedTuple):
@@ -34,14 +34,6 @@ class ServedPolicy(NamedTuple):
     on_limit: str = "report"
 
 
-class DerivedPolicies(Protocol):
-    """Policies on a model's weights under settings that each request decides, as on the HTTP port."""
-
-    def policy_for(self, request: Request, main: ServedPolicy) -> ServedPolicy | Future[ServedPolicy]: ...
-
-    def close(self) -> None: ...
-
-
 @dataclass(eq=False)
 class ServedModel:
     """One checkpoint: as a policy, a world model, or both."""
@@ -50,9 +42,7 @@ class ServedModel:
     limits: LimitChoice
     policy: ServedPolicy | None
     world: "LoadedWorld | None"
-    derived: DerivedPolicies | None
-    in_flight: int = 0  # requests and jobs that keep it open after a swap
-    drained: asyncio.Event = field(default_factory=asyncio.Event)  # its closing is queued on the device's thread
+    http: "HttpPolicies | None"
 
     @property
     def loaded(self) -> "LoadedPolicy | None":
@@ -73,16 +63,17 @@ class ServedModel:
 
     def policy_for(self, request: Request) -> ServedPolicy | Future[ServedPolicy]:
         """Returns the policy that answers `request`, or a future if it has yet to be made. Any thread may call it."""
-        return self.derived.policy_for(request, self.as_policy()) if self.derived else self.as_policy()
+        return self.http.policy_for(request, self.as_policy()) if self.http else self.as_policy()
 
     def close(self) -> None:
-        for part in (self.derived, self.world, self.loaded):
+        for part in (self.http, self.world, self.loaded):
             if part is not None:
                 part.close()
 
 
-class Routes(NamedTuple):
-    """The models in service at one moment. Any thread may use it."""
+@dataclass(eq=False)
+class Routes:
+    """The models that one request may be for: those in service when it arrived. Any thread may use it."""
 
     models: Mapping[str, ServedModel]
     default: str | None
@@ -95,14 +86,21 @@ class Routes(NamedTuple):
             raise ServingError("INVALID_INPUT", f"missing, and this server has no default; {need}", POLICY)
         raise ServingError("UNKNOWN_POLICY", f"{wanted!r} is not served here; {need}", POLICY)
 
+    def claim(self, name: str | None) -> ServedModel:
+        """Gets a model and lets go of the others, so that one policy's long request holds up no other's closing."""
+        model = self.get(name)
+        self.models = {model.name: model}
+        return model
+
 
 class ServedModels:
     """Use it from one event loop. It closes a model once that has been replaced and nothing holds it."""
 
     def __init__(self, scheduler: Scheduler, metrics: Metrics, options: ServingOptions) -> None:
-        self._scheduler, self._metrics, self.limits = scheduler, metrics, LimitChoice(options)
+        self._scheduler, self._metrics, self._options = scheduler, metrics, options
         self.current: dict[str, ServedModel] = {}
-        self._retired: WeakSet[ServedModel] = WeakSet()  # replaced or unloaded
+        self._held: set[Routes] = set()
+        self._retired: dict[ServedModel, asyncio.Event] = {}  # each event is set once its model's closing is queued
         self.default: str | None = DEFAULT_NAME  # answers a request that names no policy
         self.started = asyncio.Event()  # the first models are installed, or the server has given up on that
         self.stopping = asyncio.Event()
@@ -111,12 +109,12 @@ class ServedModels:
         self,
         loaded: "LoadedPolicy | None",
         world: "LoadedWorld | None" = None,
-        derived: DerivedPolicies | None = None,
+        http: "HttpPolicies | None" = None,
         name: str = DEFAULT_NAME,
         limits: LimitChoice | None = None,
     ) -> ServedModel:
         """Sends later requests for `name` to these, which must be warm, and takes over closing them."""
-        policy, limits = None, limits or self.limits
+        policy, limits = None, limits or LimitChoice(self._options)
         self._metrics.add_policy(name)
         if loaded is not None:
             robot = limits.apply(loaded.policy.robot.spec)
@@ -124,22 +122,22 @@ class ServedModels:
             estimates = Estimates(seconds, loaded.costs is not None, loaded.graphs.timer)
             policy = ServedPolicy(loaded, robot, estimates, name=name, on_limit=limits.on_limit)
             self._metrics.describe_policy(name, loaded)
-        old, self.current[name] = self.current.get(name), ServedModel(name, limits, policy, world, derived)
-        if old is not None:
-            self._retired.add(old)
-            self._close_if_unused(old)
+        if world is not None:
+            self._metrics.describe_parity(name, ("world_prefill", "world_denoise"), world.failed_graphs)
+        if http is not None:
+            self._metrics.describe_parity(name, ("encode", "denoise"), http.geometries.failed_graphs, "http_")
+        self._retire(name)
+        self.current[name] = ServedModel(name, limits, policy, world, http)
         self.started.set()
         return self.current[name]
 
-    def remove(self, name: str) -> ServedModel:
+    def remove(self, name: str) -> None:
         """Refuses later requests for `name`. The model is closed once those in flight have ended."""
-        self._retired.add(model := self.current.pop(self.get(name).name))
-        self._close_if_unused(model)
-        return model
+        self._retire(self.get(name).name)
 
     async def wait_closed(self, name: str | None = None) -> None:
         """Returns once every replaced or unloaded model of that name, or of any, has been closed."""
-        for drained in [model.drained for model in self._retired if name in (None, model.name)]:
+        for drained in [event for model, event in self._retired.items() if name in (None, model.name)]:
             await drained.wait()
         await asyncio.wrap_future(self._scheduler.call_when_idle(lambda: None))  # which runs after their closing
 
@@ -161,21 +159,24 @@ class ServedModels:
         return [model.policy for model in models if model.policy] or [model.as_policy() for model in models]
 
     @contextmanager
-    def hold(self, only: ServedModel | None = None) -> Iterator[Routes]:
-        """Keeps the current models open until the block ends. Which one a request needs shows only once it is read."""
-        models = {only.name: only} if only else dict(self.current)
-        for model in models.values():
-            model.in_flight += 1
+    def hold(self) -> Iterator[Routes]:
+        """Keeps the current models open until the block ends, or until it has claimed one of them."""
+        self._held.add(routes := Routes(dict(self.current), self.default))
         try:
-            yield Routes(models, self.default)
+            yield routes
         finally:
-            for model in models.values():
-                model.in_flight -= 1
-                self._close_if_unused(model)
+            self._held.remove(routes)
+            self._close_unused()
 
-    def _close_if_unused(self, model: ServedModel) -> None:
-        if not model.in_flight and model not in self.current.values():
-            with suppress(ServingError):  # the server is exiting
-                self._scheduler.call_when_idle(model.close)
-                self._scheduler.call_when_idle(return_freed_memory)
-            model.drained.set()
+    def _retire(self, name: str) -> None:
+        if name in self.current:
+            self._retired[self.current.pop(name)] = asyncio.Event()
+            self._close_unused()
+
+    def _close_unused(self) -> None:
+        for model in list(self._retired):
+            if not any(model in routes.models.values() for routes in self._held):
+                with suppress(ServingError):  # the server is exiting
+                    self._scheduler.call_when_idle(model.close)
+                    self._scheduler.call_when_idle(return_freed_memory)
+                self._retired.pop(model).set()

@@ -25,19 +25,15 @@ def check_rollout(policy: "Policy") -> None:
         raise InputError("return_video", f"this policy's video has {size} bytes, and a reply holds {_MAX_VIDEO_BYTES}")
 
 
-class Rollouts:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._decoding = asyncio.Lock()  # one at a time bounds the decoder's memory
-
-    async def decode(self, work: ScheduledRequest) -> NDArray[Any]:
-        """Decodes the video of a request whose actions are finished."""
-        turns, started = DeviceTurns(self._scheduler, work.engine), time.monotonic()
-        decode = partial(work.policy.predicted_video, work.job, turns.take)
-        try:
-            async with asyncio.timeout(None if work.deadline == math.inf else work.deadline - started), self._decoding:
-                return await in_thread(decode, turns.stop)
-        except TimeoutError:
-            raise out_of_time() from None
-        finally:
-            work.seconds["finish"] += time.monotonic() - started
+async def decode_rollout(work: ScheduledRequest, scheduler: Scheduler, turn: asyncio.Lock) -> NDArray[Any] | None:
+    """Decodes a finished request's video, if it asks for one. One at a time bounds the decoder's memory."""
+    if not work.request.return_video:
+        return None
+    turns, started = DeviceTurns(scheduler, work.engine), time.monotonic()
+    try:
+        async with asyncio.timeout(None if work.deadline == math.inf else work.deadline - started), turn:
+            return await in_thread(partial(work.policy.predicted_video, work.job, turns.take), turns.stop)
+    except TimeoutError:
+        raise out_of_time() from None
+    finally:
+        work.seconds["finish"] += time.monotonic() - started

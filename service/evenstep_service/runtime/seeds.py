@@ -1,6 +1,7 @@
 """Seeds for requests that bring none, chosen as NVIDIA's server chooses them."""
 
 import threading
+from itertools import count, repeat
 
 import numpy as np
 
@@ -9,14 +10,12 @@ class Seeds:
     """A sequence for any thread. The next seed is known ahead, so that its noise can be drawn ahead."""
 
     def __init__(self, seed: int | None, deterministic: bool) -> None:
-        self._sequence = None if deterministic else np.random.default_rng(seed)
-        self._lock = threading.Lock()
-        self.following = seed or 0
-        self.take()
+        random = np.random.default_rng(seed)  # gives the same in blocks as singly
+        drawn = (each for _ in count() for each in random.integers(0, 2**31, 256).tolist())
+        self._sequence, self._lock = repeat(seed or 0) if deterministic else drawn, threading.Lock()
+        self.following: int = next(self._sequence)
 
     def take(self) -> int:
         with self._lock:
-            seed = self.following
-            if self._sequence is not None:
-                self.following = int(self._sequence.integers(0, 2**31))
+            seed, self.following = self.following, next(self._sequence)
         return seed

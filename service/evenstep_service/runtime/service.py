@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import math
-import secrets
+import random
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -26,7 +26,7 @@ from evenstep_service.runtime.admission import Admission, QueueSlot
 from evenstep_service.runtime.batching import ScheduledRequest, fail
 from evenstep_service.runtime.models import Routes, ServedModels, ServedPolicy
 from evenstep_service.runtime.priority import robots
-from evenstep_service.runtime.rollout import Rollouts, check_rollout
+from evenstep_service.runtime.rollout import check_rollout, decode_rollout
 from evenstep_service.runtime.scheduler import Scheduler
 from evenstep_service.runtime.seeds import Seeds
 from evenstep_service.storage.recording.messages import Exchange
@@ -38,15 +38,14 @@ _PREPARE_THREADS = 2
 _DEADLINE_SKEW_SECONDS = 0.05  # a client's clock started before ours, so it hangs up a little before our deadline
 _DEFAULT_OPTIONS = ServingOptions()
 _NO_LABELS = Labels()
+_IDS = random.Random()  # its own, which nobody seeds; `secrets` would cost a system call
 
 Read = Callable[[], Request]  # decodes a request; called off the event loop
+Outcome = Reply | ServingError
 
 
-@dataclass(eq=False)
-class StreamState:
-    """One robot's stream. Give each request a new `settled`, and wait for that before giving the next."""
-
-    settled: asyncio.Event = field(default_factory=asyncio.Event)  # the latest is queued, or has failed
+def new_request_id() -> str:
+    return f"{_IDS.getrandbits(64):016x}"
 
 
 class _Postponed(Exception):
@@ -56,18 +55,16 @@ class _Postponed(Exception):
 class _Call:
     """One request on its way through the service. Times are time.monotonic()'s."""
 
-    def __init__(
-        self, read: Read, timeout: float | None, connection: robots.Connection, stream: StreamState | None = None
-    ) -> None:
-        self.read, self.connection, self.stream = read, connection, stream
-        self.settled = stream.settled if stream else None  # by the time it ends, the stream has the next request's
-        self.arrived, self.request_id = time.monotonic(), secrets.token_hex(8)
+    def __init__(self, read: Read, timeout: float | None, connection: robots.Connection, batched: bool = False) -> None:
+        self.read, self.connection, self.batched = read, connection, batched
+        self.arrived, self.request_id = time.monotonic(), new_request_id()
         self.deadline = math.inf if timeout is None else self.arrived + timeout
-        self.batched, self.labels = False, _NO_LABELS
+        self.stream: Hashable = None
+        self.settled: asyncio.Event | None = None
         self.robot_id: Hashable = None  # set for as long as it seems default-sized
         self.request: Request | None = None  # while it is postponed
         self.policy: ServedPolicy | Future[ServedPolicy] | None = None  # once it is read
-        self.name = ""  # of that policy
+        self.name, self.labels = "", _NO_LABELS  # that policy's, and the request's
         self.sample_bytes = 0  # of its samples after the first, once it is read
         self.result: Future[ScheduledRequest] = Future()
         self.timer: asyncio.TimerHandle | None = None
@@ -91,7 +88,7 @@ class InferenceService:
         self.stopping = self.models.stopping
         self.admission = Admission(options.max_queued_requests, options.max_queued_bytes)
         self._recorder = None if options.record is None else Recorder(options, metrics)
-        self._rollouts = Rollouts(self.scheduler)
+        self._video_turn = asyncio.Lock()
         self._seeds = Seeds(options.seed, options.deterministic_seed)
         self._pool = ThreadPoolExecutor(_PREPARE_THREADS, thread_name_prefix="prepare")
         self._bulk_pool = ThreadPoolExecutor(robots.BULK_THREADS, thread_name_prefix="prepare-bulk")
@@ -110,30 +107,32 @@ class InferenceService:
         size: int = 0,
         timeout: float | None = None,
         wait: bool = False,
-        stream: StreamState | None = None,
         connection: Hashable = None,
+        stream: Hashable = None,
+        settled: asyncio.Event | None = None,
         is_bulk: bool = False,
     ) -> Reply:
         """Answers one request. Raises only `ServingError`, or is cancelled, which drops its work.
 
         `size` is the message's bytes, `timeout` the transport's own deadline in seconds from now, and `wait` says to
         wait in a full queue rather than fail. `connection` is equal for all requests on one connection, which is how
-        robots are told from a client that sends many at once; None is a connection of its own. `is_bulk` is for a
-        request whose `read` alone is more work than a robot's.
+        robots are told from a client that sends many at once; None is a connection of its own. Likewise `stream`, whose
+        next request must wait until this one has `settled`: it is queued, or has failed. `is_bulk` is for a request
+        whose `read` alone is more work than a robot's.
         """
-        identity = (stream or object()) if connection is None else connection
-        call = _Call(read, timeout, self._connections.setdefault(identity, robots.Connection(identity)), stream)
+        identity = connection or stream or object()
+        call = _Call(read, timeout, self._connections.setdefault(identity, robots.Connection(identity)))
+        call.stream, call.settled = stream, settled
         is_bulk = is_bulk or size > robots.MAX_ROBOT_MESSAGE_BYTES
-        return await self._serve(call, is_bulk, lambda is_robot: self._admit(1, size, wait, is_robot))
+        return await self._serve(call, is_bulk, partial(self._admit, 1, size, wait))
 
-    async def infer_batch(self, reads: Sequence[Read], size: int, timeout: float | None) -> list[Reply | ServingError]:
+    async def infer_batch(self, reads: Sequence[Read], size: int, timeout: float | None) -> list[Outcome]:
         """Answers each request as bulk work. The batch is admitted or refused whole; after that each ends alone."""
         # Not the connection that it came on: a robot in the same process may share that, and stays a robot.
         connection = robots.Connection()
 
-        async def outcome(read: Read) -> Reply | ServingError:
-            call = _Call(read, timeout, connection)
-            call.batched = True
+        async def outcome(read: Read) -> Outcome:
+            call = _Call(read, timeout, connection, batched=True)
             try:
                 return await self._serve(call, True, lambda _: nullcontext(slot))
             except ServingError as failure:
@@ -150,7 +149,7 @@ class InferenceService:
         self, error: Exception, request_id: str = "", labels: Labels = _NO_LABELS, policy: str = ""
     ) -> ServingError:
         """Counts and logs a request that failed. Frontends call it for those that never reach `infer`."""
-        request_id = request_id or secrets.token_hex(8)
+        request_id = request_id or new_request_id()
         failure = describe(error, request_id)
         self.metrics.count_request(failure.reason, policy)
         extra = {"facts": {"request_id": request_id, "reason": failure.reason} | labels.given()}
@@ -167,11 +166,12 @@ class InferenceService:
         self.models.started.set()
 
     def close(self, timeout: float | None = None) -> bool:
-        """Stops all work. Returns False, and leaves the models open, if the device is busy after `timeout` seconds."""
+        """Stops all work. Returns False, and leaves the models open, if the device is lost or busy after `timeout`."""
         self.stop_admitting()
         for pool in (self._pool, self._bulk_pool):
             pool.shutdown(wait=False, cancel_futures=True)
-        is_idle = self.scheduler.close(timeout)
+        # Freeing anything on a lost device can hang or abort.
+        is_idle = not self.scheduler.device_lost.done() and self.scheduler.close(timeout)
         if self._recorder is not None:
             self._recorder.close()
         for model in self.models.current.values() if is_idle else ():
@@ -200,7 +200,7 @@ class InferenceService:
                     # Check the actions against the robot's limits, and reply.
                     assert isinstance(served := call.policy, ServedPolicy)
                     checked = self._check(call, work, served)
-                    video = await self._rollouts.decode(work) if work.request.return_video else None
+                    video = await decode_rollout(work, self.scheduler, self._video_turn)
                     reply = self._reply(call, work, served, checked)
                     return reply if video is None else replace(reply, video=video)
         except asyncio.CancelledError:
@@ -261,7 +261,7 @@ class InferenceService:
         started = time.monotonic()
         request = call.request = call.request or call.read()
         call.labels = request.labels
-        call.name = (model := models.get(request.policy)).name
+        call.name = (model := models.claim(request.policy)).name
         served = call.policy = call.policy or model.policy_for(request)
         if isinstance(served, Future):
             raise _Postponed
@@ -270,14 +270,14 @@ class InferenceService:
         if (others := (sampling.num_samples or 1) - 1) and not call.sample_bytes:
             call.robot_id, call.sample_bytes = None, others * policy.job_bytes
             raise _Postponed
-        images = request.all_images().values()
-        pixels = [robots.count_pixels(image) for image in images]
+        pixels = [robots.count_pixels(image) for image in request.all_images().values()]
         if served.is_eager or not robots.is_default_sized(request, pixels, policy.settings):
             call.robot_id = None
             if as_robot:
                 raise _Postponed
         call.request, cameras = None, policy.robot.spec.cameras
-        self.metrics.eager_requests.inc(served.is_eager)
+        if served.is_eager:
+            self.metrics.eager_requests.inc()
         seed = self._seeds.take() if request.seed is None else request.seed
         with self.admission.decoding(pixels):
             observation = observation_of(request, policy.robot.spec)
@@ -302,20 +302,12 @@ class InferenceService:
         return work
 
     def _check(self, call: _Call, work: ScheduledRequest, served: ServedPolicy) -> tuple[Sample, ...]:
+        count = partial(self.metrics.count_violation, served.name)
         try:
-            return check_samples(
-                work.chunk,
-                work.request,
-                served.robot,
-                served.on_limit,
-                partial(self.metrics.count_violation, served.name),
-            )
+            return check_samples(work.chunk, work.request, served.robot, served.on_limit, count)
         except (ServingError, NonFiniteOutput) as error:
-            timings = {**work.seconds, "total": time.monotonic() - call.arrived}
             failure = describe(error, call.request_id)  # a copy, without the traceback's policy
-            self._record(
-                served, Exchange(call.request_id, work.request, work.chunk, failure, timings, work.shared_call)
-            )
+            self._record(call, work, served, failure, {**work.seconds, "total": time.monotonic() - call.arrived})
             raise
 
     def _reply(self, call: _Call, work: ScheduledRequest, served: ServedPolicy, checked: tuple[Sample, ...]) -> Reply:
@@ -324,12 +316,11 @@ class InferenceService:
         timings = dict.fromkeys(STAGES, 0.0) | work.seconds
         timings |= {"queue": max(0.0, total - sum(timings.values())), "total": total}
         self.metrics.count_reply(served.name, timings, work.job.prompt_tokens, work.job.prompt_cached, work.warnings)
-        facts = {"request_id": call.request_id, "reason": "OK", "seed": chunk.seed, "timings_s": timings}
-        extra = {"facts": facts | call.labels.given()}
-        logger.debug("request %s answered in %.1f ms%s", call.request_id, total * 1000, call.labels, extra=extra)
-        warnings = [*chunk.warnings, *work.warnings.values()]
-        if work.robot_id is not None and work.ran_as_bulk:
-            warnings.append(robots.CROWDED_WARNING)
+        if logger.isEnabledFor(logging.DEBUG):
+            facts = {"request_id": call.request_id, "reason": "OK", "seed": chunk.seed, "timings_s": timings}
+            extra = {"facts": facts | call.labels.given()}
+            logger.debug("request %s answered in %.1f ms%s", call.request_id, total * 1000, call.labels, extra=extra)
+        crowded = [robots.CROWDED_WARNING] if work.robot_id is not None and work.ran_as_bulk else []
         reply = Reply(
             actions=actions,
             action_space=chunk.action_space,
@@ -341,19 +332,22 @@ class InferenceService:
             policy_fingerprint=served.loaded.fingerprint,
             policy=served.name,
             policy_id=served.loaded.policy_id,
-            columns=reply_columns(served.robot),
+            columns=reply_columns(served.robot.columns),
             request_id=call.request_id,
             violations=violations,
             clamped=clamped,
-            warnings=tuple(warnings),
+            warnings=(*chunk.warnings, *work.warnings.values(), *crowded),
         )
         if work.request.num_samples:
             reply = replace(reply, samples=checked, spread=spread_of(chunk, served.robot))
-        self._record(served, Exchange(call.request_id, work.request, chunk, reply, timings, work.shared_call))
+        self._record(call, work, served, reply, timings)
         return reply
 
-    def _record(self, served: ServedPolicy, exchange: Exchange) -> None:
+    def _record(
+        self, call: _Call, work: ScheduledRequest, served: ServedPolicy, outcome: Outcome, timings: dict[str, float]
+    ) -> None:
         if self._recorder is not None:
+            exchange = Exchange(call.request_id, work.request, work.chunk, outcome, timings, work.shared_call)
             self._recorder.record(served.name, served.loaded, served.robot, served.on_limit, exchange)
 
 

@@ -9,10 +9,11 @@ import grpc
 import pytest
 import trustme
 from openpi_client.msgpack_numpy import packb, unpackb
-from websockets.exceptions import WebSocketException
+from websockets.exceptions import ConnectionClosedError, WebSocketException
 from websockets.sync.client import connect
 
 from benchmarks import memory
+from evenstep_client import PolicyClient, PolicyError
 from evenstep_policy.errors import SettingsError
 from evenstep_service.config.access import Access
 from evenstep_service.config.credentials import Credentials
@@ -92,8 +93,10 @@ def test_a_rotation_cannot_make_the_robots_token_an_admins(file, tmp_path):
 
 def test_unusable_settings_are_refused_at_the_start(file, tmp_path):
     (tmp_path / "empty").touch()
+    (tmp_path / "titled").write_text(f"Tokens of the robots\n{OLD}\n")
     for settings, message in [
         ({"token_file": tmp_path / "empty"}, "need a token on each line"),
+        ({"token_file": tmp_path / "titled"}, "without a space"),
         ({"token_file": tmp_path / "absent"}, "--token-file: cannot read"),
         ({"token": OLD, "token_file": file}, "both set"),
         ({"token_file": file, "admin_token": OLD}, "also the robots' token"),
@@ -113,7 +116,7 @@ def over_http(server, ca, authorization, client):
 
 
 @pytest.mark.slow
-def test_every_port_follows_the_files_and_open_connections_stay(file, tmp_path):
+def test_every_port_follows_the_files_and_open_connections_last_as_long_as_their_token(file, tmp_path):
     def admitted(token, server_ca, client):
         outcomes = set()
         for ask in (over_grpc, over_openpi, over_http):
@@ -125,6 +128,14 @@ def test_every_port_follows_the_files_and_open_connections_stay(file, tmp_path):
         (outcome,) = outcomes
         return outcome
 
+    def over_stream(step):
+        stream.push(step, OBSERVATION)
+        return stream.read(30)[1]["actions"]
+
+    def over_websocket():
+        robot.send(packb(OBSERVATION))
+        return unpackb(robot.recv(30))["actions"]
+
     for name in ("old", "new"):
         (tmp_path / name).mkdir()
     old, new = (make_certificates(tmp_path / name) for name in ("old", "new"))
@@ -133,8 +144,14 @@ def test_every_port_follows_the_files_and_open_connections_stay(file, tmp_path):
     (context := ssl.create_default_context(cafile=old.ca)).load_cert_chain(old.client.cert, old.client.key)
     with Server(*tls, "--token-file", file, "--http-port", 0, command=memory.COMMAND) as server:
         options = {"ssl": context, "additional_headers": metadata(f"Bearer {OLD}"), "proxy": None}
-        with connect(f"wss://{server.openpi_address}", **options) as robot:
+        identity = {"tls_ca": old.ca, "tls_cert": old.client.cert, "tls_key": old.client.key}
+        with (
+            connect(f"wss://{server.openpi_address}", **options) as robot,
+            PolicyClient(server.grpc_address, token=OLD, **identity) as client,
+            client.stream() as stream,
+        ):
             robot.recv(30)
+            assert_answers(over_stream(0))
             assert admitted(OLD, old.ca, old.client) and not admitted(NEW, old.ca, old.client)
 
             file.write_text(f"{OLD}\n{NEW}\n")
@@ -144,10 +161,15 @@ def test_every_port_follows_the_files_and_open_connections_stay(file, tmp_path):
             server.wait_for_log("rotated --token-file")
             assert admitted(OLD, new.ca, new.client) and admitted(NEW, new.ca, new.client)
             assert not admitted(NEW, old.ca, new.client) and not admitted(NEW, new.ca, old.client)
+            assert_answers(over_stream(1))
+            assert_answers(over_websocket())
 
             file.write_text(f"{NEW}\n")
             server.wait_for_log("(?s)(rotated --token-file.*){2}")
             assert admitted(NEW, new.ca, new.client) and not admitted(OLD, new.ca, new.client)
-            robot.send(packb(OBSERVATION))
-            assert_answers(unpackb(robot.recv(30))["actions"])
+            with pytest.raises(PolicyError, match="a wrong token") as ended:
+                over_stream(2)
+            assert ended.value.reason == "UNAUTHENTICATED"
+            with pytest.raises(ConnectionClosedError, match="1008.*a wrong token"):
+                over_websocket()
     assert OLD not in server.log and NEW not in server.log

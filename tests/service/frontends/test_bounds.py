@@ -57,7 +57,7 @@ async def serving(token=None, **options):
         "openpi": OpenPiFrontend(service, access, turns),
         "http": HttpFrontend(service, access, HttpOptions(), turns),
     }
-    monitoring = MonitoringServer("127.0.0.1", 0, metrics.registry, bool, sockets.ConnectionTable("metrics", metrics))
+    monitoring = MonitoringServer("127.0.0.1", 0, metrics, bool)
     ports = {name: await each.start("127.0.0.1", 0) for name, each in frontends.items()} | {"metrics": monitoring.port}
     await frontends["grpc"].set_serving()
     addresses = {name: f"127.0.0.1:{port}" for name, port in ports.items()}

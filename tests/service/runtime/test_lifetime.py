@@ -7,12 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from evenstep_client.v1.admin_pb2 import LoadPolicyRequest
 from evenstep_engines.options import EngineOptions
 from evenstep_policy.errors import CheckpointError, SettingsError
 from evenstep_policy.fence import Fence
+from evenstep_service.config.access import Access
 from evenstep_service.config.options import HttpOptions
 from evenstep_service.config.source import PolicySet, PolicySource
 from evenstep_service.errors import ServingError
+from evenstep_service.frontends.grpc.admin import AdminRpcs
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.runtime import loader as loading
 from evenstep_service.runtime.service import InferenceService
@@ -48,7 +51,7 @@ async def serving(monkeypatch, *names, default=None):
             return failure.reason
 
     monkeypatch.setattr(loading, "load_source", load_source)
-    monkeypatch.setattr(loading.Loader, "_load_successor", lambda _, old, source: (load_source(source), None, None))
+    monkeypatch.setattr(loading, "_as_successor", lambda old, source: source)
     rig.ask, policies = ask, PolicySet({name: source(name) for name in names}, default, source(""))
     rig.loader = loading.Loader(service, policies)
     try:
@@ -78,13 +81,34 @@ async def test_an_unload_answers_the_request_in_flight_before_it_closes(monkeypa
     async with serving(monkeypatch, "a", "b") as rig:
         rig.steps.clear()
         in_flight = asyncio.create_task(rig.ask("a"))
-        await until(lambda: rig.service.models.get("a").in_flight)
+        await until(lambda: rig.service.admission.requests)
         unloading = asyncio.create_task(rig.loader.unload("a"))
         await until(lambda: "a" not in rig.service.models.current)
         assert await rig.ask("a") == "UNKNOWN_POLICY" and not unloading.done() and not rig.closed
         rig.steps.set()
         await unloading
         assert rig.closed == ["a"] and [await in_flight, await rig.ask("b")] == ["a", "b"]
+
+
+@in_loop
+async def test_another_policys_long_request_does_not_hold_up_an_unload(monkeypatch):
+    async with serving(monkeypatch, "a", "b") as rig:
+        (policy := rig.service.models.get("b").loaded.policy)._steps = 10**6
+        in_flight = asyncio.create_task(rig.ask("b"))
+        await until(lambda: policy.calls)
+        await rig.loader.unload("a")
+        assert rig.closed == ["a"] and not in_flight.done()
+        in_flight.cancel()
+
+
+@in_loop
+async def test_a_load_does_not_wait_for_ever_for_a_replaced_model(monkeypatch):
+    monkeypatch.setattr(loading, "_CLOSING_SECONDS", 0.05)
+    async with serving(monkeypatch, "a") as rig:
+        with rig.service.models.hold():  # as a long job does
+            await rig.loader.reload("a")
+            await rig.loader.load("b", source("b"))
+            assert await rig.ask("b") == "b" and not rig.closed
 
 
 @in_loop
@@ -114,7 +138,6 @@ async def test_a_failed_change_gives_its_reason_and_leaves_nothing_behind(monkey
         failing = [
             (rig.loader.load("b", source("broken")), "LOAD_FAILED", "it is broken"),
             (rig.loader.load("b", source("b", limits="absent.json")), "LOAD_FAILED", "absent.json"),
-            (rig.loader.load("../b", source("b")), "INVALID_INPUT", "need a name"),
             (rig.loader.reload("b"), "UNKNOWN_POLICY", "need one of a"),
             (rig.loader.unload("b"), "UNKNOWN_POLICY", "need one of a"),
         ]
@@ -129,12 +152,16 @@ async def test_a_failed_change_gives_its_reason_and_leaves_nothing_behind(monkey
 async def test_changes_take_turns_and_outlast_their_callers(monkeypatch):
     async with serving(monkeypatch, "a") as rig:
         rig.loads.clear()
-        changes = [asyncio.create_task(each) for each in (rig.loader.load("b", source("b")), rig.loader.unload("b"))]
+        admin = AdminRpcs(rig.loader, rig.service.models, Access())
+        load = admin.answer("LoadPolicy", LoadPolicyRequest(name="b", checkpoint="lab/b").SerializeToString())
+        changes = [asyncio.create_task(load)]
+        await until(rig.loader._turn.locked)
+        changes.append(asyncio.create_task(rig.loader.unload("b")))
         assert await rig.ask("a") == "a"
         changes[0].cancel()
         rig.loads.set()
         await changes[1]
-        assert rig.closed == ["b"]
+        assert rig.closed == ["lab/b"]
 
 
 def test_the_http_port_needs_a_default():

@@ -1,11 +1,12 @@
 """`evenstep.v1.AdminService`. The caller checks the admin token first, and failures leave as `ServingError`."""
 
+import asyncio
 import logging
 import os
 from dataclasses import replace
 from typing import Any
 
-from evenstep_client.protocol.messages import InputError
+from evenstep_client.protocol.messages import InputError, read_policy_name
 from evenstep_client.v1 import admin_pb2 as pb
 from evenstep_policy.fence import Fence
 from evenstep_service.config.access import Access
@@ -36,13 +37,12 @@ class AdminRpcs:
     async def answer(self, rpc: str, message: bytes) -> Any:
         try:
             request = parse(getattr(pb, f"{rpc}Request"), message, _MAX_REQUEST_BYTES)
+            if rpc != "ListLoadedPolicies":
+                logger.info("asked for %s: %s", rpc, one_line(str(request)))
+                read_policy_name(request.name)  # an empty one would mean the default policy
         except InputError as error:
             raise describe(error) from None
-        if rpc != "ListLoadedPolicies":
-            logger.info("asked for %s: %s", rpc, one_line(str(request)))
-            if not request.name:  # which would mean the default policy
-                raise ServingError("INVALID_INPUT", "missing; need the policy's name", "name")
-        return await self._rpcs[rpc](request)
+        return await asyncio.shield(self._rpcs[rpc](request))  # a change goes on if its caller leaves
 
     async def _list(self, _: pb.ListLoadedPoliciesRequest) -> pb.ListLoadedPoliciesResponse:
         self._models.require_ready()

@@ -1,7 +1,7 @@
 """`evenstep.v1.PolicyService`, whatever carries it. Requests come as bytes, and failures leave as `ServingError`."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Hashable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Hashable
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,14 @@ from evenstep_client.protocol.messages import MAX_BATCH_SIZE, InputError, Reply,
 from evenstep_client.protocol.openpi import proto_field
 from evenstep_client.protocol.proto import reply_to_proto, request_from_proto
 from evenstep_client.v1 import policy_pb2 as pb
+from evenstep_service.config.access import Access
 from evenstep_service.errors import ServingError, shutting_down
 from evenstep_service.frontends.grpc.parsing import M, parse
 from evenstep_service.frontends.intake import let_go
 from evenstep_service.messages import policy_info
+from evenstep_service.runtime.background import first_of
 from evenstep_service.runtime.models import ServedModel
-from evenstep_service.runtime.service import InferenceService, StreamState
+from evenstep_service.runtime.service import InferenceService, Outcome
 
 _MAX_DETAILS_CHARACTERS = 600  # escaped for a header, that still fits the 8 KiB of metadata that clients accept
 _MAX_UNREAD_RESPONSES = 64  # after these, a stream's observations are left unread until its client reads
@@ -25,14 +27,27 @@ _MAX_UNREAD_RESPONSES = 64  # after these, a stream's observations are left unre
 class PolicyRpcs:
     def __init__(self, service: InferenceService) -> None:
         self._service, self._max_bytes = service, service.options.max_message_bytes
+        # Each takes a message, the seconds that are left of its deadline, and its connection.
+        self.unary: dict[str, Callable[[bytes, float | None, Hashable], Coroutine[Any, Any, Any]]] = {
+            "Infer": self._infer,
+            "InferBatch": self._infer_batch,
+            "GetPolicyInfo": self._get_policy_info,
+            "ListPolicies": self._list_policies,
+        }
 
-    async def infer(self, message: bytes, timeout: float | None, connection: Hashable = None) -> pb.InferResponse:
+    def authenticate(self, access: Access, context: Any) -> None:
+        try:
+            access.check(authorization_of(context) if access.tokens else None)
+        except ServingError as failure:
+            raise self._service.refusal(failure) from None
+
+    async def _infer(self, message: bytes, timeout: float | None, connection: Hashable) -> pb.InferResponse:
         def read() -> Request:
             return request_from_proto(parse(pb.InferRequest, message, self._max_bytes))
 
         return reply_to_proto(await self._service.infer(read, len(message), timeout, connection=connection))
 
-    async def infer_batch(self, message: bytes, timeout: float | None, _: Hashable = None) -> pb.InferBatchResponse:
+    async def _infer_batch(self, message: bytes, timeout: float | None, _: Hashable) -> pb.InferBatchResponse:
         return await self.answer_batch(await self.parse(pb.InferBatchRequest, message), len(message), timeout)
 
     async def answer_batch(
@@ -47,12 +62,42 @@ class PolicyRpcs:
         return pb.InferBatchResponse(results=[pb.InferResult(**_outcome(outcome)) for outcome in outcomes])
 
     async def stream(
-        self, messages: AsyncIterable[bytes], connection: Hashable = None
+        self, messages: AsyncIterable[bytes], authenticate: Callable[[], None], connection: Hashable = None
     ) -> AsyncIterator[pb.StreamResponse]:
+        """Answers every message that it has read, and then raises what ended the stream, unless the client did.
+
+        It calls `authenticate` for each message, since a token may be rotated out while the stream is open.
+        """
         self._service.models.policies()
-        room = asyncio.Semaphore(_MAX_UNREAD_RESPONSES)
+        stream, room = object(), asyncio.Semaphore(_MAX_UNREAD_RESPONSES)
         responses: asyncio.Queue[pb.StreamResponse | None] = asyncio.Queue()
-        serving = asyncio.create_task(self._serve_stream(messages, responses, room, connection))
+
+        async def answer(message: pb.StreamRequest, size: int, settled: asyncio.Event) -> None:
+            read = partial(request_from_proto, message.request)
+            try:
+                reply = await self._service.infer(read, size, connection=connection, stream=stream, settled=settled)
+                responses.put_nowait(pb.StreamResponse(step=message.step, **_outcome(reply)))
+            except ServingError as failure:
+                responses.put_nowait(pb.StreamResponse(step=message.step, **_outcome(failure)))
+
+        async def read(answers: asyncio.TaskGroup) -> None:
+            async for data in messages:
+                await room.acquire()
+                authenticate()
+                message, settled = await self.parse(pb.StreamRequest, data), asyncio.Event()
+                answers.create_task(answer(message, len(data), settled))
+                del data, message  # an idle stream should not hold its last image
+                await settled.wait()
+
+        async def serve() -> ServingError | None:
+            async with asyncio.TaskGroup() as answers:
+                try:
+                    is_stopping = await first_of(read(answers), self._service.stopping.wait())
+                except ServingError as failure:  # it has no step to answer to
+                    return failure
+                return shutting_down() if is_stopping else None
+
+        serving = asyncio.create_task(serve())
         serving.add_done_callback(lambda _: responses.put_nowait(None))
         try:
             while (response := await responses.get()) is not None:
@@ -63,16 +108,14 @@ class PolicyRpcs:
         finally:
             serving.cancel()
 
-    async def get_policy_info(
-        self, message: bytes, timeout: float | None, _: Hashable = None
-    ) -> pb.GetPolicyInfoResponse:
+    async def _get_policy_info(self, message: bytes, *_: object) -> pb.GetPolicyInfoResponse:
         name = (await self.parse(pb.GetPolicyInfoRequest, message)).policy
         try:
             return self._info(self._service.models.get(read_policy_name(name or None)))
         except InputError as error:
             raise self._service.refusal(error) from None
 
-    async def list_policies(self, message: bytes, timeout: float | None, _: Hashable = None) -> pb.ListPoliciesResponse:
+    async def _list_policies(self, *_: object) -> pb.ListPoliciesResponse:
         (models := self._service.models).require_ready()
         policies = [self._info(models.current[name]) for name in sorted(models.current)]
         default = models.default if models.default in models.current else None
@@ -83,50 +126,15 @@ class PolicyRpcs:
         info.limits.max_message_bytes = self._max_bytes
         return info
 
-    async def _serve_stream(
-        self,
-        messages: AsyncIterable[bytes],
-        responses: asyncio.Queue[Any],
-        room: asyncio.Semaphore,
-        connection: Hashable,
-    ) -> ServingError | None:
-        """Answers everything that it has read, and then returns what ended the stream, unless the client did."""
-        stream = StreamState()
-
-        async def answer(message: pb.StreamRequest, size: int) -> None:
-            try:
-                read = partial(request_from_proto, message.request)
-                reply = await self._service.infer(read, size, stream=stream, connection=connection)
-                responses.put_nowait(pb.StreamResponse(step=message.step, **_outcome(reply)))
-            except ServingError as failure:
-                responses.put_nowait(pb.StreamResponse(step=message.step, **_outcome(failure)))
-
-        async def read() -> ServingError | None:
-            async for data in messages:
-                await room.acquire()
-                try:
-                    message = await self.parse(pb.StreamRequest, data)
-                except ServingError as failure:
-                    return failure  # it has no step to answer to
-                stream.settled = asyncio.Event()
-                tasks.create_task(answer(message, len(data)))
-                del data, message  # an idle stream should not hold its last image
-                await stream.settled.wait()
-            return None
-
-        async with asyncio.TaskGroup() as tasks:
-            reading, stopping = tasks.create_task(read()), tasks.create_task(self._service.stopping.wait())
-            either: list[asyncio.Task[Any]] = [reading, stopping]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            for task in either:
-                task.cancel()
-        return shutting_down() if reading.cancelled() else reading.result()
-
     async def parse(self, kind: type[M], message: bytes) -> M:
         try:
             return await asyncio.to_thread(parse, kind, message, self._max_bytes)
         except InputError as error:
             raise self._service.refusal(error) from None
+
+
+def authorization_of(context: Any) -> str | None:
+    return dict(context.invocation_metadata()).get("authorization")
 
 
 def status_details(failure: ServingError) -> str:
@@ -138,7 +146,7 @@ def status_details(failure: ServingError) -> str:
     return f"{name}: {failure.problem}"[:_MAX_DETAILS_CHARACTERS]
 
 
-def _outcome(outcome: Reply | ServingError) -> dict[str, Any]:
+def _outcome(outcome: Outcome) -> dict[str, Any]:
     if isinstance(outcome, Reply):
         return {"response": reply_to_proto(outcome)}
     let_go(outcome)

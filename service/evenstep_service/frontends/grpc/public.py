@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from evenstep_service.config.access import Access
+from evenstep_service.frontends.grpc.policy import authorization_of
 from evenstep_service.frontends.intake import trim_heap_for
 
 Context: TypeAlias = grpc.aio.ServicerContext
@@ -71,7 +72,7 @@ class PublicRpcs:
                 await context.write(response.SerializeToString())
 
     def _has_token(self, context: Context) -> bool:
-        return self._access.admits(dict(context.invocation_metadata()).get("authorization"))
+        return self._access.admits(authorization_of(context))
 
 
 async def _read(kind: Any, context: Context, seconds: float | None = None) -> Any:

@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 from itertools import starmap
+from operator import methodcaller
 from typing import Any
 from urllib.parse import unquote
 from weakref import WeakValueDictionary
@@ -21,7 +23,7 @@ from evenstep_service.errors import ServingError
 from evenstep_service.frontends import sockets
 from evenstep_service.frontends.grpc.admin import SERVICE as ADMIN_SERVICE
 from evenstep_service.frontends.grpc.admin import AdminRpcs
-from evenstep_service.frontends.grpc.policy import PolicyRpcs, status_details
+from evenstep_service.frontends.grpc.policy import PolicyRpcs, authorization_of, status_details
 from evenstep_service.frontends.grpc.public import Context, PublicRpcs
 from evenstep_service.frontends.grpc.world import RPCS, WorldRpcs
 from evenstep_service.frontends.intake import count_turns, let_go, trim_heap_for
@@ -63,20 +65,18 @@ class GrpcFrontend:
         }
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or any failed handshake writes a line past our log
         self._server = grpc.aio.server(options=list((_OPTIONS | limits).items()))
-        self._rpcs = rpcs = PolicyRpcs(service)
-        methods = {
-            "Infer": self._unary(rpcs.infer),
-            "InferBatch": grpc.stream_unary_rpc_method_handler(partial(self._handle, self._answer_batch)),
-            "Stream": self._stream(rpcs.stream),
-            "GetPolicyInfo": self._unary(rpcs.get_policy_info),
-            "ListPolicies": self._unary(rpcs.list_policies),
-        }
+        self._rpcs = PolicyRpcs(service)
+        methods = {name: self._handler(partial(self._answer_one, rpc)) for name, rpc in self._rpcs.unary.items()}
+        methods["InferBatch"] = self._handler(self._answer_batch)
+        methods["Stream"] = self._handler(self._answer_stream, streams=True)
         self._services = {SERVICE_NAME: methods}
         if world is not None:
-            self._services[WORLD_SERVICE] = {rpc: self._job(partial(world.serve, rpc)) for rpc in RPCS}
+            jobs = {rpc: partial(self._answer_job, partial(world.serve, rpc)) for rpc in RPCS}
+            self._services[WORLD_SERVICE] = {rpc: self._handler(job, streams=True) for rpc, job in jobs.items()}
         if admin is not None:
             self._services[ADMIN_SERVICE.full_name] = {
-                rpc: self._management(partial(admin.answer, rpc)) for rpc in ADMIN_SERVICE.methods_by_name
+                rpc: self._handler(partial(self._answer_admin, admin, rpc), is_admin=True)
+                for rpc in ADMIN_SERVICE.methods_by_name
             }
         self._public = PublicRpcs(access, list(self._services))
         services = self._services | self._public.services
@@ -84,7 +84,9 @@ class GrpcFrontend:
 
     async def start(self, host: str, port: int, policies: Iterable[str] = ()) -> int:
         """Listens, with health NOT_SERVING for the server and `policies`. Returns the port that was bound."""
-        address = sockets.check_free("--grpc-port", host, port)
+        # gRPC itself answers a failed bind with a screen of logging and no cause.
+        with sockets.bind("--grpc-port", host, port) as probe:
+            address = sockets.join_address(socket.getnameinfo(probe.getsockname(), socket.NI_NUMERICHOST)[0], port)
         if self._access.certificates is None:
             port = self._server.add_insecure_port(address)
         else:
@@ -110,70 +112,56 @@ class GrpcFrontend:
             is_loaded = name in self._service.models.current
             await self._public.health.set(POLICY_HEALTH + name, status if is_loaded else _Health.NOT_SERVING)
 
-    def _unary(self, rpc: Callable[[bytes, float | None, str], Awaitable[Any]]) -> Any:
-        """A handler that gives `rpc` bytes, which it parses off the event loop.
+    def _handler(self, answer: Callable[..., Awaitable[Any]], streams: bool = False, is_admin: bool = False) -> Any:
+        """Checks the token before `answer` reads anything. `streams` is for an RPC that writes many responses.
 
-        On the wire it is a stream of one message. As a unary handler it would get that before it could check the token.
+        To grpcio every request is a stream. A unary handler would get its message before it could check the token.
         """
 
-        async def answer(context: Context) -> Any:
-            async with self._turns.setdefault(context.peer(), asyncio.Semaphore(_READS_AT_ONCE)):
-                message = await self._read_only_message(context)
-            return (await rpc(message, context.time_remaining(), context.peer())).SerializeToString()
+        async def handle(_: object, context: Context) -> Any:
+            peer.set(unquote(context.peer()).partition(":")[2])  # from "ipv4:HOST:PORT"
+            try:
+                if is_admin:
+                    self._access.check_admin(authorization_of(context))
+                else:
+                    self._rpcs.authenticate(self._access, context)
+                return await answer(context)
+            except ServingError as failure:
+                let_go(failure)
+                reason = ((REASON_METADATA_KEY, failure.reason),)
+                await context.abort(grpc.StatusCode[failure.code], status_details(failure), reason)
 
-        return grpc.stream_unary_rpc_method_handler(partial(self._handle, answer))
+        kind = grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler
+        return kind(handle, response_serializer=methodcaller("SerializeToString"))
+
+    async def _answer_one(self, rpc: Callable[..., Awaitable[Any]], context: Context) -> Any:
+        async with self._turns.setdefault(connection := context.peer(), asyncio.Semaphore(_READS_AT_ONCE)):
+            message = await self._read_only_message(context)
+        return await rpc(message, context.time_remaining(), connection)
 
     async def _answer_batch(self, context: Context) -> Any:
         async with self._bulk_turns:  # until it is parsed, after which the queue counts it or refuses it
             size = len(message := await self._read_only_message(context))
             batch = await self._rpcs.parse(pb.InferBatchRequest, message)
             del message
-        return (await self._rpcs.answer_batch(batch, size, context.time_remaining())).SerializeToString()
+        return await self._rpcs.answer_batch(batch, size, context.time_remaining())
 
-    def _stream(self, rpc: Callable[[AsyncIterator[bytes], str], Any]) -> Any:
-        async def messages(context: Context) -> AsyncIterator[bytes]:
+    async def _answer_stream(self, context: Context) -> None:
+        async def messages() -> AsyncIterator[bytes]:
             # In a list, because a variable would keep an idle stream's last message.
             while (latest := [await context.read()])[0] is not grpc.aio.EOF:
                 yield latest.pop()
 
-        async def answer(context: Context) -> None:
-            await _write_all(rpc(messages(context), context.peer()), context, None)
+        authenticate = partial(self._rpcs.authenticate, self._access, context)
+        await _write_all(self._rpcs.stream(messages(), authenticate, context.peer()), context, None)
 
-        return grpc.stream_stream_rpc_method_handler(partial(self._handle, answer))
+    async def _answer_job(self, rpc: Callable[[bytes], Any], context: Context) -> None:
+        async with self._bulk_turns:
+            message = await self._read_only_message(context)
+        await _write_all(rpc(message), context, _STALL_SECONDS)
 
-    def _job(self, rpc: Callable[[bytes], Any]) -> Any:
-        async def answer(context: Context) -> None:
-            async with self._bulk_turns:
-                message = await self._read_only_message(context)
-            await _write_all(rpc(message), context, _STALL_SECONDS)
-
-        return grpc.stream_stream_rpc_method_handler(partial(self._handle, answer))
-
-    def _management(self, rpc: Callable[[bytes], Awaitable[Any]]) -> Any:
-        async def answer(context: Context) -> Any:
-            self._access.check_admin(_authorization(context))
-            return (await rpc(await self._read_only_message(context))).SerializeToString()
-
-        return grpc.stream_unary_rpc_method_handler(partial(self._handle, answer, checks_own_token=True))
-
-    async def _handle(
-        self, answer: Callable[[Context], Awaitable[Any]], _: object, context: Context, checks_own_token: bool = False
-    ) -> Any:
-        peer.set(unquote(context.peer()).partition(":")[2])  # from "ipv4:HOST:PORT"
-        try:
-            if not checks_own_token:
-                self._authenticate(context)
-            return await answer(context)
-        except ServingError as failure:
-            let_go(failure)
-            reason = ((REASON_METADATA_KEY, failure.reason),)
-            await context.abort(grpc.StatusCode[failure.code], status_details(failure), reason)
-
-    def _authenticate(self, context: Context) -> None:
-        try:
-            self._access.check(_authorization(context))
-        except ServingError as failure:
-            raise self._service.refusal(failure) from None
+    async def _answer_admin(self, admin: AdminRpcs, rpc: str, context: Context) -> Any:
+        return await admin.answer(rpc, await self._read_only_message(context))
 
     async def _read_only_message(self, context: Context) -> bytes:
         try:
@@ -186,10 +174,6 @@ class GrpcFrontend:
             raise self._service.refusal(InputError("request", "got no message, need one"))
         trim_heap_for(len(message))
         return message
-
-
-def _authorization(context: Context) -> str | None:
-    return dict(context.invocation_metadata()).get("authorization")
 
 
 def _credentials(certificates: Rotating[Certificates]) -> grpc.ServerCredentials:
@@ -210,7 +194,7 @@ async def _write_all(responses: Any, context: Context, stall_seconds: float | No
     try:
         async for response in responses:
             async with asyncio.timeout(stall_seconds):
-                await context.write(response.SerializeToString())
+                await context.write(response)
     except TimeoutError:
         raise ServingError("CANCELLED", "the client stopped reading") from None
     finally:

@@ -18,17 +18,16 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
-from evenstep_client.protocol.messages import IMAGE, InputError, Reply, Request
-from evenstep_service.config.access import Access
+from evenstep_client.protocol.messages import IMAGE, POLICY, InputError, Reply, Request
+from evenstep_service.config.access import Access, challenge
 from evenstep_service.config.options import HttpOptions
 from evenstep_service.errors import ServingError
 from evenstep_service.frontends.http.codec import batch_items, encode_video, has_large_image, parse_body, read_item
 from evenstep_service.frontends.intake import Sender, let_go
 from evenstep_service.frontends.sockets import join_address
-from evenstep_service.messages import policy_info
+from evenstep_service.messages import public_name
 from evenstep_service.observability.logs import peer
 from evenstep_service.runtime.background import first_of
-from evenstep_service.runtime.http_policies import HttpPolicies
 from evenstep_service.runtime.models import ServedModel
 from evenstep_service.runtime.service import InferenceService
 
@@ -107,6 +106,8 @@ class _Routes:
 
     def _read(self, item: Any, with_video: bool = False) -> Request:
         request = read_item(item, self._service.admission.decoding).for_one_chunk()
+        if request.policy not in (None, own := self._service.models.default):  # another would ignore `domain_name`
+            raise InputError(POLICY, f"got {request.policy!r}, and this port serves only {own}; need gRPC or OpenPI")
         seed = (self._service.options.seed or 0) if request.seed is None else request.seed
         return replace(request, seed=seed, return_video=with_video)
 
@@ -160,8 +161,7 @@ class _Routes:
             raise self._refused(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, large)
 
     def _refused(self, status: HTTPStatus, error: Exception) -> HTTPException:
-        headers = {"WWW-Authenticate": "Bearer"} if status == HTTPStatus.UNAUTHORIZED else None
-        return HTTPException(status, str(self._service.refusal(error)), headers)
+        return HTTPException(status, str(self._service.refusal(error)), challenge(status))
 
 
 def make_app(service: InferenceService, access: Access, options: HttpOptions) -> Starlette:
@@ -185,9 +185,9 @@ def make_app(service: InferenceService, access: Access, options: HttpOptions) ->
 
 def _info(model: ServedModel, seed: int) -> Json:
     """Describes the policy in NVIDIA's keys. Where a file lies on the server is not for clients to know."""
-    assert isinstance(model.derived, HttpPolicies)
-    loaded, http = model.as_policy().loaded, model.derived.settings
-    name, settings = policy_info(loaded, None, "report").checkpoint, http.common
+    assert model.http is not None
+    http = model.http.settings
+    name, settings = public_name(http.checkpoint.origin), http.common
     return {
         "run_name": name,
         "checkpoint": name,

@@ -13,6 +13,7 @@ from evenstep_service.config.options import HttpOptions
 from evenstep_service.frontends import sockets
 from evenstep_service.frontends.http.app import make_app
 from evenstep_service.frontends.intake import Intake, Sender
+from evenstep_service.frontends.sockets import MAX_CONNECTIONS
 from evenstep_service.runtime.service import InferenceService
 
 _IDLE_SECONDS = 30
@@ -75,7 +76,10 @@ class HttpFrontend:
         """Returns the port that was bound. Until the policy is ready, clients get status 503."""
         listener = sockets.bind("--http-port", host, port)
         # uvicorn's own listener would wait a minute for a TLS handshake.
-        self._listening = await sockets.accept(listener, self._connection, self._tls)
+        seconds = sockets.HANDSHAKE_SECONDS if self._tls else None
+        self._listening = await asyncio.get_running_loop().create_server(
+            self._connection, sock=listener, backlog=MAX_CONNECTIONS, ssl=self._tls, ssl_handshake_timeout=seconds
+        )
         self._serving = asyncio.create_task(self._server.serve([]))
         return int(listener.getsockname()[1])
 

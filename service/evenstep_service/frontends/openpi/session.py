@@ -7,16 +7,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from http import HTTPStatus
 from typing import Any
+
+from websockets.frames import CloseCode
 
 from evenstep_client.protocol.messages import POLICY, InputError, Request, read_policy_name
 from evenstep_client.protocol.openpi import prompt_key, reply_to_dict, request_from_dict, with_keys_that_came
 from evenstep_client.protocol.options import stated_options
 from evenstep_client.protocol.proto import robot_to_dict
 from evenstep_policy.settings import MAX_PROMPT_BYTES
-from evenstep_service.errors import ServingError
+from evenstep_service.config.access import Access, Header, challenge
+from evenstep_service.errors import ServingError, shutting_down
 from evenstep_service.frontends.intake import let_go
 from evenstep_service.frontends.openpi.codec import Budget, OverBudget, pack, unpack
+from evenstep_service.frontends.sockets import ConnectionTable
 from evenstep_service.messages import robot_to_proto
 from evenstep_service.runtime.service import InferenceService
 
@@ -41,39 +46,63 @@ Receive = Callable[[], Awaitable[Frame | None]]  # None once the client has gone
 Send = Callable[[Frame], Awaitable[None]]  # a str is a text frame
 
 
-async def serve_connection(
-    service: InferenceService,
-    path: str,
-    receive: Receive,
-    send: Send,
-    answering: Callable[[], AbstractContextManager[None]] = nullcontext,
-) -> None:
-    """Returns when the client has gone, or when the service is stopping and the request in flight has its reply.
+class Sessions:
+    """The protocol for any server of websockets. That calls `screen` on a handshake, and `serve` once it is let in."""
 
-    The caller checks access first, and closes the connection afterwards. `answering` surrounds the work on a message.
-    """
-    named = _NAMED_PATH.search(path := path.partition("?")[0].rstrip("/"))
-    name, bare = (named[1], bool(named[2])) if named else (None, path == VLLM_OMNI_PATH)
-    connection = object()
-    stopping = asyncio.ensure_future(service.stopping.wait())
-    incoming = asyncio.ensure_future(receive())  # always reading is what notices a disconnect at once
-    try:
-        outgoing = await _unless_gone(_greeting(service, name), incoming)
-        while outgoing is not None:
-            await send(outgoing)
-            del outgoing  # it may hold a video
-            either: list[asyncio.Future[Any]] = [incoming, stopping]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            del either  # it holds the frame too
-            if not incoming.done() or (frame := incoming.result()) is None:
-                return
-            incoming = asyncio.ensure_future(receive())
-            with answering():
-                outgoing = await _unless_gone(_answer(service, frame, name, bare, connection), incoming)
-            del frame  # an idle connection should not hold its last image
-    finally:
-        stopping.cancel()
-        incoming.cancel()
+    def __init__(self, service: InferenceService, access: Access) -> None:
+        self._service, self._access, self._table = service, access, ConnectionTable("openpi", service.metrics)
+
+    def screen(self, path: str, header: Header, others: int) -> tuple[str, HTTPStatus, dict[str, str]] | None:
+        """Answers /healthz, and those who may not connect beside `others`, with a text, a status and headers."""
+        status = HTTPStatus.SERVICE_UNAVAILABLE
+        if path.partition("?")[0] == "/healthz":
+            return ("OK\n", HTTPStatus.OK, {}) if self._service.ready else ("not ready\n", status, {})
+        if refusal := self._access.check_headers(header):
+            status, failure = refusal
+        elif self._service.stopping.is_set():
+            failure = shutting_down()
+        elif self._table.refuses(others):
+            failure = ServingError("QUEUE_FULL", f"the server has {others} connections; try again or elsewhere")
+        else:
+            return None
+        return f"{self._service.refusal(failure)}\n", status, challenge(status)
+
+    async def serve(
+        self,
+        path: str,
+        header: Header,
+        receive: Receive,
+        send: Send,
+        answering: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> tuple[CloseCode, str]:
+        """Returns the code and reason to close with. `answering` surrounds the work on a message.
+
+        It ends when the client has gone, when a message comes after its token was rotated out, or when the service is
+        stopping and the request in flight has its reply.
+        """
+        named = _NAMED_PATH.search(path := path.partition("?")[0].rstrip("/"))
+        name, bare = (named[1], bool(named[2])) if named else (None, path == VLLM_OMNI_PATH)
+        service, connection = self._service, object()
+        stopping = asyncio.ensure_future(service.stopping.wait())
+        incoming = asyncio.ensure_future(receive())  # always reading is what notices a disconnect at once
+        try:
+            outgoing = await _unless_gone(_greeting(service, name), incoming)
+            while outgoing is not None:
+                await send(outgoing)
+                del outgoing  # it may hold a video
+                await asyncio.wait([incoming, stopping], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+                if not incoming.done() or (frame := incoming.result()) is None:
+                    break
+                if self._access.tokens and (refusal := self._access.check_headers(header)):
+                    return CloseCode.POLICY_VIOLATION, str(service.refusal(refusal[1]))
+                incoming = asyncio.ensure_future(receive())
+                with answering():
+                    outgoing = await _unless_gone(_answer(service, frame, name, bare, connection), incoming)
+                del frame  # an idle connection should not hold its last image
+            return CloseCode.GOING_AWAY, shutting_down().problem
+        finally:
+            stopping.cancel()
+            incoming.cancel()
 
 
 async def _unless_gone(work: Awaitable[Frame | None], incoming: "asyncio.Future[Frame | None]") -> Frame | None:

@@ -101,6 +101,7 @@ def test_images_as_clients_encode_them(server):
         ({"image_size": 10**30}, "image_size: got 1000"),
         ({"image_size": 1000}, "image_size: it makes the image 2000x1000"),
         ({"num_samples": 2}, "num_samples: this protocol answers with one chunk"),
+        ({"policy": "other"}, "policy: got 'other', and this port serves only default"),
         ({"state": [1, 2]}, "state: got shape (2,)"),
         ({"state": ["a"]}, "state: got list with text"),
         ({"state": [1e300] * 10}, "state: got NaN or infinity"),
