@@ -48,13 +48,9 @@ _MAX_DECODED_PIXELS = 3 * MAX_IMAGE_PIXELS  # of one request's named images; a s
 
 
 def policy_info(
-    loaded: "LoadedPolicy | None",
-    world: "LoadedWorld | None",
-    on_limit: str,
-    robot: RobotSpec | None = None,
-    name: str = "",
+    loaded: "LoadedPolicy | None", world: "LoadedWorld | None", on_limit: str, robot: RobotSpec | None, name: str
 ) -> pb.GetPolicyInfoResponse:
-    """Describes what is served. `robot` has the limits in effect. Without it, the policy's own is reported."""
+    """Describes what is served. `robot` is that of `loaded`, with the limits in effect."""
     info = pb.GetPolicyInfoResponse(
         limits=pb.Limits(
             max_prompt_tokens=MAX_PROMPT_TOKENS,
@@ -69,10 +65,9 @@ def policy_info(
         server_version=SERVER_VERSION,
         on_limit=ON_LIMIT[on_limit],
     )
-    if loaded is not None:
+    if loaded and robot:
         info.policy_fingerprint, info.policy_id = loaded.fingerprint, loaded.policy_id
         info.settings.CopyFrom(_settings_to_proto(loaded.policy.settings))
-        robot = robot or loaded.policy.robot.spec
         info.robot.CopyFrom(robot_to_proto(robot, loaded.policy.settings))
         info.robot_json = json.dumps(loaded.policy.settings.description(robot))
         info.modes.extend(loaded.policy.modes)

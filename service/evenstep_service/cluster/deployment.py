@@ -11,10 +11,9 @@ from ray._private.worker import global_worker
 from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import FIFOMixin, RequestRouter
 
-from evenstep_service.cluster import discovery
 from evenstep_service.cluster.options import ReplicaOptions, Scaling
 from evenstep_service.cluster.replica import Replica
-from evenstep_service.cluster.web import web_application
+from evenstep_service.cluster.web import announce, web_application
 from evenstep_service.frontends.sockets import MAX_CONNECTIONS
 from evenstep_service.observability.logs import configure_logging
 from evenstep_service.runtime.allocator import keep_freed_memory
@@ -45,7 +44,7 @@ class _ServedReplica(Replica):
         keep_freed_memory()
         Replica.__init__(self, options)
         replica_id = serve.get_replica_context().replica_id.unique_id
-        discovery.announce(replica_id, self.monitoring.port)
+        announce(replica_id, self.monitoring.port)
         logger.info("replica %s has its metrics on port %d", replica_id, self.monitoring.port)
         await self.loader.load_first()
         self._watcher = asyncio.create_task(self._watch())

@@ -32,28 +32,24 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 class StartupProgress(Observer):
-    """Shows the phases of start-up until its `with` block ends."""
+    """Shows the phases of start-up: as bars within its `with` block on a terminal, and otherwise in the log."""
 
     def __init__(self) -> None:
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
         self._bars = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
-        self._showing_bars = False
         self._tasks: dict[str, TaskID] = {}
         self._logged_at: dict[str, float] = {}
 
     def __enter__(self) -> "StartupProgress":
-        self._showing_bars = sys.stderr.isatty()
-        if self._showing_bars:
+        if sys.stderr.isatty():
             self._bars.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._showing_bars:
-            self._showing_bars = False
-            self._bars.stop()
+        self._bars.live.stop()
 
     def progress(self, phase: str, done: int, total: int) -> None:
-        if self._showing_bars:
+        if self._bars.live.is_started:
             if phase not in self._tasks:
                 self._tasks[phase] = self._bars.add_task(phase)
             self._bars.update(self._tasks[phase], completed=done, total=total)

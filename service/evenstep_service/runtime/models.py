@@ -49,10 +49,6 @@ class ServedModel:
         return self.policy.loaded if self.policy else None
 
     @property
-    def robot(self) -> RobotSpec | None:
-        return self.policy.robot if self.policy else None
-
-    @property
     def running(self) -> "LoadedPolicy | LoadedWorld":
         return self.world or self.as_policy().loaded
 

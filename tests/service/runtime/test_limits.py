@@ -23,6 +23,7 @@ from evenstep_service.config.access import Access
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.errors import ServingError
 from evenstep_service.frontends.grpc.server import GrpcFrontend
+from evenstep_service.frontends.intake import Intake
 from evenstep_service.frontends.openpi.server import OpenPiFrontend
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.runtime.action_limits import check_actions
@@ -259,7 +260,10 @@ def through_both_frontends(chunk, options=None, **extra):
     async def run():
         service = InferenceService(metrics, options or ServingOptions())
         service.models.install(policy.loaded())
-        frontends = GrpcFrontend(service, Access()), OpenPiFrontend(service, Access())
+        frontends = (
+            GrpcFrontend(service, Access()),
+            OpenPiFrontend(service, Access(), Intake(service.options, service.metrics)),
+        )
         grpc_port, openpi_port = [await frontend.start("127.0.0.1", 0) for frontend in frontends]
         try:
             await frontends[0].set_serving()

@@ -122,7 +122,8 @@ class PolicyRpcs:
         return pb.ListPoliciesResponse(policies=policies, default_policy=default)
 
     def _info(self, model: ServedModel) -> pb.GetPolicyInfoResponse:
-        info = policy_info(model.loaded, model.world, model.limits.on_limit, model.robot, model.name)
+        robot = model.policy.robot if model.policy else None
+        info = policy_info(model.loaded, model.world, model.limits.on_limit, robot, model.name)
         info.limits.max_message_bytes = self._max_bytes
         return info
 

@@ -52,10 +52,7 @@ class _Server(uvicorn.Server):
 
 
 class HttpFrontend:
-    def __init__(
-        self, service: InferenceService, access: Access, options: HttpOptions, intake: Intake | None = None
-    ) -> None:
-        intake = intake or Intake(service.options, service.metrics)
+    def __init__(self, service: InferenceService, access: Access, options: HttpOptions, intake: Intake) -> None:
         config = uvicorn.Config(
             make_app(service, access, options),
             http="h11",

@@ -75,9 +75,8 @@ class _Connection(ServerConnection):
 
 
 class OpenPiFrontend:
-    def __init__(self, service: InferenceService, access: Access, intake: Intake | None = None) -> None:
-        self._service, self._access = service, access
-        self._intake = intake or Intake(service.options, service.metrics)
+    def __init__(self, service: InferenceService, access: Access, intake: Intake) -> None:
+        self._service, self._access, self._intake = service, access, intake
         self._sessions = Sessions(service, access)
         self._server: Server | None = None
         self._admitted: WeakSet[ServerConnection] = WeakSet()

@@ -119,10 +119,10 @@ async def _greeting(service: InferenceService, name: str | None) -> bytes | None
     if not service.ready:
         return None
     try:
-        model = service.models.get(read_policy_name(name))
+        served = service.models.get(read_policy_name(name)).policy
     except (ServingError, InputError):  # OpenPI's client shows why a request was refused, but not a handshake
         return pack({"policies": sorted(service.models.current)})
-    if model.loaded is None or (settings := model.loaded.policy.settings).action_space == "joint_pos":
+    if served is None or (settings := served.loaded.policy.settings).action_space == "joint_pos":
         return pack(METADATA)
     if settings.action_space == "midtrain":
         return pack(METADATA | {"action_space": "cartesian_position"})
@@ -131,7 +131,7 @@ async def _greeting(service: InferenceService, name: str | None) -> bytes | None
             "action_space": settings.action_space,
             "action_chunk_size": settings.action_chunk_size,
             "rate_hz": settings.conditioning_fps,
-            "robot": robot_to_dict(robot_to_proto(model.robot or model.loaded.policy.robot.spec, settings)),
+            "robot": robot_to_dict(robot_to_proto(served.robot, settings)),
         }
     )
 

@@ -7,6 +7,7 @@ import pytest
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import HttpOptions, ServingOptions
 from evenstep_service.frontends.http import app, server
+from evenstep_service.frontends.intake import Intake
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.runtime.service import InferenceService
 
@@ -29,7 +30,7 @@ def test_a_client_that_falls_silent_is_closed(monkeypatch, sent, answer):
 
     async def talk():
         service = InferenceService(Metrics(), ServingOptions())
-        frontend = server.HttpFrontend(service, Access(), HttpOptions())
+        frontend = server.HttpFrontend(service, Access(), HttpOptions(), Intake(service.options, service.metrics))
         reader, writer = await asyncio.open_connection("127.0.0.1", await frontend.start("127.0.0.1", 0))
         try:
             writer.write(sent)

@@ -16,6 +16,7 @@ from websockets.exceptions import ConnectionClosed
 
 from evenstep_service.config.access import Access
 from evenstep_service.config.options import ServingOptions
+from evenstep_service.frontends.intake import Intake
 from evenstep_service.frontends.openpi.server import OpenPiFrontend
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.runtime.service import InferenceService
@@ -37,7 +38,7 @@ async def serving(**options):
     service = InferenceService(Metrics(), ServingOptions(limits="none", **options))
     service.metrics.describe_policy = lambda name, loaded: None
     service.models.install(policy.loaded())
-    frontend = OpenPiFrontend(service, Access())
+    frontend = OpenPiFrontend(service, Access(), Intake(service.options, service.metrics))
     port = await frontend.start("127.0.0.1", 0)
 
     async def dial(prompt=None):
