@@ -71,7 +71,7 @@ def examine(episodes, settings):
             FrameIndices(dataset.episodes, 8),
             Errors(candidate.robot),
         )
-        findings = [each.mistake for each in diagnose(running, moments, places, 0, Observer()).findings]
+        findings = diagnose(running, moments, places, 0, Observer()).mistakes
         try:
             for moment, (chunk,) in predictions(running.predict, moments.read(places), 0):
                 errors.add(chunk, moment.actions)

@@ -3,7 +3,7 @@
 import logging
 import os
 import platform
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -101,7 +101,7 @@ def _in_process(source: PolicySource, workload: Workload, choices: Choices, earl
 
 def _server_costs(overhead: Result) -> Result:
     gap = overhead["between_graphs"]["p50_s"] / (overhead["graph_calls"] - 1)
-    return asdict(ServerCosts(overhead["overhead"]["p50_s"], gap))
+    return ServerCosts(overhead["overhead"]["p50_s"], gap)._asdict()
 
 
 def _hardware() -> Result:

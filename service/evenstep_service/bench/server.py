@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from http.client import HTTPConnection
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
@@ -37,7 +38,8 @@ class Served:
         started = time.perf_counter()
         self._addresses, connection = stack.enter_context(local_server(source))
         total, self._ask, self._stack = time.perf_counter() - started, partial(ask, connection), stack
-        self.policy, self.startup = self._ask(describe), {"total_s": total, "phases_s": self._ask(_phases)}
+        self.policy, phases = self._ask(describe), self._ask(attrgetter("startup_seconds"))
+        self.startup = {"total_s": total, "phases_s": dict(phases)}
         self._clients: list[PolicyClient] = []
 
     def infer(self, request: Request, client: int = 0, seed: int | None = None) -> Timed:
@@ -106,10 +108,6 @@ def describe(loaded: LoadedPolicy) -> dict[str, Any]:
         "settings": loaded.policy.settings.as_json(),
         "prompt_buckets": loaded.graphs.plan.buckets,
     }
-
-
-def _phases(loaded: LoadedPolicy) -> dict[str, float]:
-    return dict(loaded.startup_seconds)
 
 
 class _CallMarks(Observer):

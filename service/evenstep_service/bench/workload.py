@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from evenstep_client.protocol.messages import COMMITTED, IMAGE, image_key, state_key
 from evenstep_policy.cosmos3.captions import robot_caption
 from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint, as_cosmos3
 from evenstep_policy.cosmos3.policy import policy_canvas
@@ -19,7 +18,7 @@ from evenstep_policy.observation import Observation
 from evenstep_policy.robots.registry import robot_for
 from evenstep_policy.settings import MAX_PROMPT_TOKENS
 from evenstep_service.config.source import PolicySource
-from evenstep_service.storage.observations import read_calibration
+from evenstep_service.storage.observations import as_request, read_calibration
 
 _TASK = "Put the banana in the bowl"
 _FILLER = " a"  # a token or two in any vocabulary
@@ -38,12 +37,7 @@ class Workload:
 
     def request(self, index: int = 0, task: str | None = None) -> dict[str, Any]:
         """Returns an observation as a robot hands it to the client. The observations repeat."""
-        observation = self.observations[index % len(self.observations)]
-        request: dict[str, Any] = {"prompt": observation.prompt, IMAGE: observation.image}
-        request[COMMITTED] = observation.committed_actions
-        request["committed_action_space"] = observation.committed_action_space
-        request |= {image_key(name): view for name, view in observation.images.items()}
-        request |= {state_key(name): rows for name, rows in observation.state.items()}
+        request = as_request(self.observations[index % len(self.observations)])
         return request if task is None else request | {"prompt": task}
 
     def tokens(self, task: str) -> int:
@@ -82,15 +76,8 @@ def open_workload(source: PolicySource, observations: Path | None) -> Workload:
     checkpoint = as_cosmos3(source.open(), "bench")
     settings = checkpoint.resolve_settings(source.settings)
     opened = replace(source, checkpoint=checkpoint)
-    chosen = [_made_up(settings)] if observations is None else _read(observations, opened)
+    chosen = [_made_up(settings)] if observations is None else read_calibration(observations, opened, "--observations")
     return Workload(checkpoint, settings, load_tokenizer(checkpoint), chosen)
-
-
-def _read(path: Path, source: PolicySource) -> list[Observation]:
-    try:
-        return read_calibration(path, source)
-    except SettingsError as error:
-        raise SettingsError(f"--observations: {str(error).removeprefix('calibration: ')}") from None
 
 
 def _made_up(settings: Cosmos3Settings) -> Observation:

@@ -12,6 +12,7 @@ from evenstep_service.commands.evaluate import EvalCommand
 from evenstep_service.config.command import Command
 from evenstep_service.config.flags import flag
 from evenstep_service.config.nvidia_flags import ServeCommand
+from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import one_line
 
 # Each is a function in the module of its name.
@@ -49,6 +50,8 @@ def _global_flags(
 
 
 def main() -> None:
+    if sys.argv[1:2] != ["serve"]:  # which has flags for its log
+        configure_logging()
     try:
         app(prog_name="evenstep")
     except EvenstepError as error:

@@ -13,7 +13,6 @@ from evenstep_service.commands._shared import PLOT_FORMATS, USUAL, check_writabl
 from evenstep_service.config.flags import NUMBER_LIST, PolicyFlags, flag, parse_numbers, with_flags
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.config.source import PolicySource
-from evenstep_service.observability.logs import configure_logging
 
 _PARTS = ("latency", "throughput", "prompts", "overhead", "floor", "scaling")
 _LEROBOT_PYTHON = Path(".venv-lerobot/bin/python")
@@ -51,7 +50,6 @@ def bench(
     if save and plot and save.resolve() == plot.resolve():
         raise SettingsError("--save and --plot name the same file")
     source = _source(policy, shape, layers)
-    configure_logging()
     from evenstep_service.bench.report import draw, print_report
     from evenstep_service.bench.run import Choices, run_bench
 

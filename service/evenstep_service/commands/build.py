@@ -9,7 +9,6 @@ from evenstep_service.commands._shared import USUAL
 from evenstep_service.config.flags import PolicyFlags, with_flags
 from evenstep_service.config.options import NO_HTTP, HttpOptions, WorldSizes
 from evenstep_service.config.source import PolicySource, about, title_of
-from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import StartupProgress
 from evenstep_service.runtime.http_policies import HttpSettings
 from evenstep_service.runtime.loader import calibration_of
@@ -24,7 +23,6 @@ def build(policy: PolicyFlags, world: WorldSizes, http: HttpOptions) -> None:
     """Build a checkpoint's engines ahead of time. `serve` then builds nothing, if it is given these flags too."""
     policies = policy.policies()
     main = policies.require_main() if world.geometries or http.http_sizes or http.http_port is not None else None
-    configure_logging()
     for name, source in policies.sources.items():
         with about(name):
             entries = _build(source, world, http) if name == main else _build(source, WorldSizes(), NO_HTTP)

@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -13,7 +12,6 @@ from evenstep_service.bench.capacity import capacity as compute_capacity
 from evenstep_service.bench.capacity import server_costs
 from evenstep_service.commands._shared import USUAL
 from evenstep_service.config.flags import PolicyFlags, flag, with_flags
-from evenstep_service.observability.logs import configure_logging
 from evenstep_service.runtime.loader import calibration_of
 
 
@@ -34,8 +32,6 @@ def capacity(
     for name, value in (("--replan-hz", replan_hz), ("--deadline-ms", deadline_ms)):
         check_number(name, 1 if value is None else value, 0.001, 10**7)
     check_number("--headroom", headroom, 0, 0.9)
-    configure_logging()
-
     calibration = calibration_of(source)
     from evenstep_engines.startup.policy import outline_policy
 
@@ -47,7 +43,7 @@ def capacity(
     answer = compute_capacity(outline.usual_shapes(prompt), table.seconds, rate, deadline, server, on_cpu, headroom)
     replicas = math.ceil(robots / answer.robots) if robots and answer.robots else None
     if as_json:
-        typer.echo(json.dumps({"replan_hz": rate, "deadline_s": deadline, **asdict(answer), "replicas": replicas}))
+        typer.echo(json.dumps({"replan_hz": rate, "deadline_s": deadline, **answer._asdict(), "replicas": replicas}))
         return
     typer.echo(f"A request takes {answer.request_s * 1000:.0f} ms of device time once its prompt is cached.")
     typer.echo(f"At {rate:.3g} requests a second each and a deadline of {deadline * 1000:.0f} ms, one replica serves:")

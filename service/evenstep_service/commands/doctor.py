@@ -12,7 +12,6 @@ import typer
 from evenstep_service.commands._shared import USUAL
 from evenstep_service.config.flags import PolicyFlags, flag, with_flags
 from evenstep_service.config.source import PolicySource
-from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import one_line
 from evenstep_service.runtime.loader import calibration_of
 
@@ -29,7 +28,6 @@ def doctor(
 ) -> None:
     """Say whether this machine can serve, and how to fix it. Downloads no weights. Exits 1 if a start would fail."""
     sources = policy.policies().sources if policy.names.keys else {}
-    configure_logging()
     from evenstep_engines.startup.doctor import diagnose
 
     each = {name: _diagnose(source) for name, source in sources.items()}

@@ -9,14 +9,15 @@ import typer
 
 from evenstep_policy.errors import SettingsError
 from evenstep_service.commands._shared import check_writable, writing
-from evenstep_service.commands.replay import recordings_at
 from evenstep_service.config.flags import flag
 from evenstep_service.observability.terminal import one_line
-from evenstep_service.storage.recording.reading import SUFFIX, format_version
+from evenstep_service.storage.recording.reading import SUFFIX, Recording, format_version, open_recordings
+
+Recordings = Annotated[list[Path], typer.Argument(help="Files from `serve --record`, or folders of them.")]
 
 
 def export(
-    recordings: Annotated[list[Path], typer.Argument(help="Files from `serve --record`, or folders of them.")],
+    recordings: Recordings,
     output: Annotated[Path, flag("The .mcap file to write.")],
     robot_id: Annotated[str | None, flag("Only the requests with this robot id.")] = None,
     episode_id: Annotated[str | None, flag("Only the requests with this episode id.")] = None,
@@ -25,7 +26,7 @@ def export(
     from evenstep_service.storage.recording.export import Export
 
     _check_output(output := output.expanduser(), recordings)
-    files = recordings_at(recordings)
+    files = open_recordings(recordings)
     # A draft, so that a failure leaves no half-written file. It is private to its user, as recordings are.
     with writing("--output", output), tempfile.TemporaryDirectory(dir=output.parent, prefix=".export-") as folder:
         with (draft := Path(folder, "draft")).open("wb") as file:
@@ -34,8 +35,7 @@ def export(
                 if robot_id in (None, record.request.robot_id) and episode_id in (None, record.request.episode_id):
                     result.add(policy, record, arrived_ns)
             result.finish()
-        for problem in filter(None, (each.problem for each in files)):
-            typer.echo(f"warning: {one_line(problem)}", err=True)
+        warn_of_damage(files)
         if not result.requests:
             wanted = "readable request" if robot_id is episode_id is None else "request with those ids"
             raise SettingsError(f"the recordings hold no {wanted}")
@@ -44,8 +44,12 @@ def export(
     typer.echo(one_line(f"Wrote {result.requests} request{'s' if result.requests > 1 else ''} to {output}"))
 
 
-def _check_output(output: Path, recordings: list[Path]) -> None:
+def warn_of_damage(recordings: list[Recording]) -> None:
+    for problem in filter(None, (each.problem for each in recordings)):
+        typer.echo(f"warning: {one_line(problem)}", err=True)
 
+
+def _check_output(output: Path, recordings: list[Path]) -> None:
     check_writable("--output", output, SUFFIX)
     if any(output.resolve().is_relative_to(path.expanduser().resolve()) for path in recordings):
         raise SettingsError(f"--output: {output} is among the recordings, where replay would trip over it")

@@ -7,21 +7,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from PIL import Image
 
 from evenstep_client import PolicyError
 from evenstep_client.protocol import droid
 from evenstep_client.protocol.messages import IMAGE, STATE, InputError, image_key
 from evenstep_client.protocol.openpi import reply_to_dict, request_from_dict, with_keys_that_came
-from evenstep_policy.errors import EvenstepError, SettingsError
+from evenstep_policy.errors import EvenstepError, InvalidInput, SettingsError
 from evenstep_policy.robots.base import Column
 from evenstep_policy.settings import MAX_SEED
-from evenstep_service.commands._shared import PER_REQUEST, USUAL, Server, check_writable, request_settings
+from evenstep_service.commands._shared import PER_REQUEST, USUAL, Server, check_writable, request_settings, writing
 from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.flags import NUMBER_LIST, PolicyFlags, flag, parse_numbers, with_flags
+from evenstep_service.config.options import ServingOptions
 from evenstep_service.config.source import PolicySource
 from evenstep_service.errors import ServingError
 from evenstep_service.messages import observation_of
-from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.metrics import Metrics
 from evenstep_service.observability.terminal import StartupProgress, one_line, print_table
 from evenstep_service.runtime.loader import load_source
@@ -29,7 +30,7 @@ from evenstep_service.runtime.service import InferenceService
 from evenstep_service.storage.observations import read_image, read_observation
 
 if TYPE_CHECKING:
-    from evenstep_service.evaluation.model_input import ModelInput
+    from evenstep_policy.policy import Shown
 
 _DROID: dict[str, Any] = {"hidden": True, "rich_help_panel": "DROID, in place of --camera and --state"}
 _MEANINGS = {"absolute": "Targets", "relative": "Motions", "unknown": "Targets or motions (nothing says which)"}
@@ -40,7 +41,7 @@ _OWN_HEADINGS = {
 }
 
 # What `PolicyClient.infer` returns, and what a checkpoint's model was shown.
-Answer = tuple[dict[str, Any], "ModelInput | None"]
+Answer = tuple[dict[str, Any], "Shown | None"]
 
 
 @with_flags(USUAL)
@@ -90,19 +91,18 @@ def infer(
                 result, shown = client.infer(values, **request_settings(policy)), None
     except (PolicyError, InputError) as error:
         raise EvenstepError(str(error)) from None
-    except ServingError as error:
+    except (ServingError, InvalidInput) as error:
         raise EvenstepError(with_keys_that_came(str(error), values)) from None
     if as_json:
-        result |= {"input": shown.as_json()} if shown else {}
-        typer.echo(json.dumps(result, default=lambda array: array.tolist()))
-    else:
-        _print_table(result)
-        for line in shown.lines() if shown else ():
-            typer.echo(line)
+        result |= {"input": {"caption": shown.text, "state_rows": shown.state_rows}} if shown else {}
+        return typer.echo(json.dumps(result, default=lambda array: array.tolist()))
+    _print_table(result)
+    if shown:
+        rows = [" ".join(f"{value:.4f}" for value in row) for row in shown.state_rows] or ["none"]
+        typer.echo("\n  ".join([f"Caption: {one_line(shown.text)}\nState, as the model sees it:", *rows]))
 
 
 def _with_cameras(values: dict[str, Any], cameras: list[str], tiled: Path | None) -> dict[str, Any]:
-
     values = {key: value for key, value in values.items() if key != IMAGE}  # the file's would win over the cameras
     if tiled is not None or any(values.get(key) is not None for key in (IMAGE, *droid.VIEW_FIELDS)):
         raise SettingsError("got --camera and --image or one of DROID's views too; name every image with --camera")
@@ -127,19 +127,18 @@ def _with_state(values: dict[str, Any], state: str | None, has_parts: bool) -> d
 
 def _infer_here(source: PolicySource, observation: dict[str, Any], save_input: Path | None) -> Answer:
     """Takes the same path as a server's request."""
-    from evenstep_service.evaluation.model_input import ModelInput
-
     request = request_from_dict(observation)  # before loading, which may take minutes
     overridden: dict[str, Any] = {name: None for name in PER_REQUEST if name in source.settings}
     request = replace(request, **overridden)  # a flag beats the file
-    configure_logging()
-    service = InferenceService(Metrics())
+    service = InferenceService(Metrics(), ServingOptions(limits=source.limits))
     try:
         with StartupProgress() as progress:
             service.models.install(loaded := load_source(source, progress, warm=False))
         policy, shown = loaded.policy, None
         if save_input:  # first, since it is most wanted where the actions are refused
-            (shown := ModelInput.of(policy, observation_of(request, policy.robot.spec))).save(save_input)
+            shown = policy.shown(observation_of(request, policy.robot.spec))
+            with writing("--save-input", save_input):
+                Image.fromarray(shown.image).save(save_input, "PNG")
         return reply_to_dict(asyncio.run(service.infer(lambda: request))), shown
     finally:
         service.close()

@@ -4,7 +4,6 @@ import typer
 
 from evenstep_service.commands._shared import USUAL
 from evenstep_service.config.flags import PolicyFlags, with_flags
-from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import StartupProgress, print_table
 from evenstep_service.runtime.loader import calibration_of
 
@@ -13,8 +12,6 @@ from evenstep_service.runtime.loader import calibration_of
 def verify(policy: PolicyFlags) -> None:
     """Compare a checkpoint's engines with float32 torch. Tries each shape and whole requests. Exits 1 on failure."""
     source = policy.source()
-    configure_logging()
-
     calibration = calibration_of(source)
     from evenstep_engines.startup.policy import verify_engines
 

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -28,14 +29,14 @@ from evenstep_service.messages import observation_of, sampling_of
 from evenstep_service.runtime.action_limits import check_samples
 from evenstep_service.runtime.loader import load_source
 from evenstep_service.storage.recording import messages
-from evenstep_service.storage.recording.reading import Entry, Recording
+from evenstep_service.storage.recording.reading import Entry
 
 if TYPE_CHECKING:
     from evenstep_engines.startup.policy import LoadedPolicy
     from evenstep_policy.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
-Samples = Sequence[NDArray[Any]]  # one request's chunks
+Requests = Callable[[], Iterator[Entry]]  # each call reads the recordings anew
 
 # The default tolerance, as a share of a value's scale. FP8 gets no more, or most wrong policies would pass.
 _ROUNDING = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1, "fp8": 0.1}
@@ -76,11 +77,6 @@ class Comparison:
     def difference(self) -> float:
         return max(self.arm_difference or 0.0, self.gripper_difference or 0.0)
 
-    def passes(self, tolerance: float | None) -> bool:
-        """None stands for each value's default tolerance."""
-        is_close = self.share_of_default <= 1 if tolerance is None else self.difference <= tolerance
-        return self.replayed_outcome == self.recorded_outcome and is_close
-
 
 @dataclass(frozen=True)
 class Pairing:
@@ -89,6 +85,22 @@ class Pairing:
     recorded_fingerprint: str
     replayed_fingerprint: str
     changes: list[str]
+
+
+class Answer(NamedTuple):
+    """What a policy gave for one request."""
+
+    samples: Sequence[NDArray[Any]]  # its chunks
+    action_space: str
+    columns: Sequence[Column]
+    precision: str
+
+    @property
+    def form(self) -> str:
+        """Words all in which two answers must be alike to be compared."""
+        layout = ", ".join(f"{each.name} ({each.width}, {each.unit or 'no unit'})" for each in self.columns)
+        several = f"{len(self.samples)} samples of " if len(self.samples) > 1 else ""
+        return f"{several}{len(self.samples[0])} {self.action_space} actions of {layout}"
 
 
 class Worst(NamedTuple):
@@ -100,10 +112,23 @@ class Worst(NamedTuple):
 
 @dataclass
 class Replay:
+    tolerance: float | None  # None stands for each value's default
     pairings: dict[str, Pairing] = field(default_factory=dict)  # by recorded fingerprint
     comparisons: list[Comparison] = field(default_factory=list)
     worst: Worst | None = None
     default_tolerances: dict[str, float] = field(default_factory=dict)  # by label; the largest that was used
+
+    def size(self, comparison: Comparison) -> float:
+        """Gives its difference in the unit of the tolerance."""
+        return comparison.share_of_default if self.tolerance is None else comparison.difference
+
+    def passes(self, comparison: Comparison) -> bool:
+        is_close = self.size(comparison) <= (1 if self.tolerance is None else self.tolerance)
+        return comparison.replayed_outcome == comparison.recorded_outcome and is_close
+
+    @property
+    def failed(self) -> list[Comparison]:
+        return [each for each in self.comparisons if not self.passes(each)]
 
     def add(self, record: RecordedRequest, outcome: str | None, **found: Any) -> None:
         """Notes what became of one request. `found` holds further fields of its `Comparison`."""
@@ -113,31 +138,35 @@ class Replay:
         names = record.request_id, record.policy_fingerprint
         self.comparisons.append(Comparison(*names, record.shared_call, before, outcome, **found))
 
-    def measure(
+    def compare(
         self,
+        policy: RecordedPolicy,
         record: RecordedRequest,
-        outcome: str,
-        now: Samples,
-        before: Samples,
-        robot: RobotSpec,
-        precisions: Sequence[str],
+        now: Answer,
+        outcome: Callable[[], str],
+        sent: Mapping[int, NDArray[Any]] | None = None,
     ) -> None:
-        """Notes a request that was answered again, with how far its samples are `now` from those `before`."""
+        """Notes how far a request's answer is from the model's recorded samples, or from those in `sent` by index.
+
+        `outcome` is asked only if the two can be compared.
+        """
+        robot, space = messages.recorded_robot(policy), ACTION_SPACE_NAMES[policy.info.settings.action_space]
+        samples = [(sent or {}).get(index, each) for index, each in enumerate(messages.model_samples(record, policy))]
+        if now.form != (before := Answer(samples, space, robot.columns, policy.info.precision)).form:
+            return self.add(record, None, error=f"cannot compare {now.form} with {before.form}")
         if messages.ended_in_nan(record):
-            return self.add(record, outcome)
-        if len(now) != len(before):  # a server from before `num_samples` ignores it
-            return self.add(record, None, error=f"cannot compare {len(now)} samples with {len(before)}")
-        recorded = np.concatenate(before)
-        replayed = with_nearest_signs(robot.columns, np.concatenate(now), recorded)
+            return self.add(record, outcome())
+        recorded = np.concatenate(before.samples)
+        replayed = with_nearest_signs(robot.columns, np.concatenate(now.samples), recorded)
         sizes = {name: float(abs(replayed - recorded)[:, part].max()) for name, part in robot.slices.items()}
         arm = max((size for name, size in sizes.items() if "gripper" not in name), default=None)
         gripper = max((size for name, size in sizes.items() if "gripper" in name), default=None)
-        allowed = default_tolerances(robot, precisions)
+        allowed = default_tolerances(robot, (before.precision, now.precision))
         for label, size in zip(robot.labels, allowed.tolist(), strict=True):
             self.default_tolerances[label] = max(size, self.default_tolerances.get(label, 0))
         found = {"column_differences": sizes, "share_of_default": float((abs(replayed - recorded) / allowed).max())}
-        self.add(record, outcome, arm_difference=arm, gripper_difference=gripper, **found)
-        if self.worst is None or self.comparisons[-1].difference > self.worst.comparison.difference:
+        self.add(record, outcome(), arm_difference=arm, gripper_difference=gripper, **found)
+        if self.worst is None or self.size(self.comparisons[-1]) > self.size(self.worst.comparison):
             self.worst = Worst(self.comparisons[-1], recorded, replayed, robot)
 
 
@@ -154,75 +183,37 @@ def default_tolerances(robot: RobotSpec, precisions: Sequence[str]) -> NDArray[A
     return np.maximum(share * scales, _LEAST_TOLERANCE)
 
 
-def replay(
-    recordings: Sequence[Recording],
-    sources: Mapping[str, PolicySource],
-    observer: Observer,
-    fingerprint: str | None = None,
-) -> Replay:
+def replay(result: Replay, requests: Requests, sources: Mapping[str, PolicySource], observer: Observer) -> None:
     """Replays each request in this process, on the policy of its name. That of `--checkpoint` alone takes them all."""
-    result, takes_all, seen = Replay(), sources.keys() == {DEFAULT_NAME}, set[str]()
-
-    def answered_by(name: str) -> Iterator[Entry]:
-        for policy, record in entries(recordings, fingerprint):
-            seen.add(own := DEFAULT_NAME if takes_all else record.policy or DEFAULT_NAME)
-            if own == name:
-                yield policy, record
-
+    named: dict[str, list[RecordedPolicy]] = {}
+    for policy, _ in requests():
+        name = DEFAULT_NAME if sources.keys() == {DEFAULT_NAME} else policy.info.policy or DEFAULT_NAME
+        if policy not in named.setdefault(name, []):
+            named[name].append(policy)
     for name, source in sources.items():
         with about(name):
-            _replay_on(result, partial(answered_by, name), source, observer)
-        gc.collect()
-    if others := sorted(seen - sources.keys()):
-        logger.warning("the requests of %s are left out; --policy NAME=CHECKPOINT replays them", ascii(others))
-    return result
+            checkpoint, policies = source.open(), named.pop(name, [])
+            wanted = [_as_recorded(source, checkpoint, policy) for policy in policies]
+            # Each set of settings has its own pass, so that one policy is loaded at a time.
+            for each in (each for index, each in enumerate(wanted) if each not in wanted[:index]):
+                alike = [policy for policy, own in zip(policies, wanted, strict=True) if own == each]
+                chosen = (entry for entry in requests() if entry[0] in alike)
+                _replay_on(result, chosen, replace(each, checkpoint=checkpoint), observer)
+                gc.collect()
+    if named:
+        logger.warning("the requests of %s are left out; --policy NAME=CHECKPOINT replays them", ascii(sorted(named)))
 
 
-def _replay_on(
-    result: Replay, requests: Callable[[], Iterator[Entry]], source: PolicySource, observer: Observer
-) -> None:
-    """Each set of settings has its own pass, so that one policy is loaded at a time."""
-    finished, checkpoint = list[PolicySource](), source.open()
-    own_weights = _weights_with_a_robot(checkpoint, source)
-    while True:
-        current, more = None, False
-        for policy, record in requests():
-            wanted = _as_recorded(source, policy, own_weights)
-            if current is None and wanted not in finished:
-                current = wanted, load_source(replace(wanted, checkpoint=checkpoint), observer, warm=False)
-            if current is not None and wanted == current[0]:
-                _replay_one(result, current[1], policy, record)
-            else:
-                more |= wanted not in finished
-        if current is not None:
-            finished.append(current[0])
-            current[1].close()
-        if not more:
-            return
-        del current
-        gc.collect()
-
-
-def entries(recordings: Sequence[Recording], fingerprint: str | None) -> Iterator[Entry]:
-    for recording in recordings:
-        yield from (entry for entry in recording.entries() if fingerprint in (None, entry[1].policy_fingerprint))
-
-
-def _weights_with_a_robot(checkpoint: "Checkpoint", source: PolicySource) -> str | None:
-    """The weights' part of the execution identity, if the checkpoint describes its robot."""
-    if not checkpoint.describes_its_robot:
-        return None
-    return weights_identity(*checkpoint.weights_of("denoise"), source.options.cache_folder)
-
-
-def _as_recorded(source: PolicySource, policy: RecordedPolicy, own_weights: str | None) -> PolicySource:
+def _as_recorded(source: PolicySource, checkpoint: "Checkpoint", policy: RecordedPolicy) -> PolicySource:
     """The plan comes along because padding changes the last bits."""
     options = source.options
     rows = policy.max_rows if options.max_rows is None else options.max_rows
     buckets = tuple(policy.prompt_buckets) if options.prompt_buckets is None else options.prompt_buckets
     settings = messages.recorded_settings(policy)
     # Statistics belong with the weights, so another fine-tune's own description beats the recorded one.
-    retrained = own_weights not in (None, json.loads(policy.identities_json).get("denoise", {}).get("weights"))
+    weights = json.loads(policy.identities_json).get("denoise", {}).get("weights")
+    own = partial(weights_identity, *checkpoint.weights_of("denoise"), options.cache_folder)
+    retrained = checkpoint.describes_its_robot and own() != weights
     if isinstance(settings["robot"], dict) and (retrained or "robot" in source.settings):
         settings = {name: value for name, value in settings.items() if name not in _DESCRIBED}
     elif isinstance(settings["robot"], dict) and not source.settings.keys() & ROBOT_FLAGS:
@@ -231,42 +222,28 @@ def _as_recorded(source: PolicySource, policy: RecordedPolicy, own_weights: str 
     return replace(source, settings=settings, options=replace(options, max_rows=rows, prompt_buckets=buckets))
 
 
-def _replay_one(result: Replay, loaded: "LoadedPolicy", policy: RecordedPolicy, record: RecordedRequest) -> None:
-    fingerprint = record.policy_fingerprint
-    if fingerprint not in result.pairings:
-        result.pairings[fingerprint] = Pairing(fingerprint, loaded.fingerprint, _changes(policy, loaded))
-    recorded, own = messages.model_samples(record, policy), loaded.policy.robot.spec
-    robot = messages.recorded_robot(policy)
-    try:
-        request = request_from_proto(record.request)
-        sampling = sampling_of(request, loaded.policy)
-        chunk = loaded.policy.infer(observation_of(request, own), record.seed, sampling)
-        check_comparable(chunk, own.columns, recorded[0], policy, robot)
-    except NonFiniteOutput:
-        result.add(record, "NaN")
-    except (EvenstepError, InputError) as error:
-        result.add(record, None, error=str(error))
-    else:
-        outcome = _outcome(chunk, request, robot, messages.on_limit(policy))
-        result.measure(record, outcome, chunk.samples, recorded, robot, (policy.info.precision, loaded.precision))
+def _replay_on(result: Replay, requests: Iterator[Entry], source: PolicySource, observer: Observer) -> None:
+    with closing(load_source(source, observer, warm=False)) as loaded:
+        own = loaded.policy.robot.spec
+        for policy, record in requests:
+            if (fingerprint := record.policy_fingerprint) not in result.pairings:
+                result.pairings[fingerprint] = Pairing(fingerprint, loaded.fingerprint, _changes(policy, loaded))
+            try:
+                request = request_from_proto(record.request)
+                sampling = sampling_of(request, loaded.policy)
+                chunk = loaded.policy.infer(observation_of(request, own), record.seed, sampling)
+            except NonFiniteOutput:
+                result.add(record, "NaN")
+            except (EvenstepError, InputError) as error:
+                result.add(record, None, error=str(error))
+            else:
+                answer = Answer(chunk.samples, chunk.action_space, own.columns, loaded.precision)
+                result.compare(policy, record, answer, partial(_outcome, chunk, request, policy))
 
 
-def check_comparable(
-    chunk: ActionChunk, columns: Sequence[Column], recorded: NDArray[Any], policy: RecordedPolicy, robot: RobotSpec
-) -> None:
-    """Raises unless `chunk`, whose rows have these `columns`, has the recorded actions' length, space and layout."""
-    before = len(recorded), ACTION_SPACE_NAMES[policy.info.settings.action_space]
-    if (after := (len(chunk.actions), chunk.action_space)) != before:
-        raise EvenstepError(f"cannot compare {after[0]} {after[1]} actions with {before[0]} {before[1]} actions")
-    if _layout(columns) != _layout(robot.columns):
-        raise EvenstepError(f"cannot compare rows of {_layout(columns)} with rows of {_layout(robot.columns)}")
-
-
-def _layout(columns: Sequence[Column]) -> str:
-    return ", ".join(f"{column.name} ({column.width}, {column.unit or 'no unit'})" for column in columns)
-
-
-def _outcome(chunk: ActionChunk, request: Request, robot: RobotSpec, on_limit: str) -> str:
+def _outcome(chunk: ActionChunk, request: Request, policy: RecordedPolicy) -> str:
+    """Says what the recorded limits would have made of the chunk."""
+    robot, on_limit = messages.recorded_robot(policy), messages.on_limit(policy)
     try:
         first, *_ = check_samples(chunk, request, robot, on_limit, count=lambda kind: None)
     except ServingError:

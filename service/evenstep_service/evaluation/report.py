@@ -16,20 +16,21 @@ REPORT_VERSION = 1
 _FAILURES_SHOWN = 10
 
 
-def as_json(replay: Replay, recordings: Sequence[Recording], tolerance: float | None) -> dict[str, Any]:
+def as_json(replay: Replay, recordings: Sequence[Recording]) -> dict[str, Any]:
+    widest = max(replay.default_tolerances.values(), default=0.0)
     return {
         "version": REPORT_VERSION,
-        "passed": all(each.passes(tolerance) for each in replay.comparisons),
-        "tolerance": max(replay.default_tolerances.values(), default=0.0) if tolerance is None else tolerance,
+        "passed": not replay.failed,
+        "tolerance": widest if replay.tolerance is None else replay.tolerance,
         "default_tolerances": replay.default_tolerances,
         "files": [asdict(each) | {"path": str(each.path)} for each in recordings],
         "policies": [asdict(each) for each in replay.pairings.values()],
-        "requests": [asdict(each) | {"passed": each.passes(tolerance)} for each in replay.comparisons],
+        "requests": [asdict(each) | {"passed": replay.passes(each)} for each in replay.comparisons],
     }
 
 
-def print_report(replay: Replay, tolerance: float | None) -> None:
-    rows = []
+def print_report(replay: Replay) -> None:
+    rows, failed, tolerance = [], replay.failed, replay.tolerance
     for fingerprint, pairing in replay.pairings.items():
         verdict = "identities differ" if pairing.changes else "same identity"
         print(one_line(f"recorded by {fingerprint}, replayed by {pairing.replayed_fingerprint}: {verdict}"))
@@ -38,10 +39,9 @@ def print_report(replay: Replay, tolerance: float | None) -> None:
         for shared in (False, True):
             key = fingerprint, shared
             if group := [each for each in replay.comparisons if (each.recorded_fingerprint, each.shared_call) == key]:
-                rows.append((one_line(fingerprint), "shared" if shared else "alone", *_summary(group, tolerance)))
+                rows.append((one_line(fingerprint), "shared" if shared else "alone", *_summary(replay, group)))
     print_table(("recorded by", "calls", "requests", "identical", "median", "max arm", "max gripper", "failed"), rows)
-    failed = [each for each in replay.comparisons if not each.passes(tolerance)]
-    for each in sorted(failed, key=lambda each: (each.error is None, -each.difference))[:_FAILURES_SHOWN]:
+    for each in sorted(failed, key=lambda each: (each.error is None, -replay.size(each)))[:_FAILURES_SHOWN]:
         print(one_line(f"request {each.request_id}: {_failure(each)}"))
     repeated = [each for each in replay.comparisons if each.recorded_outcome == each.replayed_outcome == "NaN"]
     for each in repeated[:_FAILURES_SHOWN]:
@@ -59,7 +59,7 @@ def print_report(replay: Replay, tolerance: float | None) -> None:
     print(f"{total - len(failed)} of {total} requests are within {limit} and have the same outcome.")
 
 
-def _summary(group: Sequence[Comparison], tolerance: float | None) -> list[str]:
+def _summary(replay: Replay, group: Sequence[Comparison]) -> list[str]:
     compared = [each for each in group if each.error is None]
     sizes = ["-"] * 3
     if compared:
@@ -67,7 +67,7 @@ def _summary(group: Sequence[Comparison], tolerance: float | None) -> list[str]:
         hand = max((each.gripper_difference for each in compared if each.gripper_difference is not None), default=None)
         middle = median(each.difference for each in compared)
         sizes = ["-" if size is None else f"{size:.2g}" for size in (middle, arm, hand)]
-    identical, failed = sum(each.passes(0) for each in group), sum(not each.passes(tolerance) for each in group)
+    identical, failed = sum(map(Replay(tolerance=0).passes, group)), sum(not replay.passes(each) for each in group)
     return [str(len(group)), str(identical), *sizes, str(failed)]
 
 
@@ -81,15 +81,15 @@ def _failure(comparison: Comparison) -> str:
     return size if before == after else f"{size}; was {before}, would be {after}"
 
 
-def draw(replay: Replay, tolerance: float | None) -> "Figure":
+def draw(replay: Replay) -> "Figure":
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 4.2), dpi=100, layout="constrained")
     overview, detail = figure.subplots(1, 2)
-    sizes = [each.share_of_default if tolerance is None else each.difference for each in replay.comparisons]
+    sizes, tolerance = list(map(replay.size, replay.comparisons)), replay.tolerance
     limit, unit = (1, "each value's tolerance") if tolerance is None else (tolerance, "the actions' units")
     for label, marker, passed in (("passed", "C0.", True), ("failed", "C3x", False)):
-        chosen = [(index, each) for index, each in enumerate(replay.comparisons) if each.passes(tolerance) == passed]
+        chosen = [(index, each) for index, each in enumerate(replay.comparisons) if replay.passes(each) == passed]
         points = [(index, sizes[index]) for index, each in chosen if each.error is None]
         overview.plot([x for x, _ in points], [y for _, y in points], marker, label=f"{label} ({len(chosen)})")
     overview.axhline(limit, color="gray", linestyle="--", label=f"tolerance ({limit:g})")
@@ -101,7 +101,7 @@ def draw(replay: Replay, tolerance: float | None) -> "Figure":
     overview.legend()
     if replay.worst is not None:
         comparison, recorded, replayed, robot = replay.worst
-        for column, name in enumerate(name for each in robot.columns for name in each.labels):
+        for column, name in enumerate(robot.labels):
             detail.plot(recorded[:, column], f"C{column}-", linewidth=1, label=name)
             detail.plot(replayed[:, column], f"C{column}:", linewidth=2)
         title = f"Worst request, {one_line(comparison.request_id)}: recorded (solid), replayed (dotted)"

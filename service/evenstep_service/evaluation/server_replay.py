@@ -1,23 +1,20 @@
 """Sends recorded requests to a running server, and compares what it sends back with what was sent then."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import grpc
 from google.protobuf.json_format import MessageToDict
 
-from evenstep_client.protocol.messages import DEFAULT_NAME, REASON_METADATA_KEY, Reply, Sample
+from evenstep_client.protocol.messages import REASON_METADATA_KEY, Reply, Sample
 from evenstep_client.protocol.proto import reply_from_proto
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_client.v1.policy_pb2_grpc import PolicyServiceStub
 from evenstep_client.v1.recording_pb2 import RecordedPolicy, RecordedRequest
 from evenstep_policy.errors import EvenstepError
-from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.base import Column
 from evenstep_service.config.credentials import Credentials
-from evenstep_service.evaluation.replay import Pairing, Replay, check_comparable, entries
-from evenstep_service.storage.recording import messages
-from evenstep_service.storage.recording.reading import Recording
+from evenstep_service.evaluation.replay import Answer, Pairing, Replay, Requests
 
 _SECONDS_TO_CONNECT = 10
 _OUTCOMES = {"LIMIT_EXCEEDED": "refused", "NON_FINITE_OUTPUT": "NaN"}
@@ -25,37 +22,34 @@ _IDENTITY = ("checkpoint", "checkpoint_revision", "backend", "precision", "devic
 
 
 def replay_on_server(
-    recordings: Sequence[Recording],
-    address: str,
-    credentials: Credentials,
-    sampling: Mapping[str, Any],
-    fingerprint: str | None = None,
-) -> Replay:
+    result: Replay, requests: Requests, address: str, credentials: Credentials, sampling: Mapping[str, Any]
+) -> None:
     """Sends the messages as they were recorded, since through the client's dicts they could lose a field.
 
     Each goes to the policy of the name that answered it, unless `sampling` has a `policy`.
     """
-    result, infos, sampling = Replay(), dict[str, pb.GetPolicyInfoResponse](), dict(sampling)
+    infos, sampling = dict[str, pb.GetPolicyInfoResponse](), dict(sampling)
     chosen = sampling.pop("policy", None)
     with credentials.client(address) as client:
         stub, metadata = PolicyServiceStub(client._channel), client._metadata
         try:
-            for policy, record in entries(recordings, fingerprint):
+            for policy, record in requests():
                 name = record.request.policy = chosen or record.policy
                 if (info := infos.get(name)) is None:
                     asked = pb.GetPolicyInfoRequest(policy=name)
                     info = infos[name] = stub.GetPolicyInfo(asked, timeout=_SECONDS_TO_CONNECT, metadata=metadata)
-                    if name not in ("", info.policy or DEFAULT_NAME):
-                        raise EvenstepError(f"{address} is too old to know policies by name; pass --policy default")
                 pairing = Pairing(record.policy_fingerprint, info.policy_fingerprint, _changes(policy.info, info))
                 result.pairings.setdefault(record.policy_fingerprint, pairing)
                 try:
-                    _compare(result, policy, record, info, stub.Infer(_again(record, sampling), metadata=metadata))
+                    response = stub.Infer(_again(record, sampling), metadata=metadata)
                 except grpc.RpcError as error:
                     _note_refusal(result, record, error)
+                    continue
+                if response.policy_fingerprint != info.policy_fingerprint:
+                    raise EvenstepError("the server's policy changed during the replay; run it again")
+                _compare(result, policy, record, info, reply_from_proto(response))
         except grpc.RpcError as error:
             raise EvenstepError(f"{address}: {error.code().name}: {error.details()}") from None
-    return result
 
 
 def _again(record: RecordedRequest, sampling: Mapping[str, Any]) -> pb.InferRequest:
@@ -68,30 +62,15 @@ def _again(record: RecordedRequest, sampling: Mapping[str, Any]) -> pb.InferRequ
 
 
 def _compare(
-    result: Replay,
-    policy: RecordedPolicy,
-    record: RecordedRequest,
-    info: pb.GetPolicyInfoResponse,
-    response: pb.InferResponse,
+    result: Replay, policy: RecordedPolicy, record: RecordedRequest, info: pb.GetPolicyInfoResponse, reply: Reply
 ) -> None:
-    if response.policy_fingerprint != info.policy_fingerprint:
-        raise EvenstepError("the server's policy changed during the replay; run it again")
-    reply, robot = reply_from_proto(response), messages.recorded_robot(policy)
-    chunk = ActionChunk(reply.actions, reply.action_space, reply.rate_hz, reply.seed)
-    samples, recorded = _samples(reply), messages.model_samples(record, policy)
-    sent = _samples(reply_from_proto(record.result.response)) if record.result.HasField("response") else ()
-    for index, (now, before) in enumerate(zip(samples, sent, strict=False)):
-        if now.clamped and before.clamped:
-            recorded[index] = before.actions
+    samples = _samples(reply)
     columns = [Column(each.name, each.width, each.unit) for each in info.robot.columns]
-    try:
-        check_comparable(chunk, columns, recorded[0], policy, robot)
-    except EvenstepError as error:
-        result.add(record, None, error=str(error))
-    else:
-        outcome = "clamped" if reply.clamped else "sent"
-        precisions = policy.info.precision, info.precision
-        result.measure(record, outcome, [each.actions for each in samples], recorded, robot, precisions)
+    earlier = _samples(reply_from_proto(record.result.response)) if record.result.HasField("response") else ()
+    pairs = enumerate(zip(samples, earlier, strict=False))
+    clamped = {index: before.actions for index, (now, before) in pairs if now.clamped and before.clamped}
+    answer = Answer([each.actions for each in samples], reply.action_space, columns, info.precision)
+    result.compare(policy, record, answer, lambda: "clamped" if reply.clamped else "sent", clamped)
 
 
 def _samples(reply: Reply) -> tuple[Sample, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 from evenstep_policy.errors import InvalidInput, SettingsError
 
 _MAX_FILE_BYTES = 64 * 1024 * 1024
+_MAX_PROMPT_CHARACTERS = 2**20
 
 
 def visible_files(root: Path, *suffixes: str) -> list[Path]:
@@ -76,3 +77,27 @@ def read_bytes(key: str, path: Path) -> bytes:
     if len(content) > _MAX_FILE_BYTES:
         raise InvalidInput(key, f"{path} is too large, need at most {_MAX_FILE_BYTES >> 20} MiB")
     return content
+
+
+def read_prompt(key: str, path: Path, may_be_empty: bool = False) -> str:
+    """Reads words, or a JSON object. An object with a typo is refused: as words it would lose its format fields."""
+    text = read_text(key, path).strip()
+    if len(text) > _MAX_PROMPT_CHARACTERS:
+        raise InvalidInput(key, f"{path} has {len(text)} characters, need at most {_MAX_PROMPT_CHARACTERS}")
+    if "\0" in text:
+        raise InvalidInput(key, f"{path} has a NUL character, need a text file")
+    if not text and not may_be_empty:
+        raise InvalidInput(key, f"{path} is empty; need words or a JSON object")
+    if not text or not (path.suffix.lower() == ".json" or text.startswith("{")):
+        return text
+    if not isinstance(fields := parse_json(text, str(path), "a JSON object"), dict | str):
+        raise InvalidInput(str(path), f"got a JSON {type(fields).__name__}, need one prompt: an object or a string")
+    return fields if isinstance(fields, str) else json.dumps(fields)
+
+
+def read_actions(key: str, path: Path) -> Any:
+    """Reads a list of rows, or an object that holds them."""
+    plan = parse_json(read_bytes(key, path), str(path), "a JSON list of rows, or an object with them,")
+    if not isinstance(plan, list | dict):
+        raise InvalidInput(key, f"{path} holds no list; need a list of rows of numbers, or an object with them")
+    return plan

@@ -38,11 +38,6 @@ def in_process(*arguments):
     return result.stdout
 
 
-@pytest.fixture(autouse=True)
-def leave_logging_alone(monkeypatch):
-    monkeypatch.setattr("evenstep_service.commands.capacity.configure_logging", lambda: None)
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("bench")

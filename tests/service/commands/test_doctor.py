@@ -13,9 +13,7 @@ from tests.support.server import run_evenstep
 
 
 @pytest.fixture
-def doctor(tmp_path, monkeypatch):
-    monkeypatch.setattr("evenstep_service.commands.doctor.configure_logging", lambda: None)
-
+def doctor(tmp_path):
     def run(*flags):
         result = CliRunner().invoke(
             app, ["doctor", "--json", "--cache-dir", str(tmp_path / "new/cache"), *map(str, flags)]

@@ -38,7 +38,6 @@ def frames_of(data, max_frames=100):
 def generate(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("os.environ", environment({"EVENSTEP_CACHE_DIR": str(tmp_path)}))
-    monkeypatch.setattr("evenstep_service.commands.generate.configure_logging", lambda: None)
     return lambda *words: typer.main.get_command(app).main(["generate", *map(str, words)], standalone_mode=False)
 
 

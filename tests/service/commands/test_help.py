@@ -13,8 +13,11 @@ from evenstep_service.commands import app
 from tests.support.cases import ROOT
 
 GROUP = typer.main.get_command(app)
-COMMANDS = {name: each for name, each in GROUP.commands.items() if name != "cache"}
-COMMANDS |= {f"cache {name}": each for name, each in GROUP.commands["cache"].commands.items()}
+COMMANDS = {
+    f"{name} {inner}".strip(): command
+    for name, each in GROUP.commands.items()
+    for inner, command in getattr(each, "commands", {"": each}).items()
+}
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*[a-z0-9](?![\w-])")
 OF_OTHER_PROGRAMS = {
     *(("__init__.py", name) for name in ("--checkpoint-path", "--config-file")),  # NVIDIA's export script
@@ -89,6 +92,7 @@ def test_a_message_names_only_flags_of_the_commands_that_can_print_it():
     allowed |= dict.fromkeys([*ROOT.glob("policy/**/*.py"), *ROOT.glob("engines/**/*.py")], everywhere)
     in_the_world_model = flags_of("serve") & flags_of("build") & flags_of("generate")
     allowed |= {path: in_the_world_model for path in allowed if path.parent.name == "world"}
+    allowed[ROOT / "policy/evenstep_policy/fence.py"] = flags_of("serve")  # only a server has a fence
     allowed[service / "runtime/http_policies.py"] = flags_of("serve") & flags_of("build")
     for command in COMMANDS.keys() - {"serve"}:
         allowed |= dict.fromkeys(service.glob(f"commands/{command}.py"), flags_of(command))

@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 from evenstep_policy.errors import SettingsError
 from evenstep_service import server
 from evenstep_service.cluster.config import read_args
-from evenstep_service.commands import app, demo, generate, serve
-from evenstep_service.commands.generate import running
+from evenstep_service.commands import app, demo, serve
+from evenstep_service.commands.generate.job import Job
 from evenstep_service.config.config_file import read_table
 from evenstep_service.config.flags import POLICY_KINDS, PolicyFlags
 from tests.support.cases import TINY_EDGE
@@ -115,8 +115,7 @@ def test_one_file_serves_every_command(run, config, monkeypatch, command):
 
 def test_the_file_may_go_with_server(run, config, monkeypatch):
     config.write_text(SHARED + 'guardrail = "none"\nsize = "64x48"\noutput = ["a.png"]')
-    monkeypatch.setattr(generate, "configure_logging", lambda: None)
-    monkeypatch.setattr(running, "ask", lambda job, _, credentials, __: stop(job.options, credentials.token))
+    monkeypatch.setattr(Job, "ask", lambda job, _, credentials, __: stop(job.options, credentials.token))
     options, token = run(f"generate --config {config} --server 127.0.0.1:1")
     assert (options["width"], options["frames"], token) == (64, 1, "secret") and "num_steps" not in options
 

@@ -1,6 +1,7 @@
 """Labels, `eval --server`, `replay --server` and `export`, on one recording server."""
 
 import io
+import json
 import shutil
 import struct
 import time
@@ -15,11 +16,14 @@ from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
 from evenstep_client import PolicyClient, PolicyError
 from evenstep_client.protocol.labels import Labels
+from evenstep_client.protocol.openpi import request_from_dict
+from evenstep_client.protocol.proto import request_to_proto
 from evenstep_policy.errors import EvenstepError
 from evenstep_policy.robots.base import Column
 from evenstep_policy.robots.built_in import DROIDS
+from evenstep_policy.robots.description import describe_robot
 from evenstep_policy.robots.normalization import Normalization
-from evenstep_service.evaluation.replay import default_tolerances
+from evenstep_service.evaluation.replay import Answer, Replay, default_tolerances
 from evenstep_service.storage.recording.export import Export
 from evenstep_service.storage.recording.reading import open_recordings
 from evenstep_sim.env import ReachEnv
@@ -97,6 +101,18 @@ def test_default_tolerances_follow_the_unit_or_else_the_statistics():
     assert default_tolerances(robot, ["bf16", "fp32"]) == pytest.approx([0.01, 9, 0.001])
 
 
+@pytest.mark.parametrize(("tolerance", "worst"), [(None, "arm"), (1, "hand")])
+def test_the_worst_request_is_the_one_furthest_beyond_its_tolerance(recorded, tolerance, worst):
+    policy, record = next(open_recordings([recorded[0]])[0].entries())
+    robot, result = DROIDS["joint_pos"], Replay(tolerance)
+    robot = replace(robot, name="other", columns=(robot.columns[0], Column("gripper", 1, "percent")))
+    policy.robot_json = json.dumps(describe_robot(robot))
+    for record.request_id, change in {"arm": [0.01] * 7 + [0], "hand": [0] * 7 + [0.05]}.items():
+        answer = Answer([recorded[1]["actions"] + change], "joint_pos", robot.columns, "fp32")
+        result.compare(policy, record, answer, lambda: "sent")
+    assert result.worst.comparison.request_id == worst
+
+
 def test_a_server_scores_as_its_checkpoint_does(server, recorded):
     flags = ("eval", "--dataset", REACH, "--episodes", 1, "--stride", 20)
     remote = json_of(*flags, "--server", server.grpc_address, "--compare", "two-step")
@@ -135,6 +151,18 @@ def test_an_export_keeps_robots_with_similar_ids_apart(recorded):
     file.seek(0)
     logs = [channel.topic for _, channel, _ in make_reader(file).iter_messages() if channel.topic.endswith("/log")]
     assert logs == [f"/{name}/log" for name in ("arm_1", "arm_1_2", "arm_1_2_2", "robot", "robot_2", "arm_1")]
+
+
+def test_an_export_plots_a_state_of_its_own_width(recorded):
+    policy, record = next(open_recordings([recorded[0]])[0].entries())
+    policy.robot_json = json.dumps(describe_robot(replace(DROIDS["joint_pos"], name="other", state_width=3)))
+    record.request.CopyFrom(request_to_proto(request_from_dict({"prompt": "wave", "observation.state": [1, 2, 3]})))
+    export = Export(file := io.BytesIO())
+    export.add(policy, record, 0)
+    export.finish()
+    file.seek(0)
+    [(*_, state)] = make_reader(file).iter_messages(topics=["/robot/state"])
+    assert struct.unpack("<3d", state.data[-32:-8]) == (1, 2, 3) and b"state 3" in state.data
 
 
 def test_an_export_never_replaces_or_joins_a_recording(recorded, tmp_path):

@@ -110,16 +110,17 @@ def reading_policy(observations, seeds):
     return chunks
 
 
-def diagnosed(folder, images=lambda views: views, values=lambda rows: rows):
+def diagnosed(folder, images=lambda views: views, values=lambda rows: rows, robot=ARM):
     random, episodes = np.random.default_rng(0), []
     for _ in range(8):
         views, state = random.integers(0, 256, (2, 1, 4, 4, 3), np.uint8), random.uniform(0.2, 0.6, (1, 3))
         action = np.c_[views[:, :, 0, 0, 0].T / 100, state[:, 2] + 0.3]
         rows = {"observation.state": values(state), "action": values(action)}
+        rows["observation.state"] = np.resize(rows["observation.state"], (1, robot.state_width or 3))
         episodes.append(Episode("reach", rows, dict(zip(ARM.cameras, images(views), strict=True))))
     with closing(Dataset(str(write_dataset(folder, episodes, videos=False)))) as dataset:
-        moments, places = Moments(dataset, ARM, None), FrameIndices(dataset.episodes)
-        return diagnose(Running("", reading_policy), moments, places, 0, Observer()).findings
+        moments, places = Moments(dataset, robot, None), FrameIndices(dataset.episodes)
+        return diagnose(Running("", reading_policy), moments, places, 0, Observer()).mistakes
 
 
 PLANTED = {
@@ -138,7 +139,15 @@ PLANTED = {
 
 @pytest.mark.parametrize("kinds", PLANTED)
 def test_diagnosis_names_exactly_what_was_planted(tmp_path, kinds):
-    assert sorted(each.mistake.kind for each in diagnosed(tmp_path, **PLANTED[kinds])) == kinds.split()
+    assert sorted(each.kind for each in diagnosed(tmp_path, **PLANTED[kinds])) == kinds.split()
+
+
+@pytest.mark.parametrize(
+    "unusual", [{"state_width": 4}, {"cameras": (*ARM.cameras, "top"), "optional_cameras": ("top",)}]
+)
+def test_diagnosis_takes_a_wider_state_and_an_absent_optional_camera(tmp_path, unusual):
+    found = diagnosed(tmp_path, robot=replace(ARM, **unusual), **PLANTED["colour_order"])
+    assert [each.kind for each in found] == ["colour_order"]
 
 
 @pytest.mark.parametrize("episodes", ["2", "1-0", "first", ""])
@@ -156,3 +165,14 @@ def test_save_input_gives_the_canvas_the_caption_and_the_models_state(tmp_path):
     assert np.array_equal(Image.open(tmp_path / "out.png"), image)
     assert json.loads(shown["caption"])["actions"][0]["description"] == "wave."
     assert shown["state_rows"] == [[0, 0, 0, -2, 0, 2, 0, 0.75]]
+
+
+@pytest.mark.slow
+def test_infer_checks_the_limits_of_a_policys_table(tmp_path):
+    Image.new("RGB", (128, 96), "grey").save(tmp_path / "in.png")
+    (tmp_path / "limits.json").write_text('{"columns": [{"name": "gripper_position", "limits": [0.9, 1]}]}')
+    (tmp_path / "a.toml").write_text('[policies.arm]\ncheckpoint = "demo"\nlimits = "limits.json"')
+    seen = ("--image", tmp_path / "in.png", "--prompt", "wave", "--state", "0 0 0 -2 0 2 0 0", "--seed", 0)
+    result = json_of("infer", "--config", tmp_path / "a.toml", "--backend", "torch", *seen)
+    assert np.min(result["actions"], 0)[7] < 0.9 and "gripper_position" in result["limit_violations"]
+    assert "0.9" in result["columns"]

@@ -165,9 +165,15 @@ def test_names_that_do_not_all_match_are_never_passed_over(folder, caplog):
     assert "matched by position" in caplog.text
 
 
+@pytest.mark.parametrize("width", [3.0, "3"])
+def test_a_width_may_be_written_with_a_point_or_as_text(folder, width):
+    edit_features(folder, action={"shape": [width], "names": ["gripper", "pan", "lift"]})
+    assert first_rows(folder, MOTORS)[1] == [1.25, 1.5, 1]
+
+
 def test_labels_are_the_policys_motors_or_else_the_datasets(folder):
     def labels(robot):
-        return Moments(Dataset(str(folder)), robot, None).labels
+        return Moments(Dataset(str(folder)), robot, None).features.labels
 
     assert labels(ARM) == ["joints 1", "joints 2", "gripper"]
     edit_features(folder, action={"names": ["main_pan", "main_lift", "main_gripper"]})
@@ -279,6 +285,8 @@ BROKEN = {
     f"{DATA} is missing": lambda folder: (folder / DATA).unlink(),
     f"{DATA} is not as LeRobot writes it": lambda folder: (folder / DATA).write_bytes(b"PAR1"),
     "30 frames a second, and the policy acts at 15 Hz": lambda folder: edit_info(folder, fps=30),
+    "info.json is not as LeRobot writes it: fps is None": lambda folder: edit_info(folder, fps=None),
+    "the feature action in meta/info.json .* dtype is None": lambda f: edit_features(f, action={"dtype": None}),
     "has the format 'v4.0'": lambda folder: edit_info(folder, codebase_version="v4.0"),
     "outside the dataset": lambda folder: edit_info(folder, data_path="../other.parquet"),
     "has the storage_format 'lance'": lambda folder: edit_info(folder, storage_format="lance"),

@@ -40,8 +40,7 @@ def sent(monkeypatch, tmp_path):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("os.environ", environment())
-    monkeypatch.setattr("evenstep_service.commands.generate.configure_logging", lambda: None)
-    monkeypatch.setattr("evenstep_service.commands.generate.running.ask", ask)
+    monkeypatch.setattr("evenstep_service.commands.generate.job.Job.ask", ask)
     Path("start.mp4").write_bytes(MP4)
     Path("plan.json").write_text(json.dumps(ROWS))
     return run

@@ -15,7 +15,6 @@ from evenstep_service.commands.generate.job import chosen_rpc, read_job, samplin
 from evenstep_service.config.credentials import Credentials
 from evenstep_service.config.flags import PolicyFlags, flag, option, with_flags
 from evenstep_service.config.options import GUARDRAIL_CHOICES, WorldSizes
-from evenstep_service.observability.logs import configure_logging
 from evenstep_service.observability.terminal import StartupProgress, one_line
 
 _GUARDRAIL_HELP = f"Without --server, what checks prompts and frames: {GUARDRAIL_CHOICES}. Default: none."
@@ -39,11 +38,8 @@ def generate(
     guardrail: Annotated[str | None, option("guardrail", _GUARDRAIL_HELP)] = None,
 ) -> None:
     """Run the world model: make images, video, sound or actions. Needs --checkpoint or --server."""
-    from evenstep_service.commands.generate.running import ask, run_alone
-
     if server is not None and (guardrail is not None or sizes != WorldSizes()):
         raise SettingsError("--guardrail, --geometries and the limits are the server's; leave them out with --server")
-    configure_logging()
     rpc, typed = chosen_rpc(actions, spec), sampling(policy, server) | {"output": output}
     for group in (prompts, inputs, results, transfer, actions):
         typed |= {name: value for name, value in group.arguments().items() if value is not None}
@@ -51,9 +47,9 @@ def generate(
     try:
         with StartupProgress() as display:
             if server is None:
-                result = run_alone(job, policy, sizes, guardrail, display)
+                result = job.run(policy.source(), sizes, guardrail or "none", display)
             else:
-                result = ask(job, server, credentials, display)
+                result = job.ask(server, credentials, display)
     except (PolicyError, InputError, EvenstepError) as error:
         if (key := job.spec_key_behind(error)) is None and isinstance(error, EvenstepError):
             raise

@@ -11,7 +11,7 @@ from evenstep_policy.errors import SettingsError
 from evenstep_policy.values import setting
 from evenstep_service.config.flags import flag_name
 from evenstep_service.observability.terminal import one_line
-from evenstep_service.storage.jobs.inputs import read_actions, read_prompt
+from evenstep_service.storage.user_files import read_actions, read_prompt
 
 logger = logging.getLogger(__name__)
 

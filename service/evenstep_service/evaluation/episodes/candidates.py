@@ -1,25 +1,29 @@
 """What is evaluated: a checkpoint in this process, or a server. Either knows its robot before any weights load."""
 
 import logging
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from evenstep_client import PolicyClient, PolicyError
-from evenstep_client.protocol.messages import MAX_MESSAGE_BYTES, image_key, state_key
 from evenstep_engines.observer import Observer
-from evenstep_policy.errors import EvenstepError, InvalidInput, NonFiniteOutput
+from evenstep_policy.errors import CheckpointError, EvenstepError, InvalidInput, NonFiniteOutput, SettingsError
 from evenstep_policy.observation import Observation
 from evenstep_policy.policy import Job, Policy
 from evenstep_policy.robots.base import Array
 from evenstep_service.config.credentials import Credentials
+from evenstep_service.config.flags import PRESETS, PolicyFlags
 from evenstep_service.config.source import PolicySource
-from evenstep_service.evaluation.episodes.training_run import step_of
+from evenstep_service.evaluation.episodes.training_run import checkpoints_in, step_of
 from evenstep_service.observability.terminal import one_line
 from evenstep_service.runtime.loader import load_source
 from evenstep_service.storage.datasets.features import Robot
+from evenstep_service.storage.observations import as_request
 
 logger = logging.getLogger(__name__)
 
@@ -50,19 +54,17 @@ class LocalCandidate:
     """Gives the model's own actions, which no limit has clamped."""
 
     def __init__(self, name: str, source: PolicySource, is_of_a_run: bool = False) -> None:
-        self.name, self._source, self.is_of_a_run = name, replace(source, checkpoint=source.open()), is_of_a_run
-        self.folder = self._source.open().folder
-        self.step = None if self.folder is None else step_of(self.folder)
-        self.robot = Robot.of(self._source.open().resolve_settings(source.settings))
+        opened = source.open()
+        self.name, self._source, self.is_of_a_run = name, replace(source, checkpoint=opened), is_of_a_run
+        self.folder, self.step = opened.folder, step_of(opened.folder) if opened.folder else None
+        self.robot = Robot.of(opened.resolve_settings(source.settings))
 
     @contextmanager
     def run(self, observer: Observer) -> Iterator[Running]:
         with closing(load_source(self._source, observer, warm=False)) as loaded:
-            other = loaded.policy.with_other_format()
+            policy, other = loaded.policy, loaded.policy.with_other_format()
             reworded = partial(_predict_here, other) if other else None
-            yield Running(
-                loaded.fingerprint, partial(_predict_here, loaded.policy), reworded, loaded.policy.format_advice
-            )
+            yield Running(loaded.fingerprint, partial(_predict_here, policy), reworded, policy.format_advice)
 
 
 def _predict_here(policy: Policy, observations: Sequence[Observation], seeds: Sequence[int]) -> list[Array]:
@@ -103,19 +105,17 @@ class ServerCandidate:
             yield Running(self._fingerprint, partial(self._predict, client))
 
     def _predict(self, client: PolicyClient, observations: Sequence[Observation], seeds: Sequence[int]) -> list[Array]:
-        requests = [_as_request(each) | {"seed": seed} for each, seed in zip(observations, seeds, strict=True)]
-        largest = max(sum(image.nbytes for image in each.images.values()) for each in observations)
-        step, chunks = max(1, MAX_MESSAGE_BYTES // 2 // largest), list[Array]()
-        for start in range(0, len(requests), step):
-            for reply in client.infer_batch(requests[start : start + step], **self._sampling):
-                if isinstance(reply, PolicyError):
-                    raise Refused(reply.details(), len(chunks)) if reply.reason in _REFUSALS else reply
-                if reply["policy_fingerprint"] != self._fingerprint:
-                    raise EvenstepError(f"the policy at {self._address} changed during the evaluation; run it again")
-                self._warn_once(reply["warnings"])
-                if reply["clamped"]:
-                    self._warn_once("it clamps some chunks, and they are scored as it sent them")
-                chunks.append(reply["actions"])
+        requests = [as_request(each) | {"seed": seed} for each, seed in zip(observations, seeds, strict=True)]
+        chunks: list[Array] = []
+        for reply in client.infer_batch(requests, **self._sampling):
+            if isinstance(reply, PolicyError):
+                raise Refused(reply.details(), len(chunks)) if reply.reason in _REFUSALS else reply
+            if reply["policy_fingerprint"] != self._fingerprint:
+                raise EvenstepError(f"the policy at {self._address} changed during the evaluation; run it again")
+            self._warn_once(reply["warnings"])
+            if reply["clamped"]:
+                self._warn_once("it clamps some chunks, and they are scored as it sent them")
+            chunks.append(reply["actions"])
         return chunks
 
     def _warn_once(self, warning: str) -> None:
@@ -127,6 +127,56 @@ class ServerCandidate:
 Candidate = LocalCandidate | ServerCandidate
 
 
-def _as_request(observation: Observation) -> dict[str, Any]:
-    images = {image_key(name): image for name, image in observation.images.items()}
-    return {"prompt": observation.prompt} | images | {state_key(name): v for name, v in observation.state.items()}
+class Lineup:
+    """The policies that the flags name, from the first on: `server` with its `sampling`, or else `--checkpoint`."""
+
+    def __init__(
+        self, flags: PolicyFlags, credentials: Credentials, server: str | None, sampling: Mapping[str, Any]
+    ) -> None:
+        self._flags, self._credentials, self._server, self._sampling = flags, credentials, server, sampling
+        self.candidates: list[Candidate] = []
+        self.left_out: dict[str, str] = {}  # checkpoints of a training run, with the reasons
+        if server is None:
+            self._add_checkpoints(flags)
+        else:
+            self.candidates.append(ServerCandidate(server, server, credentials, sampling))
+
+    def add(self, name: str, dataset: str) -> None:
+        """Adds what `--compare` names."""
+        if name in PRESETS:
+            self.candidates.append(self._with_preset(name, Path(dataset).expanduser()))
+        elif (found := re.fullmatch(r"([^/]+:\d+)(?:/([^/]+))?", name)) and not os.path.exists(name):
+            self.candidates.append(ServerCandidate(name, found[1], self._credentials, {"policy": found[2]}))
+        else:
+            self._add_checkpoints(replace(self._flags, checkpoint=name, revision=None))
+
+    def _add_checkpoints(self, flags: PolicyFlags) -> None:
+        """Adds a checkpoint, or those of a training run that are not here yet, with the latest first."""
+        name, source = str(flags.checkpoint), flags.source()
+        try:
+            return self.candidates.append(LocalCandidate(name, source))
+        except CheckpointError:
+            if not (folders := list(map(str, checkpoints_in(Path(name).expanduser())))):
+                raise
+        for folder in folders:
+            try:
+                candidate = LocalCandidate(folder, replace(source, checkpoint=folder), is_of_a_run=True)
+                if all(candidate.folder != each.folder for each in self.candidates):
+                    self.candidates.append(candidate)
+            except CheckpointError as error:  # such as the one that a trainer is still writing
+                self.left_out[folder] = str(error)
+                logger.warning("%s", one_line(f"{folder} is left out: {error}"))
+        if self.left_out.keys() >= set(folders):
+            raise CheckpointError(f"no checkpoint of the run {name} can be opened: {self.left_out[folders[0]]}")
+
+    def _with_preset(self, name: str, dataset: Path) -> Candidate:
+        """Returns the first policy with a preset laid over its flags."""
+        flags, (settings, options) = self._flags, PRESETS[name]
+        if self._server is not None:
+            if options:
+                raise SettingsError(f"--compare {name}: a request cannot change a server's engines; name a second one")
+            return ServerCandidate(name, self._server, self._credentials, {**self._sampling, **settings})
+        if options.get("precision") == "fp8":
+            options = options | {"calibration": flags.options.calibration or dataset}
+        changed = replace(flags, settings={**flags.settings, **settings}, options=replace(flags.options, **options))
+        return LocalCandidate(name, replace(changed, checkpoint=self.candidates[0].name).source())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,12 +18,15 @@ _FRAMES, _SCREENING_FRAMES, _FINALISTS, _MOST_MISTAKES = 16, 4, 4, 3
 _LEAST_GAIN = 0.25  # of the error
 _LEAST_STANDARD_ERRORS = 2.5  # of the mean gain over the frames
 
+_Found = tuple[Mistake, float | None, float, float]  # with the figures of its `Finding`
+
 
 @dataclass(frozen=True)
 class Finding:
     """Errors are over the diagnosis's own frames, with the earlier findings fixed."""
 
-    mistake: Mistake
+    kind: str
+    description: str
     error_before: float | None  # None where the policy refused the observations
     error_after: float
     seed_spread: float  # how much another seed changes a frame's error, on average
@@ -34,21 +37,21 @@ class Diagnosis:
     frames: int
     tried: int
     not_tried: list[str]  # kinds
-    findings: list[Finding] = field(default_factory=list)
+    mistakes: list[Finding]
 
 
 def diagnose(running: Running, moments: Moments, places: FrameIndices, seed: int, observer: Observer) -> Diagnosis:
     """Fixes the worst mistake and looks again, because a large one hides a small one."""
     with_caption = running.predict_with_other_caption is not None
-    mistakes = list(usual_mistakes(moments.robot, running.format_advice if with_caption else None))
+    robot = replace(moments.robot, cameras=tuple(moments.features.cameras))  # the dataset may lack an optional one
+    mistakes = list(usual_mistakes(robot, running.format_advice if with_caption else None))
     trial = _Trial(running, moments, list(replace(places, stride=1, most=_FRAMES)), seed)
-    diagnosis = Diagnosis(len(trial.places), len(mistakes), [] if with_caption else ["caption_format"])
-    while len(diagnosis.findings) < _MOST_MISTAKES:
-        fixed = [each.mistake for each in diagnosis.findings]
-        if (finding := _worst(trial, fixed, [each for each in mistakes if each not in fixed], observer)) is None:
-            break
-        diagnosis.findings.append(finding)
-    return diagnosis
+    fixed, findings = list[Mistake](), list[Finding]()
+    while len(fixed) < _MOST_MISTAKES and (found := _worst(trial, fixed, mistakes, observer)):
+        mistake, before, after, spread = found
+        fixed.append(mistake)
+        findings.append(Finding(mistake.kind, mistake.description, before, after, spread))
+    return Diagnosis(len(trial.places), len(mistakes), [] if with_caption else ["caption_format"], findings)
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,10 @@ class _Trial:
         return np.array(errors)
 
 
-def _worst(trial: _Trial, fixed: list[Mistake], mistakes: list[Mistake], observer: Observer) -> Finding | None:
+def _worst(trial: _Trial, fixed: list[Mistake], mistakes: list[Mistake], observer: Observer) -> _Found | None:
     """Every fix is screened on a few frames, and the best are judged on all of them."""
     count, step = len(trial.places), math.ceil(len(trial.places) / _SCREENING_FRAMES)
+    mistakes = [each for each in mistakes if each not in fixed]
     if not np.isfinite(before := trial.errors(fixed)).all():  # of these mistakes, only a wrong unit is refused
         mistakes = [each for each in mistakes if each.kind == "angle_unit"]
     # An uneven step, so that episodes of one length are not all met at the same point.
@@ -94,10 +98,10 @@ def _worst(trial: _Trial, fixed: list[Mistake], mistakes: list[Mistake], observe
             continue
         if not np.isfinite(before).all():  # that the policy now answers at all is the evidence
             spread = abs(trial.errors([*fixed, mistake], draw=1) - after).mean()
-            return Finding(mistake, None, float(after.mean()), float(spread))
+            return mistake, None, float(after.mean()), float(spread)
         gains = before - after
         if gains.mean() <= max(_LEAST_GAIN * before.mean(), _LEAST_STANDARD_ERRORS * gains.std() / math.sqrt(count)):
             continue
         if gains.mean() > (spread := abs(trial.errors(fixed, draw=1) - before).mean()):
-            return Finding(mistake, float(before.mean()), float(after.mean()), float(spread))
+            return mistake, float(before.mean()), float(after.mean()), float(spread)
     return None

@@ -109,9 +109,10 @@ def _in_values(robot: Robot) -> Iterator[Mistake]:
             change = Rescale(np.where(angles, factor, 1))
             changes.append(("angle_unit", f"angles are in {found}s, not {unit}s,", change))
     for kind, what, change in changes:
-        yield Mistake(kind, f"{what} in the state and the actions", state=change, actions=change)
+        if not robot.state_width:  # or nothing says what the state's values are
+            yield Mistake(kind, f"{what} in the state and the actions", state=change, actions=change)
         yield Mistake(kind, f"{what} in the actions", actions=change)
-        if robot.state_rows:
+        if robot.state_rows and not robot.state_width:
             yield Mistake(kind, f"{what} in the state", state=change)
 
 

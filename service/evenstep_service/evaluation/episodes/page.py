@@ -47,7 +47,7 @@ def _by_step(summary: Summary) -> Figure:
     for index, each in enumerate(summary["ranking"]):
         if (step := each["step"]) is not None:
             error, colour = each["mean_absolute_error"], "C2" if each["rank"] == 1 else "C0"
-            axes.errorbar(step, error, each["interval"] and each["interval"][1] - error, fmt="o", c=colour, capsize=3)
+            axes.errorbar(step, error, each["interval"] and np.ptp(each["interval"]) / 2, fmt="o", c=colour, capsize=3)
             axes.annotate(letter(index), (step, error), xytext=(6, 3), textcoords="offset points")
     axes.set(xlabel="training step (green: rank 1)", ylabel="mean absolute error")
     axes.set_ylim(bottom=0)
@@ -60,7 +60,9 @@ def _episode(evaluation: Evaluation) -> Figure:
     lines = {name: each.trace.rows for name, each in zip(names, best, strict=True)}
     recorded = evaluation.score.trace.rows
     seconds = np.arange(len(recorded)) / evaluation.score.robot.rate_hz
-    return _beside_recording(seconds, recorded, lines, dict(enumerate(evaluation.moments.labels)), 2, "seconds")
+    return _beside_recording(
+        seconds, recorded, lines, dict(enumerate(evaluation.moments.features.labels)), 2, "seconds"
+    )
 
 
 def _by_column(summary: Summary) -> Figure:
@@ -80,12 +82,10 @@ def _by_column(summary: Summary) -> Figure:
 
 def _by_row(summary: Summary) -> Figure:
     rows, figure = summary["by_row"], Figure(figsize=(5.6, 3), layout="constrained")
-    axes = figure.subplots()
+    axes, seconds = figure.subplots(), [each["seconds_ahead"] for each in rows]
     for key, (label, colour) in _SERIES.items():
         if key in rows[0]:
-            axes.plot(
-                [each["seconds_ahead"] for each in rows], [each[key] for each in rows], ".-", c=colour, label=label
-            )
+            axes.plot(seconds, [each[key] for each in rows], ".-", c=colour, label=label)
     axes.set(xlabel="seconds ahead", ylabel="mean absolute error")
     axes.set_yscale("log", nonpositive="mask")  # beside holding still, a good policy would lie flat on the axis
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
@@ -96,7 +96,7 @@ def _chunks(miss: Miss, evaluation: Evaluation) -> Figure:
     recorded = miss.moment.actions
     shown = sorted(np.argsort(-abs(miss.predicted - recorded).mean(0))[:_MOST_VALUES_PLOTTED])
     seconds = np.arange(1, len(recorded) + 1) / evaluation.score.robot.rate_hz
-    labels = {value: evaluation.moments.labels[value] for value in shown}
+    labels = {value: evaluation.moments.features.labels[value] for value in shown}
     return _beside_recording(seconds, recorded, {"predicted": miss.predicted}, labels, 4, "seconds ahead")
 
 

@@ -20,7 +20,7 @@ from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_policy.robots.base import Array
 from evenstep_service.evaluation.episodes.candidates import Candidate, Refused, Running
 from evenstep_service.evaluation.episodes.diagnosis import Diagnosis, diagnose
-from evenstep_service.evaluation.episodes.scoring import BATCH, Errors, Score, Tally, predictions
+from evenstep_service.evaluation.episodes.scoring import BATCH, Score, Tally, predictions
 from evenstep_service.observability.terminal import one_line
 from evenstep_service.storage.datasets.features import Robot
 from evenstep_service.storage.datasets.moments import FrameIndex, FrameIndices, Moment, Moments
@@ -32,14 +32,12 @@ SPOOL_BYTES = 4 * 2**30  # about 2,000 frames of DROID's three cameras
 
 @dataclass
 class Evaluation:
-    """`score`, `reseeded` and `diagnosis` are about the first policy."""
+    """`score` and `diagnosis` are about the first policy."""
 
     moments: Moments
     seed: int
     policies: list[Tally]
     score: Score
-    reseeded: Errors  # against the recording
-    between_seeds: Errors
     left_out: dict[str, str] = field(default_factory=dict)  # checkpoints of a training run, with the reasons
     diagnosis: Diagnosis | None = None
 
@@ -69,7 +67,7 @@ def evaluate(
 ) -> Evaluation:
     robot, shown = moments.robot, next(iter(places)).episode
     tallies = [Tally(each.name, each.step, robot, shown) for each in candidates]
-    result = Evaluation(moments, seed, list(tallies), Score(robot, shown), Errors(robot), Errors(robot))
+    result = Evaluation(moments, seed, list(tallies), Score(robot, shown))
     scored = {place.frame for place in takewhile(lambda place: place.episode is shown, places)}
     has_gaps = with_whole_episode and (places.most is not None or places.stride > robot.chunk)
     unscored = set(range(0, shown.length, robot.chunk)) - scored if has_gaps else set()
@@ -125,10 +123,7 @@ class _Walk:
             for moment, (predicted, *reseeded) in answers:
                 result.score.trace.add(moment, moment.actions)
                 if self._add(tally, moment, predicted, predicted):
-                    result.score.add(moment, predicted)
-                    for chunk in reseeded:
-                        result.reseeded.add(chunk, moment.actions)
-                        result.between_seeds.add(chunk, predicted)
+                    result.score.add(moment, predicted, *reseeded)
             if spool is not None:
                 try:
                     pickle.dump([(moment, chunks[0]) for moment, chunks in answers], spool)
@@ -168,5 +163,5 @@ class _Walk:
 def _explanation(diagnosis: Diagnosis | None) -> str:
     if diagnosis is None:
         return "; --diagnose may find the cause"
-    found = "; ".join(f"{each.mistake.description} ({each.mistake.kind})" for each in diagnosis.findings)
+    found = "; ".join(f"{each.description} ({each.kind})" for each in diagnosis.mistakes)
     return f". Diagnosis: {found or 'none of the usual mistakes explains it'}"

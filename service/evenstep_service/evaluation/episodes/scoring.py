@@ -99,14 +99,18 @@ class Frame(NamedTuple):
 
 
 class Score:
-    """The frames, with the error of holding still and the first policy's worst moments."""
+    """The frames, with the error of holding still, and the first policy's worst moments and other seeds."""
 
     def __init__(self, robot: Robot, shown: Episode) -> None:
         self.robot, self.still, self.trace = robot, Errors(robot), Trace(robot, shown)  # the trace is the recording's
+        self.reseeded, self.between_seeds = Errors(robot), Errors(robot)  # the former is against the recording
         self.frames: list[Frame] = []
         self.worst: list[Miss] = []  # the largest error first
 
-    def add(self, moment: Moment, predicted: Array) -> None:
+    def add(self, moment: Moment, predicted: Array, *reseeded: Array) -> None:
+        for chunk in reseeded:
+            self.reseeded.add(chunk, moment.actions)
+            self.between_seeds.add(chunk, predicted)
         error = float(distance(self.robot, predicted, moment.actions).mean())
         miss = Miss(error, self.still.add(moment.still, moment.actions), moment, predicted)
         self.worst = heapq.nlargest(WORST_MOMENTS, [*self.worst, miss], key=lambda miss: miss.error)

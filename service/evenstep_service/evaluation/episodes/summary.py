@@ -1,12 +1,12 @@
 """An evaluation as JSON, and from that as the tables and sentences that the terminal and the HTML page share."""
 
+from dataclasses import asdict
 from os.path import commonprefix
 from textwrap import fill
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from evenstep_service.evaluation.episodes.diagnosis import Diagnosis
 from evenstep_service.evaluation.episodes.ranking import CONFIDENCE, LEAST_EPISODES, rank
 from evenstep_service.evaluation.episodes.run import Evaluation
 from evenstep_service.evaluation.episodes.scoring import Tally
@@ -34,13 +34,10 @@ def as_json(evaluation: Evaluation, max_error: float | None) -> Summary:
     second = min(evaluation.policies[1:], key=lambda each: each.errors.mean, default=None)
     errors = {"mean_absolute_error": first.errors, "hold_still_error": score.still}
     if second is not None:
-        errors |= {
-            "compared_error": second.errors,
-            "compared_difference": second.from_first,
-            "seed_difference": evaluation.between_seeds,
-        }
+        errors |= {"compared_error": second.errors, "compared_difference": second.from_first}
+        errors |= {"seed_difference": score.between_seeds}
     columns = [column for column in robot.columns for _ in range(column.width)]
-    labels = zip(evaluation.moments.labels, columns, strict=True)
+    labels = zip(evaluation.moments.features.labels, columns, strict=True)
     by_frame = np.array([each.by_frame for each in evaluation.policies])
     standings = rank(by_frame, [each.rows for each in score.frames], [each.episode for each in score.frames])
     ranked = [evaluation.policies[each.policy] for each in standings]
@@ -88,7 +85,7 @@ def as_json(evaluation: Evaluation, max_error: float | None) -> Summary:
         "by_task": _grouped(evaluation, ranked, "task"),
         "by_episode": _grouped(evaluation, ranked, "episode"),
         "comparison": second and _comparison(evaluation, second),
-        "diagnosis": evaluation.diagnosis and _diagnosis(evaluation.diagnosis),
+        "diagnosis": evaluation.diagnosis and asdict(evaluation.diagnosis),
     }
 
 
@@ -110,25 +107,11 @@ def _comparison(evaluation: Evaluation, second: Tally) -> Summary:
         "policy": second.name,
         "policy_fingerprint": second.fingerprint,
         "mean_absolute_error": second.errors.mean,
-        "other_seed_error": evaluation.reseeded.mean,
+        "other_seed_error": evaluation.score.reseeded.mean,
         "difference": second.from_first.mean,
-        "seed_difference": evaluation.between_seeds.mean,
-        "exceeds_seed_difference": second.from_first.mean > evaluation.between_seeds.mean,
+        "seed_difference": evaluation.score.between_seeds.mean,
+        "exceeds_seed_difference": second.from_first.mean > evaluation.score.between_seeds.mean,
         "note": _CAVEAT,
-    }
-
-
-def _diagnosis(diagnosis: Diagnosis) -> Summary:
-    mistakes = [
-        {"kind": each.mistake.kind, "description": each.mistake.description}
-        | {name: getattr(each, name) for name in ("error_before", "error_after", "seed_spread")}
-        for each in diagnosis.findings
-    ]
-    return {
-        "frames": diagnosis.frames,
-        "tried": diagnosis.tried,
-        "not_tried": diagnosis.not_tried,
-        "mistakes": mistakes,
     }
 
 

@@ -1,19 +1,20 @@
 """Decides which of a dataset's features are a robot's cameras, its state and its actions."""
 
+import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from evenstep_policy.robots.base import Column, column_parts
+from evenstep_policy.robots.base import Column, RobotSpec, column_parts
+from evenstep_policy.robots.description import parse_robot
 from evenstep_policy.robots.registry import robot_for
 from evenstep_policy.settings import PolicySettings
 from evenstep_service.storage.datasets.files import DatasetError
+from evenstep_service.storage.datasets.lerobot import Dataset, Episode
 from evenstep_service.storage.datasets.sources import CAMERAS, CONVERSIONS, POSE, POSE_COLUMNS, Source
-
-if TYPE_CHECKING:
-    from evenstep_service.storage.datasets.lerobot import Dataset, Episode
 
 logger = logging.getLogger(__name__)
 
@@ -42,35 +43,19 @@ class Robot:
     @classmethod
     def of(cls, settings: PolicySettings) -> "Robot":
         spec = robot_for(settings).spec
-        return cls(
-            spec.name,
-            spec.cameras.names,
-            spec.columns,
-            settings.state_rows,
-            spec.absolute,
-            settings.conditioning_fps,
-            settings.action_chunk_size,
-            one_wording=spec.cameras.resize in _NVIDIA_FILTERS,
-            state_width=spec.state_width,
-            optional_cameras=spec.cameras.optional or (),
-        )
+        return cls._of_spec(spec, settings.state_rows, settings.conditioning_fps, settings.action_chunk_size)
 
     @classmethod
     def served(cls, info: Mapping[str, Any]) -> "Robot":
         """Reads what `PolicyClient.info` gives."""
-        robot = info["robot"]
-        return cls(
-            robot["name"],
-            tuple(each["name"] for each in robot["cameras"]),
-            tuple(map(_column, robot["columns"])),
-            robot["state_rows"],
-            robot["absolute"],
-            info["settings"]["rate_hz"],
-            info["settings"]["action_chunk_size"],
-            one_wording=robot["resize"] in _NVIDIA_FILTERS,
-            state_width=None if robot["state_width"] in (0, robot["width"]) else robot["state_width"],
-            optional_cameras=tuple(each["name"] for each in robot["cameras"] if each["optional"]),
-        )
+        spec, settings = parse_robot(json.loads(info["robot_json"]), Path()), info["settings"]
+        return cls._of_spec(spec, info["robot"]["state_rows"], settings["rate_hz"], settings["action_chunk_size"])
+
+    @classmethod
+    def _of_spec(cls, spec: RobotSpec, state_rows: int, rate_hz: float, chunk: int) -> "Robot":
+        robot = cls(spec.name, spec.cameras.names, spec.columns, state_rows, spec.absolute, rate_hz, chunk)
+        one_wording, optional = spec.cameras.resize in _NVIDIA_FILTERS, spec.cameras.optional or ()
+        return replace(robot, one_wording=one_wording, state_width=spec.state_width, optional_cameras=optional)
 
     @property
     def width(self) -> int:
@@ -83,11 +68,6 @@ class Robot:
     @property
     def layout(self) -> str:
         return ", ".join(f"{each.name} ({each.width}{each.unit and f', {each.unit}'})" for each in self.columns)
-
-
-def _column(column: Mapping[str, Any]) -> Column:
-    limits = (tuple(column["lowest"]), tuple(column["highest"])) if column["lowest"] else None
-    return Column(column["name"], column["width"], column["unit"], limits=limits)
 
 
 @dataclass(frozen=True)
@@ -104,7 +84,7 @@ class FeatureMap:
 
 
 def map_features(
-    dataset: "Dataset", robot: Robot, flag: str | None, with_actions: bool, episodes: Sequence["Episode"]
+    dataset: Dataset, robot: Robot, flag: str | None, with_actions: bool, episodes: Sequence[Episode]
 ) -> FeatureMap:
     """Pairs the robot's names with features, as `flag`'s NAME=FEATURE says. One error names every problem.
 
@@ -148,7 +128,7 @@ def _given_sources(text: str) -> list[Source]:
 
 
 class _Matcher:
-    def __init__(self, dataset: "Dataset", robot: Robot, flag: str) -> None:
+    def __init__(self, dataset: Dataset, robot: Robot, flag: str) -> None:
         self._dataset, self._robot = dataset, robot
         self.problems: list[str] = []
         self._given: dict[str, str] = {}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,7 @@ except ImportError:
     raise DatasetError("reading a dataset needs pyarrow: pip install '.[datasets]'") from None
 
 _MODALITY = "meta/modality.json"
+_MALFORMED = (pyarrow.ArrowException, OSError, ValueError, TypeError, AttributeError, IndexError, OverflowError)
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
 
@@ -39,6 +41,8 @@ class Dataset:
 
     def __init__(self, name: str) -> None:
         self.name, self.files = name, locate(name)
+        self.cameras, self._video_keys = list[str](), list[str]()
+        self.widths, self.names = dict[str, int](), dict[str, list[str]]()  # of numeric features and of their values
         self._videos: dict[str, Video] = {}
         self._data_files: dict[int, str] = {}  # by episode: where its rows were found
         self._indexed: tuple[str, Any, Array, Array] | None = None
@@ -49,18 +53,12 @@ class Dataset:
                 raise DatasetError(f"{name} has the format {version!r:.20}, need LeRobot's {' or '.join(VERSIONS)}")
             if (storage := info.get("storage_format")) not in (None, "lerobot"):
                 raise DatasetError(f"{name} has the storage_format {storage!r:.20}, need Parquet and MP4 files")
-            self.fps = float(info["fps"])
+            self.fps = float(info["fps"] or 0)
             if not 0 < self.fps < math.inf:
-                raise ValueError(f"fps is {self.fps}")
-            features = {key: each for key, each in info["features"].items() if key not in _BOOKKEEPING}
-            self.cameras = [key for key, each in features.items() if _is_camera(each)]
-            self._video_keys = [key for key in self.cameras if features[key]["dtype"] == "video"]
-            numeric = ("float", "int", "uint", "bool")
-            self.widths = {
-                key: math.prod(each["shape"]) for key, each in features.items() if each["dtype"].startswith(numeric)
-            }
-            names = {key: _flat_names(features[key].get("names")) for key in self.widths}
-            self.names = {key: each for key, each in names.items() if len(each) == self.widths[key]}  # of its values
+                raise ValueError(f"fps is {info['fps']!r}")
+            for key, feature in info["features"].items():
+                with self._reading(f"the feature {key:.200} in {INFO}"):
+                    self._note_feature(key, feature)
             counted = int(info.get("total_episodes") or 0)
         with self._reading(_MODALITY):
             self.parts = self._named_parts()
@@ -77,6 +75,18 @@ class Dataset:
         if len(listed) < counted:
             problem = f"meta/episodes lists {len(listed)} episodes, and {INFO} counts {counted}"
             raise DatasetError(f"{name}: {problem}; copy all of meta/, or correct total_episodes")
+
+    def episodes_in(self, text: str) -> list[Episode]:
+        """Returns those that `--episodes` names."""
+        numbers, wanted = {each.number for each in self.episodes}, set[int]()
+        for part in text.replace(",", " ").split() or [""]:
+            found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
+            first, last = (int(found[1]), int(found[2] or found[1])) if found else (-1, -1)
+            if first > last or not {first, last} <= numbers:
+                need = f"numbers or ranges from {min(numbers)} to {max(numbers)}, such as 0-9,40"
+                raise DatasetError(f"--episodes: got {part!r:.40}, need {need}")
+            wanted |= {number for number in numbers if first <= number <= last}
+        return [each for each in self.episodes if each.number in wanted]
 
     def missing_videos(self, episodes: Sequence[Episode], keys: Sequence[str]) -> list[str]:
         files = dict.fromkeys(each.videos[key][0] for each in episodes for key in keys if key in each.videos)
@@ -117,6 +127,17 @@ class Dataset:
     def close(self) -> None:
         while self._videos:
             self._videos.popitem()[1].close()
+
+    def _note_feature(self, key: str, feature: dict[str, Any]) -> None:
+        if not isinstance(kind := feature["dtype"], str):
+            raise ValueError(f"dtype is {kind!r}")
+        if kind in ("video", "image") and not _is_depth_map(feature):
+            self.cameras.append(key)
+            self._video_keys += [key] if kind == "video" else []
+        elif kind.startswith(("float", "int", "uint", "bool")) and key not in _BOOKKEEPING:
+            self.widths[key] = math.prod(map(int, feature["shape"]))
+            if len(names := _flat_names(feature.get("names"))) == self.widths[key]:
+                self.names[key] = names
 
     def _index(self, name: str) -> tuple[Any, Array, Array]:
         """Opens a data file. Returns it, each row's episode, and the row at which each row group starts."""
@@ -213,15 +234,14 @@ class Dataset:
             yield
         except KeyError as error:
             raise DatasetError(f"{self.name}: {file} lacks {error.args[0]!s:.200}") from None
-        except (pyarrow.ArrowException, OSError, ValueError, TypeError, AttributeError, IndexError) as error:
+        except _MALFORMED as error:
             raise DatasetError(f"{self.name}: {file} is not as LeRobot writes it: {error!s:.300}") from None
 
 
-def _is_camera(feature: dict[str, Any]) -> bool:
-    """LeRobot has marked depth maps in three ways."""
+def _is_depth_map(feature: dict[str, Any]) -> bool:
+    """LeRobot has marked them in three ways."""
     details = (feature.get("video_info") or {}) | (feature.get("info") or {})
-    is_depth = details.get("is_depth_map") or details.get("video.is_depth_map")
-    return feature["dtype"] in ("video", "image") and not is_depth
+    return bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
 
 
 def _flat_names(names: Any) -> list[str]:

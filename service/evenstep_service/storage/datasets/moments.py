@@ -65,7 +65,6 @@ class Moments:
         self.dataset, self.robot, self._with_actions = dataset, robot, with_actions
         chosen = dataset.episodes if episodes is None else episodes
         self.features = map_features(dataset, robot, features, with_actions, chosen)
-        self.labels = self.features.labels
         self._rows: _Rows | None = None
         self._blank_tasks: set[int] = set()
         if abs(dataset.fps / robot.rate_hz - 1) > _RATE_TOLERANCE:

@@ -62,13 +62,12 @@ class Export:
             height, width, _ = pixels.shape
             image = RawImage(width=width, height=height, encoding="rgb8", step=3 * width, data=pixels.tobytes())
             self._add_message(self._topic(f"{stem}/images", name), arrived_ns, image)
-        labels = robot.labels
-        if (state := _present_state(observation, robot)) is not None:
-            self._add_rows(f"{stem}/state", arrived_ns, labels, [state], 1)
+        if len(state := _present_state(observation, robot)) == len(robot.state_labels):
+            self._add_rows(f"{stem}/state", arrived_ns, robot.state_labels, [state], 1)
         was_sent = record.result.HasField("response")
         sent = reply_from_proto(record.result.response).actions if was_sent else np.zeros((0, robot.width))
-        self._add_rows(f"{stem}/first_action", arrived_ns, labels, sent[:1], policy.info.settings.rate_hz)
-        self._add_rows(f"{stem}/actions", arrived_ns, labels, sent, policy.info.settings.rate_hz)
+        self._add_rows(f"{stem}/first_action", arrived_ns, robot.labels, sent[:1], policy.info.settings.rate_hz)
+        self._add_rows(f"{stem}/actions", arrived_ns, robot.labels, sent, policy.info.settings.rate_hz)
         self._add_message(f"{stem}/log", arrived_ns, _log(record, request))
         self.requests += 1
 
@@ -98,11 +97,10 @@ class Export:
         self._writer.add_message(self._channels[topic], time_ns, data, time_ns)
 
 
-def _present_state(observation: Observation, robot: RobotSpec) -> Array | None:
+def _present_state(observation: Observation, robot: RobotSpec) -> Array:
     given = observation.state
     parts = [given.get(name) for name in ([WHOLE_STATE] if WHOLE_STATE in given else robot.slices)]
-    row = np.concatenate([[], *(part[-1] for part in parts if part is not None)])
-    return row if len(row) == robot.width else None
+    return np.concatenate([[], *(part[-1] for part in parts if part is not None)])
 
 
 def _log(record: RecordedRequest, request: Request) -> Log:

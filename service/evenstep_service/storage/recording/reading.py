@@ -19,6 +19,7 @@ from evenstep_service.storage.recording.messages import (
     REQUEST_TOPIC,
     ended_in_nan,
 )
+from evenstep_service.storage.user_files import visible_files
 
 SUFFIX = ".mcap"
 _MAGIC = b"\x89MCAP0\r\n"
@@ -119,11 +120,21 @@ class Recording:
 
 
 def open_recordings(paths: Sequence[Path]) -> list[Recording]:
-    """Checks them all before any is read."""
-    recordings = [Recording(path) for path in {os.path.realpath(path): path for path in paths}.values()]
-    for recording in recordings:
+    """Takes files and folders of them. Checks them all before any is read."""
+    files: dict[str, Recording] = {}
+    for path in (each.expanduser() for each in paths):
+        if not (found := visible_files(path, SUFFIX) if path.is_dir() else [path]):
+            raise SettingsError(f"{path} holds no {SUFFIX} file; need recordings from `serve --record`")
+        files |= {os.path.realpath(file): Recording(file) for file in found}
+    for recording in files.values():
         recording.check()
-    return recordings
+    return list(files.values())
+
+
+def entries(recordings: Sequence[Recording], fingerprint: str | None) -> Iterator[Entry]:
+    """Yields the requests of all, or only those that the policy with this fingerprint answered."""
+    for recording in recordings:
+        yield from (entry for entry in recording.entries() if fingerprint in (None, entry[1].policy_fingerprint))
 
 
 def sample_evenly(recordings: Sequence[Recording], count: int) -> list[tuple[Path, RecordedRequest]]:

@@ -5,9 +5,11 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,20 +34,13 @@ _CLOSE_SECONDS = 5
 _SECONDS_BETWEEN_WARNINGS = 60
 
 
-class _Waiting(NamedTuple):
-    policy: RecordedPolicy
-    exchange: Exchange
-    answered_ns: int
-    size: int
-
-
 class Recorder:
     def __init__(self, options: ServingOptions, metrics: Metrics) -> None:
         assert options.record is not None
         self._files = RotatingFiles(_writable(Path(options.record)), options.record_max_bytes)
         self._metrics = metrics
         self._policies: dict[str, tuple[RobotSpec, RecordedPolicy]] = {}  # the latest, by name
-        self._queue: SimpleQueue[_Waiting | None] = SimpleQueue()
+        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._accepted_bytes = self._released_bytes = 0  # one thread writes each, so they need no lock
         self._next_warning = 0.0
         self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)  # a disk may hang for good
@@ -61,7 +56,7 @@ class Recorder:
         if described is not robot or policy.info.policy_fingerprint != loaded.fingerprint:
             self._policies[name] = robot, (policy := policy_to_proto(name, loaded, robot, on_limit))
         self._accepted_bytes += size
-        self._queue.put(_Waiting(policy, exchange, time.time_ns(), size))
+        self._queue.put(partial(self._write, policy, exchange, time.time_ns(), size))
 
     def close(self) -> None:
         self._queue.put(None)
@@ -70,17 +65,15 @@ class Recorder:
             logger.warning("recording: the disk is too slow; leaving the last file unfinished")
 
     def _run(self) -> None:
-        while (waiting := self._queue.get()) is not None:
-            self._write(waiting)
-            self._released_bytes += waiting.size
-            del waiting  # an idle recorder should not hold its last image
+        while write := self._queue.get():
+            write()
+            del write  # an idle recorder should not hold its last image
         try:
             self._files.close()
         except OSError as error:
             logger.warning("recording: cannot finish the last file: %s", one_line(str(error)))
 
-    def _write(self, waiting: _Waiting) -> None:
-        policy, exchange, answered_ns, _ = waiting
+    def _write(self, policy: RecordedPolicy, exchange: Exchange, answered_ns: int, size: int) -> None:
         try:
             request = exchange_to_proto(exchange, policy.info).SerializeToString()
             self._files.write(policy, request, answered_ns - round(exchange.timings_s["total"] * 1e9), answered_ns)
@@ -91,6 +84,7 @@ class Recorder:
             self._drop("disk_full" if is_full else "write_error", str(error))
         else:
             self._metrics.recorded.inc()
+        self._released_bytes += size
 
     def _drop(self, reason: str, cause: str) -> None:
         self._metrics.dropped_records.labels(reason).inc()

@@ -14,8 +14,7 @@ from evenstep_client.protocol.plans import plan_arguments
 from evenstep_policy.cosmos3.world.task import CONTROLS
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.validation import Schema, need, validated
-from evenstep_service.storage.jobs.inputs import read_actions, read_prompt
-from evenstep_service.storage.user_files import parse_json, read_json_object, read_text
+from evenstep_service.storage.user_files import parse_json, read_actions, read_json_object, read_prompt, read_text
 
 logger = logging.getLogger(__name__)
 
