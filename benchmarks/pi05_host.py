@@ -40,7 +40,8 @@ def main() -> None:
     for seed, observation in enumerate(observations(arguments.requests)):
         timed("request", request, observation, seed)
     for stage, samples in seconds.items():
-        print(f"{stage:8} median {1000 * statistics.median(samples):5.2f} ms, most {1000 * max(samples):5.2f} ms")
+        first, *later = (1000 * each for each in samples)
+        print(f"{stage:8} first {first:5.2f}, then median {statistics.median(later):5.2f}, most {max(later):5.2f} ms")
 
 
 if __name__ == "__main__":

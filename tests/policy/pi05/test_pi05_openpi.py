@@ -20,6 +20,7 @@ from evenstep_service.runtime.action_limits import why_not
 from tests.support import pi05
 from tests.support.cases import TOLERANCE, relative_error
 from tests.support.commands import json_of
+from tests.support.hub import Hub, Repository, hub_client
 from tests.support.pi05_cases import HIGH, LOW, openpi_folder
 from tests.support.server import Server
 
@@ -145,6 +146,18 @@ def test_no_config_is_guessed_or_taken_against_the_files(tmp_path):
     assert "has no assets/droid/norm_stats.json" in refusal(openpi_config="pi05_droid")
     pi05.edit_json(tmp_path / "config.json", lambda values: values.update(paligemma_variant="gemma_2b_lora"))
     assert "gemma_2b_lora" in refusal(openpi_config="pi05_droid")
+
+
+@pytest.mark.slow
+def test_a_hub_id_brings_its_statistics_and_not_the_optimiser(tmp_path):
+    folder = openpi_folder(tmp_path / "policy", "pi05_libero")
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    with Hub() as hub, hub_client(hub.url, tmp_path) as ask:
+        repository = hub.repositories["lab/libero"] = Repository()
+        repository.push(files | {"optimizer.pt": b"large"})
+        assert ask("outlined", "lab/libero").value == "pi05"
+        assert ask("pi05 tokens", "lab/libero", "lift").value
+        assert set(repository.downloads) == files.keys()
 
 
 def test_a_jax_folder_is_refused_with_the_command_that_converts_it(tmp_path):
