@@ -12,7 +12,7 @@ MAY_ASK = {
     *(f"policy/evenstep_policy/robots/{name}.py" for name in ("built_in", "choice", "droid")),
     *(f"policy/evenstep_policy/cosmos3/{name}.py" for name in ("settings", "checkpoint/training")),
     # The edge: the wire, the flags of `infer`, stored recordings, and NVIDIA's recipes and HTTP protocol.
-    *(f"clients/evenstep_client/protocol/{name}.py" for name in ("droid", "openpi", "proto", "states")),
+    *(f"clients/evenstep_client/protocol/{name}.py" for name in ("droid", "openpi", "proto")),
     *(f"clients/cpp/src/{name}" for name in ("droid.h", "messages.cc", "names.cc")),
     "service/evenstep_service/messages.py",
     "service/evenstep_service/frontends/openpi/session.py",

@@ -1,6 +1,5 @@
 """Takes a vectorised simulator's dict of stacked arrays apart, and stacks the results."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,14 +7,13 @@ import grpc
 import numpy as np
 
 from evenstep_client._errors import PolicyError
-from evenstep_client.protocol import droid
 from evenstep_client.protocol.messages import COMMITTED, PREVIOUS, InputError
+from evenstep_client.protocol.openpi import is_sensed
 from evenstep_client.protocol.options import NESTED, OPTIONS, is_observation
 
 Result = dict[str, Any]
 Outcome = Result | PolicyError
 
-_SENSED = re.compile(r"(observation/.*image.*|observation\.(images\..*|(image|state)(\..*)?))(?<!_is_pad)")
 _BLOCKS = (COMMITTED, PREVIOUS, "noise")  # rows of values, for each environment
 _ONE_OR_EACH = ("prompt", "task", "committed_action_space", *OPTIONS)
 _SHARED = ("action_space", "rate_hz")  # of a result
@@ -25,7 +23,7 @@ def unstack(stacked: Mapping[str, Any], options: dict[str, Any]) -> tuple[list[d
     """Gives each environment's observation, with the options that are stacked too, and then the other options."""
     own = {name: value for name, value in options.items() if name in OPTIONS and _length(value) is not None}
     stacked = own | {key: each for key, each in stacked.items() if each is not None and not is_observation(key, each)}
-    first = next(filter(_is_sensed, stacked), None)
+    first = next(filter(is_sensed, stacked), None)
     if first is None or not (count := _length(stacked[first])):
         need = "need images and a state with the environments on their first axis, or a list of dicts"
         raise InputError(first or "observations", f"got no environments, {need}")
@@ -35,7 +33,8 @@ def unstack(stacked: Mapping[str, Any], options: dict[str, Any]) -> tuple[list[d
 def _split(stacked: Mapping[str, Any], count: int, first: str) -> list[dict[str, Any]]:
     columns: dict[str, Any] = {}
     for key, value in stacked.items():
-        length, is_own = _length(value), _is_sensed(key) or key in _BLOCKS
+        # A whole stack of images or states would pass for one environment's history.
+        length, is_own = _length(value), is_sensed(key) or key in _BLOCKS
         if key == NESTED and isinstance(value, Mapping):
             columns[key] = _split({name: each for name, each in value.items() if each is not None}, count, first)
         elif not is_own and key not in _ONE_OR_EACH:  # a label or an unknown key, which may be anything
@@ -50,11 +49,6 @@ def _split(stacked: Mapping[str, Any], count: int, first: str) -> list[dict[str,
         if key in _BLOCKS and any(_length(block) and _length(block[0]) is None for block in columns[key]):
             raise InputError(key, "got one row for an environment, need [environments, rows, width]")
     return [{key: column[index] for key, column in columns.items()} for index in range(count)]
-
-
-def _is_sensed(key: Any) -> bool:
-    """Says whether it is an image or a state, whose whole stack would pass for one environment's history."""
-    return key in droid.STATE_FIELDS or (isinstance(key, str) and bool(_SENSED.fullmatch(key)))
 
 
 def _length(value: Any) -> int | None:

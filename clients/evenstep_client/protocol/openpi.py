@@ -51,6 +51,7 @@ from evenstep_client.protocol.proto import ACTION_SPACES, ON_LIMIT, SCHEDULES
 _LONE_IMAGE = "observation.image"  # LeRobot's key for a robot's only camera, which we name "image"
 _LIBERO_WRIST = "observation/wrist_image"  # OpenPI's LIBERO client sends it, with a state that its policy ignores
 _MISSING_CAMERA = re.compile(r"observation[./]\S*image\S*( \(\S+\))?: missing")  # gRPC adds the field in the proto
+_SENSED = re.compile(r"(observation/.*image.*|observation\.(images\..*|(image|state)(\..*)?))(?<!_is_pad)")
 _MAX_UINT32 = 2**32 - 1
 PROTO_FIELDS = {
     "prompt": "observation.prompt",
@@ -127,6 +128,11 @@ def with_keys_that_came(refusal: str, keys: Iterable[Any]) -> str:
         return refusal
     names = [repr(key[:60]) for key in islice(keys, 32) if isinstance(key, str | bytes)]
     return f"{refusal}. The observation's keys are {', '.join(names)}"
+
+
+def is_sensed(key: Any) -> bool:
+    """Whether a key is an image's or a state's."""
+    return key in droid.STATE_FIELDS or (isinstance(key, str) and bool(_SENSED.fullmatch(key)))
 
 
 def is_depth(key: str) -> bool:
