@@ -73,13 +73,11 @@ def resolve_settings(stored: StoredRobot, recipe: Recipe, num_steps: int, overri
         raise SettingsError(f"{min(unknown)}: it does not apply to pi05; leave it out")
     stated = {"action_chunk_size": recipe.chunk, "num_steps": num_steps, **robot.settings, **overrides}
     warnings = () if "conditioning_fps" in stated else (ASSUMED_RATE_WARNING,)
-    values = {name: value for name, value in ({"conditioning_fps": ASSUMED_RATE} | stated).items() if name in _FLAGS}
+    stated.setdefault("conditioning_fps", ASSUMED_RATE)
+    values = {name: value for name, value in stated.items() if name in _FLAGS}
     ranges = {"action_chunk_size": (1, recipe.chunk, True), "conditioning_fps": (1, 1000, False), **SAMPLING_RANGES}
-    for name in _DESCRIBED:
-        lowest, highest, is_whole = ranges[name]
-        try:
-            check_number(name, values[name], lowest, highest, is_whole)
-        except InvalidInput as error:
-            raise SettingsError(str(error)) from None
-        values[name] = int(values[name]) if is_whole else float(values[name])
+    try:
+        values |= {name: check_number(name, values[name], *ranges[name]) for name in _DESCRIBED}
+    except InvalidInput as error:
+        raise SettingsError(str(error)) from None
     return Pi05Settings(replace(robot, settings={}), recipe, **values, warnings=warnings)
