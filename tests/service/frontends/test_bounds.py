@@ -298,7 +298,7 @@ with never_waiting_for_the_log(lambda: dropped.append(1)):
 
 def test_a_percentile_is_right_within_15_percent():
     """Prometheus puts a percentile somewhere between the edges of its bucket."""
-    metrics = Metrics()
+    (metrics := Metrics()).add_policy("arm")
     (family,) = (each for each in metrics.registry.collect() if each.name == "evenstep_request_duration_seconds")
     edges = [float(sample.labels["le"]) for sample in family.samples if "le" in sample.labels]
 

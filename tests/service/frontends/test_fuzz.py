@@ -248,7 +248,7 @@ REFUSED_CALLS = {
     "megapixels": ("Infer", lambda: proto(**{IMAGE: png_claiming(8000, 4001)}), "32 megapixels"),
     "prompt": ("Infer", long_prompt, "at most 262144"),
     "steps": ("Infer", lambda: proto(sampling_params={"num_inference_steps": 101}), "got 101"),
-    "joints": ("Infer", packed_joints, "one for each joint"),
+    "joints": ("Infer", packed_joints, "got 1000007 values in one state, need at most 256"),
     "nesting": ("Infer", lambda: b"\x7b" * 10**5, "do not parse"),
     "batch": ("InferBatch", lambda: pb.InferBatchRequest(requests=[proto()] * 65), "got 65"),
     "empty requests": ("InferBatch", lambda: b"\x0a\x00" * (MANY // 2), "fields"),

@@ -1,4 +1,4 @@
-"""InferBatch, committed actions and draining, with a real policy."""
+"""InferBatch and committed actions with a real policy, and draining."""
 
 import signal
 import time
@@ -12,8 +12,9 @@ from evenstep_client.protocol import proto
 from evenstep_client.protocol.openpi import request_from_dict
 from evenstep_client.v1 import policy_pb2 as pb
 from evenstep_client.v1 import policy_pb2_grpc
+from tests.support import sleeping
 from tests.support.cases import TINY_EDGE, TOLERANCE, case, relative_error
-from tests.support.server import QUICK_TORCH, Server
+from tests.support.server import Server
 
 EXAMPLE = case("edge-small-plain-prompt")
 
@@ -68,12 +69,10 @@ def test_a_streamed_chunk_begins_with_the_committed_actions(stub):
 
 @pytest.mark.slow
 def test_sigterm_answers_the_requests_in_flight_and_exits_cleanly():
-    with (
-        Server("--checkpoint", TINY_EDGE, *QUICK_TORCH, *EXAMPLE.flags) as doomed,
-        grpc.insecure_channel(doomed.grpc_address) as channel,
-    ):
+    """The policy only sleeps, since on a busy machine a real one could outlast the grace."""
+    with Server(command=sleeping.command(5, 0.05)) as doomed, grpc.insecure_channel(doomed.grpc_address) as channel:
         stub = policy_pb2_grpc.PolicyServiceStub(channel)
-        calls = [stub.Infer.future(request(num_steps=100)) for _ in range(4)]
+        calls = [stub.Infer.future(request()) for _ in range(4)]
         while doomed.metrics().total("evenstep_queued_requests") + sum(call.done() for call in calls) < len(calls):
             time.sleep(0.01)
         doomed.process.send_signal(signal.SIGTERM)
