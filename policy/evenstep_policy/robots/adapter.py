@@ -57,7 +57,7 @@ class RobotAdapter:
             label = self.spec.state_labels[index]
             problem = f"got {state[-1, index]:g} for {label}, where training saw about {low:.3g} to {high:.3g}"
             raise InvalidInput(_state_key(WHOLE_STATE), f"{problem}; need the training data's units")
-        return rows[:count]
+        return normalization.steadied(rows[:count])
 
     def state(self, observation: Observation, steps: int = 1) -> Array:
         """Checks the state, and gives float64 [steps, width] in the robot's units, the present last."""

@@ -45,11 +45,21 @@ class Normalization:
 
     def too_far(self, rows: NDArray[Any]) -> NDArray[Any]:
         """For each of the model's values, whether it is so far from the training data that its unit must be wrong."""
+        return self.unseen(rows) & self.varies
+
+    def steadied(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """Restores the model's values that training never moved, since one encoder tick would make them millions."""
+        if self.varies.all():
+            return rows
+        return np.where(self.unseen(rows) & ~self.varies, self.to_model(np.array(self.statistics[0])), rows)
+
+    def unseen(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """For each of the model's values, whether it is far from all of the training data."""
         is_near = abs(rows) <= _BEYOND_TRAINING
         if self.extremes:
             low, high = self.to_model(np.array(self.extremes))
             is_near |= abs(rows - (low + high) / 2) <= (0.5 + _BEYOND_EXTREMES) * (high - low)
-        return ~is_near & self.varies & bool(self.statistics)
+        return ~is_near & bool(self.statistics)
 
     @property
     def varies(self) -> NDArray[Any]:
@@ -82,7 +92,7 @@ def read_statistics(field: str, method: str, content: Mapping[str, Any], width: 
         raise InvalidInput(field, f"got statistics of {', '.join(content):.300}; need {features[0]} or {places[0]}")
     plain = Normalization(method, rows := _rows(field, method, values, width))
     with suppress(InvalidInput):  # the extremes are optional
-        if rows and plain.too_far(plain.to_model(np.array(ends := _rows(field, "minmax", values, len(rows[0]))))).any():
+        if rows and plain.unseen(plain.to_model(np.array(ends := _rows(field, "minmax", values, len(rows[0]))))).any():
             return replace(plain, extremes=ends)
     return plain
 

@@ -157,20 +157,30 @@ def test_a_renamed_state_is_the_same_robot(so101, key):
     assert open_checkpoint(so101).resolve_settings({}) == open_checkpoint(SO101).resolve_settings({})
 
 
+def settings_with(folder, **statistics):
+    """Rewrites the statistics of the state's fifth value."""
+    path = next(folder.glob("policy_preprocessor_step_*.safetensors"))
+    saved = {name: values.clone() for name, values in load_file(path).items()}
+    for name, value in statistics.items():
+        saved[f"observation.state.{name}"][4] = value
+    save_file(saved, path)
+    return open_checkpoint(folder).resolve_settings({})
+
+
+def seen(settings, value):
+    state = np.array([[4, -60, 48, 70, value, 22]])
+    return robot_for(settings).clean_rows(Observation("", state={"state": state}))[0, 4]
+
+
+def test_an_encoder_tick_in_a_joint_that_training_never_moved_changes_nothing(so101):
+    still = settings_with(so101, q01=-12, q99=-12, min=-12, max=-12)
+    assert [seen(still, value) for value in (-12, -12.088, -11.912)] == pytest.approx([-1] * 3, abs=1e-6)
+    assert seen(settings_with(so101, max=8), 8) == pytest.approx(4e9, rel=1e-6)  # as training saw its rare moves
+
+
 def test_the_training_datas_extremes_are_in_reach_and_change_no_fingerprint(so101):
-    def settings_with(**statistics):
-        saved = {name: values.clone() for name, values in load_file(path).items()}
-        for name, value in statistics.items():
-            saved[f"observation.state.{name}"][4] = value
-        save_file(saved, path)
-        return open_checkpoint(so101).resolve_settings({})
-
-    def seen(settings, value):
-        state = np.array([[4, -60, 48, 70, value, 22]])
-        return robot_for(settings).clean_rows(Observation("", state={"state": state}))[0, 4]
-
-    path = next(so101.glob("policy_preprocessor_step_*.safetensors"))
-    narrow, wide = settings_with(q01=-12.125, q99=-11.875, min=-12.5, max=-11.5), settings_with(min=-14, max=8)
+    narrow = settings_with(so101, q01=-12.125, q99=-11.875, min=-12.5, max=-11.5)
+    wide = settings_with(so101, min=-14, max=8)
     assert [seen(wide, value) for value in (-14, -9, 8)] == [-16, 24, 160]
     for settings, value in ((narrow, -9), (wide, 2048), (wide, -30)):
         with pytest.raises(InvalidInput, match="state 5.*need the training data's units"):
