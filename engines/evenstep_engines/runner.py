@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache
 
-import torch
-
 from evenstep_engines.backends.base import Engine
 from evenstep_engines.backends.cuda import CallTimer, specialisations
 from evenstep_engines.graph_spec import GraphSpec
@@ -19,6 +17,7 @@ from evenstep_policy.prompt_store import PromptStore
 class GraphRunner:
     def __init__(self, engine: Engine, specs: Sequence[GraphSpec], observer: Observer) -> None:
         self.engine, self.specs = engine, {spec.name: spec for spec in specs}
+        self.upload = engine.upload
         self.observers = [observer]  # others may join and leave between calls
         self.plan, self.dtype, self.device = specs[0].plan, specs[0].dtype, engine.device
         self.warmup_seconds: dict[Shape, float] = {}
@@ -56,9 +55,6 @@ class GraphRunner:
                 self._run_cold.add(shape)
                 for observer in self.observers:
                     observer.recompiled(shape)
-
-    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.engine.upload(tensor)
 
     def _check(self, shape: Shape, feed: Tensors) -> None:
         """An engine would broadcast or convert a wrong input without a word."""

@@ -14,6 +14,7 @@ from evenstep_engines.cosmos3.plan import Cosmos3Plan
 from evenstep_engines.observer import Observer, run_here
 from evenstep_engines.options import EngineOptions
 from evenstep_engines.startup.policy import load_policy
+from evenstep_engines.startup.sharing import Shared
 from evenstep_policy.cosmos3.checkpoint.synthetic import tiny_checkpoint
 from evenstep_policy.cosmos3.model.quantised import layer_paths
 from evenstep_policy.observation import Observation
@@ -32,9 +33,9 @@ def observe(words):
     )
 
 
-def load(folder, seed=0):
+def load(folder, seed=0, shared=None):
     options = EngineOptions("torch", cache_dir=folder, max_rows=2, prompt_buckets=(256,))
-    return load_policy(tiny_checkpoint(seed), SMALL, options)
+    return load_policy(tiny_checkpoint(seed), SMALL, options, shared=shared)
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +75,18 @@ def test_a_second_policy_leaves_the_first_as_it_was(loaded, tmp_path):
     assert not np.allclose(other.policy.infer(observe(3), 0).actions, first)
     other.close()
     np.testing.assert_array_equal(loaded.policy.infer(observe(3), 0).actions, first)
+
+
+def test_a_borrower_answers_the_same_once_its_lenders_memory_is_reused(tmp_path):
+    lender = load(tmp_path, shared=(shared := Shared()))
+    expected = lender.policy.infer(observe(3), 0).actions
+    borrower = load(tmp_path, shared=shared)
+    lender.close()
+    borrower.policy.cache.clear()  # so that the borrowed text tower runs
+    others = [torch.full((2**22,), 7.0, device="cuda") for _ in range(16)]
+    np.testing.assert_array_equal(borrower.policy.infer(observe(3), 0).actions, expected)
+    assert all((each == 7).all() for each in others)
+    borrower.close()
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32", "fp8"])

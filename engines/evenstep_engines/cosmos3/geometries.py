@@ -88,9 +88,7 @@ class Geometries:
             return JoinedGraphs(self._text, runner.run, runner.plan)
         with self._loading:
             engines = self._eager = self._eager or [self._load(device) for device in self._devices]
-        return JoinedGraphs(
-            self._text, (SpreadEngine(engines, self._specs) if engines[1:] else engines[0]).run, self._plan
-        )
+        return JoinedGraphs(self._text, SpreadEngine(engines, self._specs).run, self._plan)
 
     def close(self) -> None:
         self._eager = []
@@ -127,6 +125,10 @@ class GeometryBuilds(NamedTuple):
         specs = (self._replace(pool=None) if self.backend.builds else self).specs(geometry, plan, *graphs)
         return BuildSpec(self.options, self.backend, specs)
 
+    def sized(self, geometry: Geometry) -> BuildSpec:
+        """The graphs of a policy that depend on its image's size."""
+        return self.build(geometry, policy_plan(self.options, self.backend, geometry), *_SIZED)
+
 
 class GeometryPolicy(NamedTuple):
     loaded: LoadedPolicy  # shares the main policy's text tower, prompt cache and codecs, so it must not be closed
@@ -148,9 +150,8 @@ class PolicyGeometries:
         self._spec = spec = cast(Cosmos3Spec, main.graphs.specs["denoise"])
         backend = get_backend(main.backend)
         self._builds = GeometryBuilds(spec.checkpoint, replace(options, devices=None), backend, spec.pool)
-        self._planned = {
-            size: _build(self._builds, size) for size in _geometries(spec.checkpoint, planned, spec.geometry)
-        }
+        sizes = _geometries(spec.checkpoint, planned, spec.geometry)
+        self._planned = {size: self._builds.sized(size) for size in sizes}
         eager = self._builds.specs(spec.geometry, policy_plan(options, backend, spec.geometry), *_SIZED)
         launcher = Launcher(observer, on_device=on_device)
         self._others = Geometries(main.graphs, backend, launcher, list(self._planned.values()), eager)
@@ -167,9 +168,7 @@ class PolicyGeometries:
             runner, graphs = others.runners.get(geometry), others.graphs_for(geometry)
             eager = get_backend("torch" if others.has_our_kernels else "torch-uncompiled")
             options = replace(self._builds.options, precision=self._spec.precision, calibration=None)
-            build = self._planned.get(geometry) or _build(
-                self._builds._replace(options=options, backend=eager), geometry
-            )
+            build = self._planned.get(geometry) or self._builds._replace(options=options, backend=eager).sized(geometry)
             main = replace(
                 main,
                 backend=build.backend.label,
@@ -193,13 +192,9 @@ def planned_geometry_builds(
 ) -> list[BuildSpec]:
     """Lists the engines that the main policy does not bring."""
     geometries = _geometries(checkpoint, planned, policy_geometry(checkpoint.config, main))
-    return [_build(GeometryBuilds(checkpoint, options, candidate_backends(options)[0]), each) for each in geometries]
+    return [GeometryBuilds(checkpoint, options, candidate_backends(options)[0]).sized(each) for each in geometries]
 
 
 def _geometries(checkpoint: Cosmos3Checkpoint, planned: Sequence[Cosmos3Settings], own: Geometry) -> list[Geometry]:
     geometries = dict.fromkeys(policy_geometry(checkpoint.config, settings) for settings in planned)
     return [geometry for geometry in geometries if geometry != own]
-
-
-def _build(builds: GeometryBuilds, geometry: Geometry) -> BuildSpec:
-    return builds.build(geometry, policy_plan(builds.options, builds.backend, geometry), *_SIZED)

@@ -1,6 +1,6 @@
 """`--devices`: the first device holds the whole policy, and each of the others a copy of the graphs that batch."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -9,7 +9,6 @@ from evenstep_engines.backends import cuda
 from evenstep_engines.backends.base import Backend, Engine
 from evenstep_engines.backends.cuda import selected
 from evenstep_engines.build_spec import BuildSpec
-from evenstep_engines.cache.verdict import Verdict
 from evenstep_engines.graph_spec import GraphSpec
 from evenstep_engines.memory import DoesNotFit, require_memory
 from evenstep_policy.errors import SettingsError
@@ -94,7 +93,3 @@ def checked_device(index: int, backend: Backend) -> torch.device:
     if not (here.to(there.device) == there).all() or not (-there).to(here.device).eq(-here).all():
         raise SettingsError(f"devices: copies between 0 and {index} arrive damaged; check the IOMMU and ACS settings")
     return torch.device("cuda", index)
-
-
-def with_checks_of(verdicts: Mapping[str, Verdict], more: Mapping[str, Verdict]) -> dict[str, Verdict]:
-    return {**verdicts, **{graph: Verdict(verdicts[graph].checks + each.checks) for graph, each in more.items()}}

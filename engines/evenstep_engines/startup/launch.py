@@ -26,7 +26,7 @@ from evenstep_engines.parity.gate import judge, require_passed
 from evenstep_engines.plan import Plan
 from evenstep_engines.runner import GraphRunner
 from evenstep_engines.startup.candidates import blamed_on
-from evenstep_engines.startup.devices import SpreadEngine, other_devices, with_checks_of
+from evenstep_engines.startup.devices import SpreadEngine, other_devices
 from evenstep_engines.startup.sharing import Shared, SharingEngine
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ class Launcher:
     warm: bool = True
     on_device: OnDevice = run_here
     shared: Shared = field(default_factory=Shared)
+    only_judges: bool = False  # measures anew whatever is stored, and leaves a failure to the caller
     seconds: dict[str, float] = field(default_factory=dict)  # by phase, over all of its launches
 
     def launch(self, build: BuildSpec, together: Plan | None = None) -> tuple[GraphRunner, dict[str, Verdict]]:
@@ -57,12 +58,11 @@ class Launcher:
                 with cuda.selected(device):
                     further, own = self._verified(part, Shared(), partial(self._on_selected, device), stack)
                 engines.append(further)
-                verdicts = with_checks_of(verdicts, own)
+                verdicts |= {graph: Verdict(verdicts[graph].checks + each.checks) for graph, each in own.items()}
             if others:
                 specs = [replace(spec, plan=together or spec.plan) for spec in specs]
-            first.pass_on(
-                graphs := GraphRunner(SpreadEngine(engines, specs) if others else first, specs, self.observer)
-            )
+            graphs = GraphRunner(SpreadEngine(engines, specs) if others else first, specs, self.observer)
+            first.pass_on(graphs)
             with self.timed("warm"), blamed_on(backend, "warm up"):
                 shapes = [shape for spec in specs for shape in spec.plan.shapes(spec.name)] if self.warm else []
                 shapes = [shape for shape in shapes if shape not in graphs.warmup_seconds]
@@ -95,13 +95,13 @@ class Launcher:
         with self.timed("engines"), blamed_on(backend, "build its engines"):
             entries = fetch_engines(own, self.observer)
         with self.timed("load"):
-            engine.take_over(load_engine(own, entries), own.specs)
-        verdicts: dict[str, Verdict] = {
-            each.spec.graph: each.verdict for each in engine.borrowed.values() if each.verdict
-        }
+            engine.take_over(_load_engine(own, entries), own.specs)
+        verdicts = {str(each.spec.graph): each.verdict for each in engine.borrowed.values() if each.verdict}
+        is_reference = backend.is_eager and build.precision == "fp32"
         with self.timed("verify"), blamed_on(backend, "get through the parity gate"):
-            if not backend.is_eager or build.precision != "fp32":  # which is the reference itself
-                verdicts |= judge(build, engine, entries, self.observer, on_device, borrowed=engine.borrowed)
+            if self.only_judges or not is_reference:
+                verdicts |= judge(build, engine, entries, self.observer, on_device, self.only_judges, engine.borrowed)
+        if not self.only_judges:
             require_passed(build, verdicts)
         return engine, verdicts
 
@@ -125,18 +125,16 @@ def fetch_engines(build: BuildSpec, observer: Observer, retry_failed: bool = Fal
     return entries
 
 
-def load_engine(build: BuildSpec, entries: list[Entry]) -> Engine:
+def _load_engine(build: BuildSpec, entries: list[Entry]) -> Engine:
     backend, folders = build.backend, {entry.graph: entry.path for entry in entries}
     built = [(spec, folders.get(spec.name, Path())) for spec in build.specs if not spec.offloaded]
+    offloaded = [spec for spec in build.specs if spec.offloaded]
     with blamed_on(backend, "load its engines"), ExitStack() as stack:
         with cuda.loading(backend.uses_gpu):
             engine = backend.load(built)
             stack.enter_context(closed_on_failure(engine))
-            for spec in build.specs:
-                if spec.offloaded:
-                    engine.modules[spec.name] = StreamedTower(
-                        spec, engine.device, has_our_kernels(backend, engine.device)
-                    )
+            triton = has_our_kernels(backend, engine.device)
+            engine.modules |= {spec.name: StreamedTower(spec, engine.device, triton) for spec in offloaded}
         torch.cuda.empty_cache()  # what the loader's stream has freed, no other stream can reuse
     return engine
 

@@ -2,14 +2,12 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from evenstep_engines.backends.base import Engine
-from evenstep_engines.backends.cuda import selected
 from evenstep_engines.build_spec import BuildSpec, PolicyBuildSpec
 from evenstep_engines.cache.engines import Entry
 from evenstep_engines.cache.identity import Identity, policy_fingerprint, policy_id
@@ -20,19 +18,10 @@ from evenstep_engines.kernel_names import kernels_text
 from evenstep_engines.memory import require_memory
 from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_engines.options import EngineOptions
-from evenstep_engines.parity.gate import judge
 from evenstep_engines.runner import GraphRunner
-from evenstep_engines.startup.candidates import (
-    PolicyCandidate,
-    blamed_on,
-    candidate_backends,
-    candidates,
-    runnable,
-    start_first,
-)
-from evenstep_engines.startup.devices import other_devices, with_checks_of
+from evenstep_engines.startup.candidates import PolicyCandidate, candidate_backends, candidates, runnable, start_first
 from evenstep_engines.startup.kernel_choice import kernels_in
-from evenstep_engines.startup.launch import Launcher, closed_on_failure, fetch_engines, load_engine
+from evenstep_engines.startup.launch import Launcher, closed_on_failure, fetch_engines
 from evenstep_engines.startup.sharing import Shared
 from evenstep_policy.checkpoint import Checkpoint, open_checkpoint
 from evenstep_policy.observation import Observation
@@ -134,17 +123,8 @@ def verify_engines(
 ) -> tuple[BuildSpec, dict[str, Verdict]]:
     """Judges the first candidate's engines, whatever verdicts are stored, and stores the new ones."""
     build = _first_candidate(checkpoint, settings, options, runs=True).build_spec(calibration, observer)
-    require_memory(build.specs, build.backend.uses_gpu)
-
-    def judged(part: BuildSpec) -> dict[str, Verdict]:
-        entries = fetch_engines(part, observer)
-        with blamed_on(part.backend, "get through the parity gate"), closing(load_engine(part, entries)) as engine:
-            return judge(part, engine, entries, observer, run_here, again=True)
-
-    others, verdicts = list(other_devices(build)), judged(build)
-    for device, part in others:
-        with selected(device):
-            verdicts = with_checks_of(verdicts, judged(part))
+    graphs, verdicts = Launcher(observer, warm=False, only_judges=True).launch(build)
+    graphs.engine.close()
     return build, verdicts
 
 
