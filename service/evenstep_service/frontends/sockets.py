@@ -66,8 +66,8 @@ def bind(flag: str, host: str, port: int) -> socket.socket:
         listener.listen(MAX_CONNECTIONS)
     except OSError as error:
         listener.close()
-        advice = f"choose another {flag} or --host"
-        raise SettingsError(f"cannot listen on {join_address(host, port)}: {error.strerror}; {advice}") from None
+        where, cause = join_address(host, port), error.strerror
+        raise SettingsError(f"cannot listen on {where}: {cause}; choose another {flag} or --host") from None
     return listener
 
 
