@@ -23,7 +23,7 @@ ROUNDS = 3
 def main(cache):
     keep_freed_memory()
     options = EngineOptions("torch", cache_dir=cache)
-    workload = open_workload(PolicySource(str(TINY_EDGE), None, {}, options), None)
+    workload = open_workload(PolicySource(str(TINY_EDGE), None, {}, options), None).for_cosmos3("growth")
     policy, usual = load_policy(TINY_EDGE, {}, options, warm=False).policy, workload.observations[0]
     long = replace(usual, prompt=workload.task_of(10 * workload.tokens(usual.prompt), "Lift"))
 

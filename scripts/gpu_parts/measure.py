@@ -22,7 +22,7 @@ from evenstep_service.bench import requests
 from evenstep_service.bench.kernels import floor
 from evenstep_service.bench.server import serve
 from evenstep_service.bench.timing import SEED
-from evenstep_service.bench.workload import Workload, open_workload
+from evenstep_service.bench.workload import open_workload
 from evenstep_service.config.source import PolicySource
 from scripts.gpu_parts import pi05
 from scripts.gpu_parts.report import CLIENTS, write
@@ -78,7 +78,7 @@ class Part:
         if self.name == "restart" and is_cold:
             sys.exit("no earlier start got through the parity gate")
         source = self._source(options)
-        workload = open_workload(source, None)
+        workload = open_workload(source, None).for_cosmos3(self.name)
         with serve(source) as served:
             self.save(policy=served.policy, startup=served.startup, cold=is_cold)
             self.save(actions=served.infer(workload.request(), seed=SEED).reply["actions"].tolist())
@@ -98,9 +98,9 @@ class Part:
             folder, options = pi05.TINY, replace(options, max_rows=1)
         else:
             folder = pi05.write_folder(self.output.with_name("pi05"), pi05.sized(self.job["layers"]))
-        unused: Any = None  # only Cosmos3's timings of new prompts read a workload's model
-        workload = Workload(unused, unused, unused, pi05.observations(9))
-        with serve(PolicySource(str(folder), None, pi05.SETTINGS | {"robot": pi05.ROBOT}, options)) as served:
+        source = PolicySource(str(folder), None, pi05.SETTINGS | {"robot": pi05.ROBOT}, options)
+        workload = replace(open_workload(source, None), observations=pi05.observations(9))
+        with serve(source) as served:
             self.save(policy=served.policy, startup=served.startup)
             self.save(latency=requests.latency(served, workload, self.repeats))
             self.save(throughput=requests.throughput(served, workload, 2 * self.repeats, CLIENTS))
@@ -120,7 +120,7 @@ class Part:
     def kernels(self) -> None:
         """A pass beside its floor, a request's time by kernel, and the timings by which a first start chooses."""
         source = self._source({})
-        workload = open_workload(source, None)
+        workload = open_workload(source, None).for_cosmos3(self.name)
         loaded = load_policy(source.checkpoint, source.settings, source.options)
         self.save(floor=floor(loaded, workload, self.repeats))
         on_gpu = loaded.graphs.device.type == "cuda"

@@ -26,7 +26,7 @@ from evenstep_policy.cosmos3.policy import Cosmos3Job, Cosmos3Policy
 from evenstep_policy.cosmos3.settings import Cosmos3Settings
 from evenstep_policy.errors import EvenstepError, SettingsError
 from evenstep_service.bench.timing import SEED, Result, ratio, summary, take_turns
-from evenstep_service.bench.workload import Workload
+from evenstep_service.bench.workload import Cosmos3Workload
 
 _TEXT_FIELDS = (
     "hidden_act", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
@@ -40,7 +40,7 @@ def check_settings(settings: Cosmos3Settings) -> None:
         raise SettingsError("--against lerobot: LeRobot takes no history; need --history-length 1, or 0 without state")
 
 
-def against_lerobot(loaded: LoadedPolicy, workload: Workload, repeats: int, python: Path) -> Result:
+def against_lerobot(loaded: LoadedPolicy, workload: Cosmos3Workload, repeats: int, python: Path) -> Result:
     """Times whole requests. `speedup` is their median over ours, and `difference` the answers' relative L2 distance."""
     policy, seeds = loaded.policy, count(SEED + 2, 2)  # never one whose noise is already drawn
     observation = replace(workload.observations[0], committed_actions=None)  # LeRobot has no such thing

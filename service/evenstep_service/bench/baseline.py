@@ -28,7 +28,7 @@ from evenstep_policy.cosmos3.policy import Cosmos3Policy
 from evenstep_policy.cosmos3.sampler import UniPC
 from evenstep_policy.observation import Observation
 from evenstep_service.bench.timing import SEED, Result, alternate, first_calls, ratio
-from evenstep_service.bench.workload import Workload
+from evenstep_service.bench.workload import Cosmos3Workload
 
 _UNUSED_IMAGE = Image.new("RGB", (16, 16))
 _VAE_LAYOUT = {"in_channels": 12, "out_channels": 12, "is_residual": True, "patch_size": 2, "scale_factor_spatial": 16}
@@ -158,7 +158,7 @@ def _load_baseline(
     return baseline
 
 
-def against_diffusers(loaded: LoadedPolicy, workload: Workload, repeats: int, whole: bool) -> Result:
+def against_diffusers(loaded: LoadedPolicy, workload: Cosmos3Workload, repeats: int, whole: bool) -> Result:
     """Times each stage. `speedup` is their median over ours, and `difference` the answers' relative L2 distance."""
     graphs, clock = loaded.graphs, Clock(loaded.graphs.device)
     observation = replace(workload.observations[0], committed_actions=None)  # diffusers has no such thing
@@ -183,7 +183,7 @@ def against_diffusers(loaded: LoadedPolicy, workload: Workload, repeats: int, wh
 
 
 def _requests(
-    loaded: LoadedPolicy, workload: Workload, baseline: DiffusersBaseline, repeats: int
+    loaded: LoadedPolicy, workload: Cosmos3Workload, baseline: DiffusersBaseline, repeats: int
 ) -> tuple[Result, Result]:
     policy, observation, frames = loaded.policy, workload.observations[0], workload.settings.action_chunk_size + 1
     job, their_passes = policy.prepare(observation, SEED), list[None]()

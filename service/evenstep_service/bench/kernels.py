@@ -19,7 +19,7 @@ from evenstep_policy.cosmos3.checkpoint.config import LATENT_SCALE, ModelConfig,
 from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.cosmos3.policy import policy_geometry
 from evenstep_service.bench.timing import Result, alternate, first_calls, ratio
-from evenstep_service.bench.workload import Workload
+from evenstep_service.bench.workload import Cosmos3Workload
 
 Product = tuple[int, int, int]  # rows, inputs, outputs
 Kernel = Callable[[], Any]
@@ -76,7 +76,7 @@ def _flops(products: list[Product]) -> int:
     return 2 * sum(map(math.prod, products))
 
 
-def floor(loaded: LoadedPolicy, workload: Workload, repeats: int) -> Result:
+def floor(loaded: LoadedPolicy, workload: Cosmos3Workload, repeats: int) -> Result:
     graphs, config, clock = loaded.graphs, workload.checkpoint.config, Clock(loaded.graphs.device)
     geometry, text = policy_geometry(config, workload.settings), workload.tokens(workload.task)
     tokens = sum(count for _, count in geometry.tokens)

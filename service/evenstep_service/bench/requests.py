@@ -13,7 +13,7 @@ from evenstep_service.bench import echo
 from evenstep_service.bench.kernels import denoise_flops, encode_flops, prefill_flops
 from evenstep_service.bench.server import Served
 from evenstep_service.bench.timing import Result, ratio, summary
-from evenstep_service.bench.workload import Workload
+from evenstep_service.bench.workload import Cosmos3Workload, Workload
 from evenstep_service.local_server import ask, child_process
 from evenstep_service.observability.metrics import STAGES
 
@@ -45,7 +45,7 @@ def throughput(served: Served, workload: Workload, repeats: int, client_counts: 
     return rows
 
 
-def prompts(served: Served, workload: Workload) -> Result:
+def prompts(served: Served, workload: Cosmos3Workload) -> Result:
     """Times prompts of new lengths, each only once, since a length is new only once in a server's life."""
     tokens, first, repeat, prefill = [], [], [], []
     for task in workload.tasks_in_one_bucket(PROMPT_LENGTHS, served.policy["prompt_buckets"]):
@@ -95,7 +95,7 @@ def overhead(served: Served, workload: Workload, repeats: int) -> Result:
     }
 
 
-def scaling(served: Served, workload: Workload, repeats: int) -> list[Result]:
+def scaling(served: Served, workload: Cosmos3Workload, repeats: int) -> list[Result]:
     """Compares long prompts and many clients with one client on a usual prompt that is just as new."""
     passes, usual = served.infer(workload.request()).reply["forward_passes"], workload.tokens(workload.task)
     short, long = ([workload.task_of(usual * by, f"{index}") for index in range(repeats)] for by in (1, FACTOR))
@@ -137,7 +137,7 @@ def _run_cases(
     }
 
 
-def _flops(workload: Workload, tokens: int, passes: int, is_new: bool) -> int:
+def _flops(workload: Cosmos3Workload, tokens: int, passes: int, is_new: bool) -> int:
     config, steps = workload.checkpoint.config, workload.settings.num_steps
     geometry = policy_geometry(config, workload.settings)
     guided = (passes - steps) * denoise_flops(config, geometry, workload.tokens(""))

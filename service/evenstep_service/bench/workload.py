@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from evenstep_policy.checkpoint.base import Checkpoint
 from evenstep_policy.cosmos3.captions import robot_caption
 from evenstep_policy.cosmos3.checkpoint import Cosmos3Checkpoint, as_cosmos3
 from evenstep_policy.cosmos3.policy import policy_canvas
@@ -16,7 +17,7 @@ from evenstep_policy.cosmos3.tokenizer import Tokenizer, load_tokenizer
 from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.observation import Observation
 from evenstep_policy.robots.registry import robot_for
-from evenstep_policy.settings import MAX_PROMPT_TOKENS
+from evenstep_policy.settings import MAX_PROMPT_TOKENS, PolicySettings
 from evenstep_service.config.source import PolicySource
 from evenstep_service.storage.observations import as_request, read_calibration
 
@@ -26,9 +27,8 @@ _FILLER = " a"  # a token or two in any vocabulary
 
 @dataclass(frozen=True)
 class Workload:
-    checkpoint: Cosmos3Checkpoint
-    settings: Cosmos3Settings
-    tokenizer: Tokenizer
+    checkpoint: Checkpoint
+    settings: PolicySettings
     observations: Sequence[Observation]
 
     @property
@@ -39,6 +39,19 @@ class Workload:
         """Returns an observation as a robot hands it to the client. The observations repeat."""
         request = as_request(self.observations[index % len(self.observations)])
         return request if task is None else request | {"prompt": task}
+
+    def for_cosmos3(self, feature: str) -> "Cosmos3Workload":
+        """Adds the tokenizer, or refuses `feature` for another family."""
+        checkpoint = as_cosmos3(self.checkpoint, feature)
+        assert isinstance(self.settings, Cosmos3Settings)
+        return Cosmos3Workload(checkpoint, self.settings, self.observations, load_tokenizer(checkpoint))
+
+
+@dataclass(frozen=True)
+class Cosmos3Workload(Workload):
+    checkpoint: Cosmos3Checkpoint
+    settings: Cosmos3Settings
+    tokenizer: Tokenizer
 
     def tokens(self, task: str) -> int:
         """Counts a task's tokens, with its caption. Any that is too long counts as one more than the limit."""
@@ -73,14 +86,16 @@ class Workload:
 
 
 def open_workload(source: PolicySource, observations: Path | None) -> Workload:
-    checkpoint = as_cosmos3(source.open(), "bench")
-    settings = checkpoint.resolve_settings(source.settings)
+    settings = (checkpoint := source.open()).resolve_settings(source.settings)
     opened = replace(source, checkpoint=checkpoint)
     chosen = [_made_up(settings)] if observations is None else read_calibration(observations, opened, "--observations")
-    return Workload(checkpoint, settings, load_tokenizer(checkpoint), chosen)
+    return Workload(checkpoint, settings, chosen)
 
 
-def _made_up(settings: Cosmos3Settings) -> Observation:
-    """A tiled image of noise at the policy's own size, and a robot at rest."""
+def _made_up(settings: PolicySettings) -> Observation:
+    """An image of noise at the policy's own size, tiled or for each camera, and a robot at rest."""
     image = np.random.default_rng(0).integers(0, 256, (settings.image_height, settings.image_width, 3), np.uint8)
-    return Observation(_TASK, image, state=robot_for(settings).resting_state())
+    state, cameras = robot_for(settings).resting_state(), settings.robot.cameras
+    if cameras.resize == "letterbox":
+        return Observation(_TASK, None, dict.fromkeys(cameras.names, image), state)
+    return Observation(_TASK, image, state=state)

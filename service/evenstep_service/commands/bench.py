@@ -16,7 +16,6 @@ from evenstep_service.config.source import PolicySource
 
 _PARTS = ("latency", "throughput", "prompts", "overhead", "floor", "scaling")
 _LEROBOT_PYTHON = Path(".venv-lerobot/bin/python")
-_USUAL_PARTS = _PARTS[:-1]
 _PARTS_HELP = f"Any of {', '.join(_PARTS)}, or all. Default: all but scaling; none beside --against or --save."
 
 
@@ -41,7 +40,7 @@ def bench(
     as_json: Annotated[bool, flag("Print JSON, with every sample, instead of tables.", "--json")] = False,
 ) -> None:
     """Measure latency, throughput and overhead. Starts a server of its own, and can compare it with a peer."""
-    chosen = _parts(parts) if parts is not None else () if against or save else _USUAL_PARTS
+    chosen = _parts(parts) if parts is not None else () if against or save else None
     counts = _client_counts(clients)
     _check_baseline(against, whole_pipeline, policy)
     lerobot_python = _lerobot_python(against, lerobot_python)

@@ -163,7 +163,7 @@ def test_random_weights_are_served_and_observations_come_from_a_folder(tmp_path)
     for name, prompt in (("a", "Go"), ("b", "Go to the cup")):
         (tmp_path / f"{name}.json").write_text(json.dumps(state | {"prompt": prompt}))
     source = replace(SOURCE, checkpoint=tiny_checkpoint(), options=replace(SOURCE.options, cache_dir=tmp_path / ".c"))
-    workload = open_workload(source, tmp_path)
+    workload = open_workload(source, tmp_path).for_cosmos3("this test")
     with serve(source) as served:
         tokens = [served.infer(workload.request(index)).reply["prompt_tokens"] for index in range(3)]
         run, calls = served.watch(workload.request(task="A task that is new"))

@@ -1,15 +1,13 @@
-"""`eval` and `bench` with a π0.5 policy."""
+"""`eval` with a π0.5 policy."""
 
 import numpy as np
-import pytest
 import torch
 
-from evenstep_policy.errors import EvenstepError
 from evenstep_policy.observation import Observation
 from evenstep_policy.pi05.policy import Pi05Policy
 from evenstep_service.evaluation.episodes import diagnosis, mistakes
 from tests.support import pi05
-from tests.support.commands import json_of, run_here
+from tests.support.commands import json_of
 from tests.support.datasets import Episode, write_dataset
 
 
@@ -32,9 +30,3 @@ def test_diagnosis_finds_a_folder_trained_before_lerobot_0_5(tmp_path, monkeypat
     flags = ("--checkpoint", pi05.SO101, "--backend", "torch", "--num-steps", 2, "--dataset", dataset, "--diagnose")
     found = str(json_of("eval", *flags)["diagnosis"])
     assert "pass --old-preprocessing" in found and "--prompt-format" not in found and "camera" not in found
-
-
-def test_bench_refuses_it_and_saves_no_table(tmp_path):
-    with pytest.raises(EvenstepError, match="pi05"):
-        run_here("bench", "--checkpoint", pi05.SO101, "--backend", "torch", "--save", tmp_path / "costs.json")
-    assert not (tmp_path / "costs.json").exists()
