@@ -25,11 +25,7 @@ def test_the_table_that_bench_saves_gives_its_capacity(tmp_path):
 @pytest.mark.slow
 def test_by_default_it_runs_the_parts_that_apply(tmp_path):
     report = json_of("bench", *FLAGS, "--cache-dir", tmp_path, "--repeats", 1, "--clients", 1)
-    assert report.keys() & {"latency", "throughput", "overhead", "prompts", "floor"} == {
-        "latency",
-        "throughput",
-        "overhead",
-    }
+    assert report.keys() >= {"latency", "throughput", "overhead"} and report.keys().isdisjoint({"prompts", "floor"})
 
 
 @pytest.mark.parametrize("choice", ["--parts floor", "--parts prompts", "--parts scaling", "--against diffusers"])
