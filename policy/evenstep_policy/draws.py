@@ -26,9 +26,10 @@ class Guide(NamedTuple):
     weights: Tensor  # [chunk, 1], from 0 to 1
     max_weight: float
 
-    def gain(self, time: float) -> float:
-        """`time` falls from 1, which is noise, toward 0."""
-        return min(self.max_weight, (time**2 + (1 - time) ** 2) / (time * (1 - time)) if time < 1 else math.inf)
+    def gain(self, time: float, step: float) -> float:
+        """`time` falls by `step` from 1, which is noise. A gain above 1 / step would carry rows past their targets."""
+        wanted = (time**2 + (1 - time) ** 2) / (time * (1 - time)) if time < 1 else math.inf
+        return min(wanted, self.max_weight, 1 / step)
 
 
 class Draws(NamedTuple):

@@ -86,8 +86,7 @@ class Trajectory:
         if (guide := self.guide) is not None:
             moving, rows = (each[-guide.target.numel() :].view_as(guide.target) for each in (velocity, self.state))
             time, following = self.solver.sigmas[self.step : self.step + 2]
-            # These steps are few and long, and a higher gain would carry the rows past their targets.
-            gain = min(guide.gain(time), 1 / (time - following))
+            gain = guide.gain(time, time - following)
             moving.addcmul_(guide.weights, guide.target - rows.add(moving, alpha=-time), value=-gain)
         self.state = self.solver.advance(self.step, self.state, velocity)
         self._velocities.clear()

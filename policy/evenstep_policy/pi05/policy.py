@@ -207,7 +207,7 @@ class Pi05Policy(Policy[Pi05Job]):
 
 
 def _pull(guide: Guide, num_steps: int) -> Pull:
-    gains = torch.tensor([guide.gain(time) for time in step_times(num_steps)], dtype=torch.float32)
+    gains = torch.tensor([guide.gain(time, 1 / num_steps) for time in step_times(num_steps)], dtype=torch.float32)
     return Pull(guide.target[None], (gains[:, None] * guide.weights.T)[None])
 
 

@@ -38,6 +38,14 @@ def test_a_guided_case_gives_lerobots_actions(name, engine_cache):
     assert relative_error(job.samples[0][0, :, : actions.shape[1]], expected["normalized_actions"]) <= TOLERANCE
 
 
+@pytest.mark.parametrize(("num_steps", "weight"), [(1, None), (2, None), (2, 100)])
+def test_guidance_carries_no_row_further_from_the_previous_one_than_none_would(policy, num_steps, weight):
+    previous, plain = (policy.infer(SEEN, seed, Sampling(num_steps)).actions[:10] for seed in (1, 2))
+    sampling = Sampling(num_steps, previous_actions=previous, inference_delay=3, max_guidance_weight=weight)
+    miss = abs(policy.infer(SEEN, 2, sampling).actions[:10] - previous).max(1)
+    assert (miss < abs(plain - previous).max(1)).all() and miss[:3].max() < 1e-3
+
+
 def test_the_seeds_own_noise_and_guidance_with_no_weight_give_the_plain_answer(policy):
     plain, noise = policy.infer(SEEN, 5).actions, np.random.RandomState(5).standard_normal(policy.noise_shape)
     np.testing.assert_array_equal(policy.infer(SEEN, 0, Sampling(noise=noise)).actions, plain)
