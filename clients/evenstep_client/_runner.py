@@ -18,7 +18,7 @@ from evenstep_client._caller import Caller, Policy, checked_chunk, may_pass, sna
 from evenstep_client._errors import PolicyError
 from evenstep_client._guards import Pace, check_cameras, check_range, cut_motions
 from evenstep_client._limits import Column, layout_of, measured_pose, read_columns, row_limits, stated_columns
-from evenstep_client.protocol.messages import COMMITTED, PREVIOUS, TARGET_SPACES
+from evenstep_client.protocol.messages import COMMITTED, PREVIOUS, RATE_GUESSED, TARGET_SPACES
 from evenstep_client.protocol.openpi import prompt_key
 from evenstep_client.protocol.proto import ACTION_SPACES
 
@@ -80,7 +80,7 @@ class ChunkRunner:
     `replan_ticks` asks again after that many rows, rather than only as the chunk nears its end. `commit`
     sends the rows that will run during the wait, for the answer to continue. `guide` is guided real-time chunking,
     which instead draws the answer toward those rows, and ever less toward those of the fade. `action_space` and
-    `rate_hz` are what every reply must be; left out, the episode's first chunk decides.
+    `rate_hz` are what every reply must be; left out, the episode's first chunk decides, unless its rate is a guess.
 
     Nothing is used that is more than `max_age_ticks` late, counted in calls of `step` or by `clock`; None accepts any
     age. After `hold_after_ticks` without a new row, nothing moves until `resume()`. `reconnect` makes a policy to
@@ -386,6 +386,8 @@ class ChunkRunner:
         chunk = checked_chunk(reply, space)
         if self._given_space not in (None, space):
             raise ValueError(f"action_space: got {space} rows, but the runner was made for {self._given_space}")
+        if self._given_rate_hz is None and RATE_GUESSED in (warnings := str(reply.get("warnings"))):
+            raise ValueError(f"rate_hz: {warnings}, or give the runner rate_hz if that guess is right")
         if not math.isclose(rate_hz, self._given_rate_hz or rate_hz, rel_tol=1e-3):
             raise ValueError(f"rate_hz: got {rate_hz:g}, but the runner was made for {self._given_rate_hz:g}")
         if self._last is not None and (space, chunk.shape[1]) != (self._space, len(self._last)):

@@ -33,7 +33,8 @@ def rows_to_execute(
         pose = np.atleast_2d(seen.get(_STATE, last))[-1]
         pose = pose if pose.shape == last.shape else last  # a state of its own width says nothing of a row
         seen[_STATE] = reply["actions"][0].clip(np.minimum(pose, last), np.maximum(pose, last))
-    runner = ChunkRunner(SimpleNamespace(infer=lambda _: reply), blend_ticks=0, executor=_AtOnce())
+    answered = SimpleNamespace(infer=lambda _: reply)
+    runner = ChunkRunner(answered, blend_ticks=0, executor=_AtOnce(), rate_hz=reply["rate_hz"])  # LeRobot sets the pace
     tick = runner.step(seen)
     if tick.error is not None:
         raise tick.error

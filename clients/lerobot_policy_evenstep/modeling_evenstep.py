@@ -17,6 +17,7 @@ from lerobot.policies.pretrained import PreTrainedPolicy
 from lerobot.utils.constants import OBS_STATE
 
 from evenstep_client import PolicyError
+from evenstep_client.protocol.messages import RATE_GUESSED
 from lerobot_policy_evenstep.configuration_evenstep import CANNOT_TRAIN, EvenstepConfig
 from lerobot_policy_evenstep.limits import rows_to_execute
 
@@ -34,8 +35,8 @@ class EvenstepPolicy(PreTrainedPolicy):
     def __init__(self, config: EvenstepConfig, **_: Any) -> None:
         super().__init__(config)
         self._robot, self._settings = config.info["robot"], config.info["settings"]
-        if Path(sys.argv[0]).stem.replace("_", "-") == "lerobot-rollout":
-            _check_rollout(config)
+        is_rollout = Path(sys.argv[0]).stem.replace("_", "-") == "lerobot-rollout"
+        self._has_default_fps = is_rollout and _check_rollout(config) is None
         self._client = config.client()
         weakref.finalize(self, self._client.close)
         self._seeds = None if config.seed is None else itertools.count(config.seed)
@@ -100,6 +101,8 @@ class EvenstepPolicy(PreTrainedPolicy):
                 observation["committed_action_space"] = self._settings["action_space"]
         chunks, is_known = [], self._last is not None and len(self._last) == len(observations)
         for index, (observation, reply) in enumerate(zip(observations, self._ask(observations), strict=True)):
+            if self._has_default_fps and RATE_GUESSED in reply["warnings"]:
+                raise ValueError(f"fps: missing, and {reply['warnings']}, or pass that as --fps")
             self._warn("the server warns: %s", reply["warnings"])
             if reply["limit_violations"]:
                 self._warn("%s", "the policy's actions are beyond the robot's limits, and are kept within them")
@@ -165,15 +168,20 @@ def _array(tensor: torch.Tensor) -> Any:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-def _check_rollout(config: EvenstepConfig) -> None:
-    """lerobot-rollout tells its policy neither how fast nor on what it executes rows, so read its arguments."""
+def _check_rollout(config: EvenstepConfig) -> float | None:
+    """Gives the fps that the user stated, if any.
+
+    lerobot-rollout tells its policy neither how fast nor on what it executes rows, so this reads its arguments.
+    """
     stored = {}
     if path := parser.parse_arg("config_path"):
         stored = (json.loads if path.lower().endswith(".json") else yaml.safe_load)(Path(path).read_bytes())
-    fps = float(parser.parse_arg("fps") or stored.get("fps") or _ROLLOUT_FPS)
+    stated = parser.parse_arg("fps") or stored.get("fps")
+    fps = float(stated or _ROLLOUT_FPS)
     if fps > (rate_hz := config.info["settings"]["rate_hz"]) * 1.01:
         raise ValueError(f"fps: at {fps:g} the robot would move faster than the policy means; pass --fps={rate_hz:g}")
     is_real = (parser.parse_arg("robot.type") or stored.get("robot", {}).get("type")) != "sim"
     if is_real and config.info["robot"]["absolute"] is False and not config.action_feature_names:
         problem = "the policy gives motions, and an arm's .pos motors would take them for positions"
         raise ValueError(f"action_feature_names: missing; {problem}. If this robot's take motions, name them")
+    return fps if stated else None

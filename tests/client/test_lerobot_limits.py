@@ -8,6 +8,7 @@ import pytest
 
 from evenstep_client import PolicyError
 from evenstep_client.protocol.messages import ALL_BLANK
+from evenstep_policy.pi05.settings import ASSUMED_RATE_WARNING
 from tests.support.cases import ROOT
 
 rows_to_execute = runpy.run_path(ROOT / "clients/lerobot_policy_evenstep/limits.py")["rows_to_execute"]
@@ -41,6 +42,10 @@ def test_motions_keep_to_their_range():
 
 def test_a_grip_on_an_object_stays_closed_from_one_chunk_to_the_next():
     assert execute([100] * 2, 40, last=100).tolist() == [100, 100]
+
+
+def test_a_runner_that_is_told_the_rate_takes_a_guessed_one():
+    assert execute([55], 50, warnings=ASSUMED_RATE_WARNING).tolist() == [55]
 
 
 def test_blank_cameras_end_the_run():

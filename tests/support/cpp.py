@@ -109,7 +109,7 @@ def _script(scenario, max_rows=32, max_width=8):
         yield from (answer.delay, grpc.StatusCode[code].value[0], reason)
         if not answer.error:
             yield from (ACTION_SPACES[answer.space], answer.rows.shape[1], *_listed(answer.rows.ravel().tolist()))
-            yield from (answer.rate_hz, *_columns(answer.columns), int(answer.blank))
+            yield from (answer.rate_hz, *_columns(answer.columns), int(answer.blank), int(answer.guess))
     yield from (-1 if value is None else int(value) for value in options.values())
     yield from (*_columns(limits), max_rows, max_width, len(scenario.steps))
     for step in scenario.steps:

@@ -12,6 +12,7 @@ import numpy as np
 from evenstep_client import ChunkRunner, PolicyError
 from evenstep_client.protocol.droid import EEF_POS, EEF_QUAT, JOINTS
 from evenstep_client.protocol.messages import ALL_BLANK, COMMITTED, PREVIOUS, STATE
+from evenstep_policy.pi05.settings import ASSUMED_RATE_WARNING
 
 FILE = Path(__file__).parents[1] / "data/runner/scenarios.toml"
 LIMITS = ("lowest", "highest", "max_velocity", "max_jump")
@@ -28,6 +29,7 @@ class Answer:
     rate_hz: float
     columns: list
     blank: bool
+    guess: bool = False
 
 
 @dataclass
@@ -83,9 +85,9 @@ def _read_scenario(name, answers, ticks, space="absolute", options=None):
     return scenario
 
 
-def _read_answer(space, delay=0, error=None, first=(), step=0, count=0, rate_hz=10, columns=(), blank=False):
+def _read_answer(space, delay=0, error=None, first=(), step=0, count=0, rate_hz=10, columns=(), blank=False, **more):
     rows = None if error else np.add(first, np.arange(count)[:, None] * np.array(step)).astype(np.float32)
-    return Answer(delay, error, rows, space, rate_hz, list(columns), blank)
+    return Answer(delay, error, rows, space, rate_hz, list(columns), blank, **more)
 
 
 def _numbers(text):
@@ -169,6 +171,7 @@ class _Server(Executor):
             else:
                 reply = {"actions": answer.rows, "action_space": answer.space, "rate_hz": answer.rate_hz}
                 reply["warnings"] = f"of something else; {ALL_BLANK}: scripted" if answer.blank else ""
+                reply["warnings"] += ASSUMED_RATE_WARNING * answer.guess
                 future.set_result(reply | {"policy_id": "p", "columns": json.dumps(placed(answer.columns))})
 
 

@@ -37,6 +37,10 @@ void CheckChunk(const Chunk& chunk, const RunnerOptions& options) {
   const ActionSpace space = options.action_space.value_or(actions.space);
   Require(space == actions.space, "action_space: got ", Name(actions.space), " rows, but the runner was made for ",
           Name(space));
+  for (const std::string& warning : chunk.warnings) {
+    Require(options.rate_hz || warning.find("rate_hz is a guess") == std::string::npos, "rate_hz: ", warning,
+            ", or give the runner rate_hz if that guess is right");
+  }
   const double rate_hz = options.rate_hz.value_or(chunk.rate_hz);
   Require(std::abs(rate_hz - chunk.rate_hz) <= 1e-3 * std::max(rate_hz, chunk.rate_hz), "rate_hz: got ", chunk.rate_hz,
           ", but the runner was made for ", rate_hz);

@@ -34,6 +34,7 @@ STATE = "observation.state"
 WHOLE_STATE = "state"  # the name of all columns side by side
 
 ALL_BLANK = "every camera is blank"  # how a warning begins on which runners hold
+RATE_GUESSED = "rate_hz is a guess"  # in a warning on which runners refuse, unless they were told the rate
 
 TARGET_SPACES = (*droid.SPACES, "absolute")  # only these rows may be held, blended or clamped
 

@@ -13,7 +13,7 @@ from evenstep_policy.settings import SAMPLING_RANGES, PolicySettings
 from evenstep_policy.values import check_number, setting
 
 ASSUMED_RATE = 30.0  # LeRobot's default when it records
-ASSUMED_RATE_WARNING = (
+ASSUMED_RATE_WARNING = (  # runners look for the words "rate_hz is a guess"
     f"the checkpoint does not say at which rate it was trained, so rate_hz is a guess of {ASSUMED_RATE:g}; "
     "start the server with the dataset's fps as --conditioning-fps"
 )

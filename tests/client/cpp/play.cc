@@ -60,6 +60,7 @@ Answer ReadAnswer() {
   answer.chunk.rate_hz = Number();
   answer.chunk.columns = List(ReadColumn);
   if (Number()) answer.chunk.warnings = {"of something else", "every camera is blank: scripted"};
+  if (Number()) answer.chunk.warnings.push_back("so rate_hz is a guess of 30");
   return answer;
 }
 

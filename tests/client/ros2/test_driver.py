@@ -7,6 +7,7 @@ from scipy.interpolate import CubicHermiteSpline
 
 from evenstep_client import PolicyError
 from evenstep_client.protocol.messages import ALL_BLANK
+from evenstep_policy.pi05.settings import ASSUMED_RATE_WARNING
 from evenstep_ros.driver import Driver
 from evenstep_ros.parameters import Parameters
 from evenstep_ros.trajectory import Trajectory
@@ -112,6 +113,13 @@ def test_blank_cameras_and_other_columns_stop_the_robot_until_the_next_start(sta
     assert rig.run(40).size == 0
     assert rig.driver.status().level == "ERROR" and fault in rig.driver.status().message
     rig.moving()
+
+
+def test_nothing_moves_at_a_rate_that_the_server_only_guessed():
+    rig = Rig()
+    rig.stated = {"warnings": ASSUMED_RATE_WARNING}
+    assert rig.driver.start(rig.now) == "" and rig.run(20).size == 0
+    assert rig.driver.status().level == "ERROR" and "--conditioning-fps" in rig.driver.status().message
 
 
 def test_a_late_tick_and_the_early_one_after_it_are_no_fast_loop():

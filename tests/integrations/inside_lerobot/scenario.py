@@ -171,6 +171,16 @@ def test_pi05_is_shown_a_camera_that_fills_its_empty_slot():
     assert relative_error(chunk, case["expected"]["actions"]) < TOLERANCE
 
 
+def test_lerobot_rollout_needs_an_fps_from_someone(monkeypatch):
+    batch = pi05_batch(pi05_cases.ENTRIES["so101-usual"], 1)
+    with serve(pi05_cases.SO101) as server:
+        monkeypatch.setattr(sys, "argv", ["lerobot-rollout"])
+        with pytest.raises(ValueError, match=r"fps: missing, and .* is a guess of 30"):
+            policy_for(server).select_action(batch)
+        monkeypatch.setattr(sys, "argv", ["lerobot-rollout", "--fps=15"])
+        assert policy_for(server).select_action(batch).shape == (1, 6)
+
+
 def test_droids_velocities_go_out_unchanged_and_never_to_motors_that_take_positions(tmp_path, monkeypatch):
     with serve(pi05_cases.openpi_folder(tmp_path, "pi05_droid"), "--openpi-config", "pi05_droid") as server:
         policy = policy_for(server, seed=0)

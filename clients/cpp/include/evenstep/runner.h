@@ -49,7 +49,7 @@ struct RunnerOptions {
   std::optional<int> hold_after_ticks;      // after this many without a new row, nothing moves until `Resume()`
   bool commit = false;                      // send the rows that will run during the wait
   std::optional<ActionSpace> action_space;  // what every reply must be; unset, the episode's first chunk decides
-  std::optional<double> rate_hz;            // likewise
+  std::optional<double> rate_hz;            // likewise, but a rate that the server only guessed is a fatal error
   std::vector<Column> limits;               // besides those that replies state
 
   // For every request. The runner sets `cancel`, the committed and previous actions, the delay and the horizon itself.
