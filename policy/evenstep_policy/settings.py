@@ -35,6 +35,7 @@ class PolicySettings(ABC):
     history_length: int  # rows of state that the model sees, the present one included if `use_state`
     image_height: int
     image_width: int
+    rate_is_guessed = False  # nothing stated `conditioning_fps`
 
     @abstractmethod
     def as_json(self) -> dict[str, Any]:

@@ -41,12 +41,17 @@ class Pi05Settings(PolicySettings):
     old_preprocessing: bool = setting(False, "For pi05: it was trained with a LeRobot before 0.5.")
     openpi_config: str | None = setting(None, "For openpi's folders: the config's name, such as pi05_droid.")
     tokenizer: Path | None = setting(None, "For pi05: a tokenizer.json or its folder. Default: the checkpoint's.")
-    warnings: tuple[str, ...] = ()  # true of every answer
+    rate_is_guessed: bool = False
 
     def __post_init__(self) -> None:
         robot, side = self.robot, self.recipe.image_side
         state = {"history_length": robot.state_rows, "use_state": robot.state_rows > 0}
         vars(self).update(state, image_height=side, image_width=side, action_space=robot.action_space)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """True of every answer."""
+        return (ASSUMED_RATE_WARNING,) * self.rate_is_guessed
 
     def as_json(self) -> dict[str, Any]:
         """Leaves out what is unset, so that a new field changes no policy id. The tokenizer counts by its content."""
@@ -56,7 +61,7 @@ class Pi05Settings(PolicySettings):
 
     def description(self, robot: RobotSpec) -> dict[str, Any]:
         """Leaves out a rate that was guessed, so that passing it as `--robot` does not make that a fact."""
-        stated = [name for name in _DESCRIBED if name != "conditioning_fps" or not self.warnings]
+        stated = [name for name in _DESCRIBED if name != "conditioning_fps" or not self.rate_is_guessed]
         return describe_robot(replace(robot, settings={name: getattr(self, name) for name in stated}))
 
 
@@ -72,7 +77,7 @@ def resolve_settings(stored: StoredRobot, recipe: Recipe, num_steps: int, overri
     if unknown:
         raise SettingsError(f"{min(unknown)}: it does not apply to pi05; leave it out")
     stated = {"action_chunk_size": recipe.chunk, "num_steps": num_steps, **robot.settings, **overrides}
-    warnings = () if "conditioning_fps" in stated else (ASSUMED_RATE_WARNING,)
+    is_guess = "conditioning_fps" not in stated
     stated.setdefault("conditioning_fps", ASSUMED_RATE)
     values = {name: value for name, value in stated.items() if name in _FLAGS}
     ranges = {"action_chunk_size": (1, recipe.chunk, True), "conditioning_fps": (1, 1000, False), **SAMPLING_RANGES}
@@ -80,4 +85,4 @@ def resolve_settings(stored: StoredRobot, recipe: Recipe, num_steps: int, overri
         values |= {name: check_number(name, values[name], *ranges[name]) for name in _DESCRIBED}
     except InvalidInput as error:
         raise SettingsError(str(error)) from None
-    return Pi05Settings(replace(robot, settings={}), recipe, **values, warnings=warnings)
+    return Pi05Settings(replace(robot, settings={}), recipe, **values, rate_is_guessed=is_guess)

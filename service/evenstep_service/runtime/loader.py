@@ -17,6 +17,7 @@ from evenstep_engines.observer import Observer, OnDevice, run_here
 from evenstep_policy.errors import EvenstepError, NotAllowed, SettingsError
 from evenstep_policy.fence import Fence
 from evenstep_policy.observation import Observation
+from evenstep_policy.settings import PolicySettings
 from evenstep_service.config.options import NO_HTTP, NO_WORLD, HttpOptions, WorldOptions
 from evenstep_service.config.source import PolicySet, PolicySource, about, title_of
 from evenstep_service.errors import ServingError
@@ -29,7 +30,7 @@ from evenstep_service.runtime.models import ServedModel
 from evenstep_service.runtime.robot_limits import LimitChoice
 from evenstep_service.runtime.rollout import check_rollout
 from evenstep_service.runtime.service import InferenceService
-from evenstep_service.runtime.swap_checks import check_same_robot
+from evenstep_service.runtime.swap_checks import FIXED_BY_TRAINING, check_same_robot, check_shared_setting
 from evenstep_service.runtime.world_jobs import planned_geometries
 from evenstep_service.storage.observations import read_calibration
 
@@ -65,6 +66,7 @@ class Loader:
             policies = replace(policies, default=policies.require_main())
         self._policies, self._world, self._http = policies, world, http
         self.sources = dict(policies.sources)  # of the policies in service
+        self._last_served: dict[str, PolicySettings] = {}  # by name; a runner goes on asking for one that is unloaded
         self.on_change: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
         self._turn = asyncio.Lock()
         for name in self.sources:
@@ -167,6 +169,8 @@ class Loader:
 
     def _install(self, name: str, limits: LimitChoice, parts: Loaded) -> ServedModel:
         model = self._models.install(*parts, name, limits)
+        if model.loaded:
+            self._last_served[name] = model.loaded.policy.settings
         title, checkpoint = title_of(name), model.running.checkpoint
         logger.info("%sserving checkpoint %r, revision %s", title, checkpoint.origin, checkpoint.revision or "none")
         arm = limits.name_for(model.loaded.policy.settings.robot) if model.loaded else "none"
@@ -198,7 +202,7 @@ class Loader:
                 logger.info("serving only the world model, because %s", no_policy)
         with ExitStack() as on_failure:
             if not no_policy:
-                policy = self._load_policy(source, observer, on_failure)
+                policy = self._load_policy(self._checked(name, source), observer, on_failure)
                 limits.apply(policy.policy.robot.spec)  # here, where a refusal closes it
             if has_world:
                 from evenstep_engines.cosmos3.world.loading import load_world
@@ -217,6 +221,24 @@ class Loader:
                 http = HttpPolicies(http_settings, sized)
             on_failure.pop_all()
         return policy, world, http
+
+    def _checked(self, name: str, source: PolicySource) -> PolicySource:
+        """Refuses what robots of that name would misread, and settings that seem meant for another policy."""
+        common = {} if self._policies.sources.keys() == {name} else self._policies.common.settings
+        shared = [key for key in FIXED_BY_TRAINING if key in common and source.settings.get(key) == common[key]]
+        unloaded = None if name in self._models.current else self._last_served.get(name)
+        if not shared and not unloaded:
+            return source
+        checkpoint = source.open()
+        for key in shared:
+            check_shared_setting(checkpoint, source.settings, key)
+        if unloaded:
+            settings = checkpoint.resolve_settings(source.settings)
+            try:
+                check_same_robot(unloaded, settings)
+            except SettingsError as error:
+                raise SettingsError(f"robots may still ask for {name}: {error}, or use another name") from None
+        return replace(source, checkpoint=checkpoint)
 
     def _load_policy(self, source: PolicySource, observer: Observer, on_failure: ExitStack) -> "LoadedPolicy":
         is_idle = not self._models.current

@@ -43,6 +43,8 @@ class LimitChoice:
             robot = _with_arm(robot, self._chosen)
         elif self._name is not None:  # none
             robot = replace(robot, columns=tuple(Column(c.name, c.width, c.unit, c.flip) for c in robot.columns))
+        if robot.state_width:  # so no request's state will show that a description's limits are in other units
+            _check_units(robot)
         if cause := why_not(self.on_limit, robot):
             raise SettingsError(f"--on-limit {self.on_limit}: {cause}")
         return robot
@@ -93,7 +95,10 @@ def _check_units(robot: RobotSpec) -> None:
     if not (normalization := robot.action_normalization).statistics:
         return
     allowed = np.concatenate([each.limits or np.full((2, each.width), np.nan) for each in robot.columns], 1)
-    shares = np.diff(allowed, axis=0)[0] / np.diff(span := normalization.span, axis=0)[0]
+    span, state = normalization.span, robot.state_normalization
+    if robot.absolute and state.statistics and not robot.state_width:  # the actions' may be of offsets from the state
+        span = np.where(np.diff(state.span, axis=0) > np.diff(span, axis=0), state.span, span)
+    shares = np.diff(allowed, axis=0)[0] / np.diff(span, axis=0)[0]
     if (shares < _NARROWEST).sum() > np.isfinite(shares).sum() / 2:
         label = robot.labels[worst := np.nanargmin(shares)]
         got, trained = ("{:.3g} to {:.3g}".format(*each[:, worst]) for each in (allowed, span))

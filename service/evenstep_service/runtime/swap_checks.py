@@ -1,6 +1,7 @@
-"""What a swap may not change, since running robots rely on it."""
+"""What a load may not change: what running robots rely on, and what training fixed."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -8,11 +9,28 @@ from evenstep_policy.errors import SettingsError
 from evenstep_policy.robots.normalization import Normalization
 from evenstep_policy.settings import PolicySettings
 
+if TYPE_CHECKING:
+    from evenstep_policy.checkpoint import Checkpoint
+
 # Robots read these once, and would misread the new policy's actions if they changed.
 _FIXED_WHILE_SERVING = ("action_space", "conditioning_fps", "action_chunk_size", "history_length", "use_state")
 # By how much a retrain may scale one value's statistics, and those of most values. Radians become degrees by 57,
 # fractions become percent by 100, and degrees become a servo's ticks by about 11.
 _ONE_VALUE_RATIO, _TYPICAL_RATIO = 20, 5
+# Another value than training's gives wrong actions, where another size or number of steps only gives rougher ones.
+FIXED_BY_TRAINING = ("conditioning_fps", "prompt_format", "domain_name", "history_length", "use_state")
+
+
+def check_shared_setting(checkpoint: "Checkpoint", given: Mapping[str, Any], name: str) -> None:
+    """Lets a setting that several policies share fill in what a checkpoint leaves open, and no more."""
+    used = checkpoint.resolve_settings(given)
+    try:
+        own = checkpoint.resolve_settings({key: value for key, value in given.items() if key != name})
+    except SettingsError:  # it needs that setting
+        return
+    if getattr(own, name) != getattr(used, name) and not own.rate_is_guessed:
+        problem = f"--{name.replace('_', '-')} {given[name]} applies to every policy, and this one's own is"
+        raise SettingsError(f"{problem} {getattr(own, name)}; move it to the [policies.NAME] tables that need it")
 
 
 def check_same_robot(old: PolicySettings, new: PolicySettings) -> None:

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenstep_client.protocol.messages import Request, state_key
+from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.cosmos3.settings import Cosmos3Settings, resolve_settings
-from evenstep_policy.errors import SettingsError
+from evenstep_policy.errors import InvalidInput, SettingsError
 from evenstep_policy.observation import ActionChunk
 from evenstep_service.cluster.options import ReplicaOptions
 from evenstep_service.config.options import ServingOptions
@@ -19,6 +20,7 @@ from evenstep_service.errors import ServingError
 from evenstep_service.runtime.action_limits import check_actions
 from evenstep_service.runtime.robot_limits import LimitChoice
 from evenstep_service.runtime.swap_checks import check_same_robot
+from tests.support.pi05_cases import LIBERO, SO101
 from tests.support.robot_cases import two_arms
 
 ARM = {"name": "arm", "width": 2, "unit": "degree", "limits": [-170, 170], "max_velocity": 90}
@@ -180,6 +182,25 @@ def test_droid_keeps_the_pandas_limits_that_a_file_leaves_out(tmp_path):
 def test_a_file_of_columns_must_fit_the_robot(tmp_path, columns, more, message):
     with pytest.raises(SettingsError, match=f"^--limits .*{message}"):
         limited(trained_on(), tmp_path, *columns, **more)
+
+
+def test_limits_in_radians_are_refused_for_relative_actions_in_degrees(tmp_path):
+    """Its actions' statistics are of offsets, which span far less than the arm does."""
+    policy = open_checkpoint(SO101).resolve_settings({})
+    joints = policy.robot.labels[:5]
+    assert limited(policy, tmp_path, *({"name": name, "limits": [-100, 100]} for name in joints))
+    with pytest.raises(SettingsError, match=r"got -3.14 to 3.14 for shoulder_lift.pos, where training saw -99 to 49"):
+        limited(policy, tmp_path, *({"name": name, "limits": [-3.14, 3.14]} for name in joints))
+
+
+def test_a_descriptions_limits_are_held_to_the_statistics_where_no_state_is_held_to_them():
+    def within(reach):
+        robot = {"columns": [{"name": "state", "limits": [-reach, reach]}]}
+        return in_effect(open_checkpoint(LIBERO).resolve_settings({"robot": robot}))
+
+    assert within(1).columns[0].limits[1] == (1,) * 7
+    with pytest.raises(InvalidInput, match="need the same units"):
+        within(0.02)
 
 
 def test_a_reload_may_not_change_what_robots_have_read():
