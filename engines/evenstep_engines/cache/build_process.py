@@ -29,8 +29,8 @@ _LIBRARY_BYTES = 3 * 2**28
 # Host memory and disk for each byte of weights. TensorRT's export and engine are on the disk together.
 _GROWTH = {"tensorrt": (2.0, 2.1), "onnxruntime": (1.1, 1.0)}
 
-# What a failure says: that this engine does not build, that it needs more memory, or neither.
-Blame = Literal["engine", "memory", "circumstance"]
+# What a failure says: that this engine does not build, that it needs more memory, that the files are bad, or nothing.
+Blame = Literal["engine", "memory", "checkpoint", "circumstance"]
 
 
 class BuildError(EngineError):
@@ -60,7 +60,7 @@ class Builder:
         self._retire_after_bytes = retire_after_bytes
 
     def build(self, backend: str, spec: "GraphSpec", folder: Path, cache_folder: Path | None = None) -> None:
-        """Raises OSError if the disk cannot take the engine, because no other backend would fare better."""
+        """Raises OSError for a full disk and CheckpointError for bad files, where no other backend would do better."""
         reply = _Reply()
         for worker in self._workers:
             try:
@@ -73,6 +73,8 @@ class Builder:
                 break
         if reply.problem is None:
             return
+        if reply.blame == "checkpoint":
+            raise CheckpointError(reply.problem)
         # Native code may report a full disk as any error at all, or crash on it.
         if code := reply.disk_errno or (shutil.disk_usage(folder).free < _FULL_BELOW_BYTES and errno.ENOSPC):
             raise OSError(code, os.strerror(code))
@@ -139,8 +141,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def _blame(error: BaseException) -> Blame:
     if any(NO_MEMORY.search(f"{type(cause).__name__}: {cause}") for cause in _causes(error)):
         return "memory"
-    is_outside = any(isinstance(cause, OSError | ImportError | CheckpointError) for cause in _causes(error))
-    return "circumstance" if is_outside else "engine"
+    if any(isinstance(cause, CheckpointError) for cause in _causes(error)):
+        return "checkpoint"
+    return "circumstance" if any(isinstance(cause, OSError | ImportError) for cause in _causes(error)) else "engine"
 
 
 def _disk_errno(error: BaseException) -> int | None:

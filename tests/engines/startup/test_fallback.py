@@ -1,6 +1,7 @@
 """Whatever a backend raises, the next one serves. tests/null_gpu has the same for the GPU's chain."""
 
 import logging
+import shutil
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from evenstep_engines.startup.launch import Launcher
 from evenstep_engines.startup.policy import load_policy
 from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.cosmos3.checkpoint.synthetic import synthetic_checkpoint
+from evenstep_policy.errors import CheckpointError
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, case, load_cases, relative_error
 
 EXAMPLE = case("edge-small")
@@ -123,3 +125,20 @@ def test_an_offloaded_text_tower_is_not_built_and_passes_the_gate_beside_engines
     assert loaded.identities["prefill"]["backend_version"].endswith("offloaded") and loaded.verdicts["prefill"].passed
     actions = loaded.policy.infer(EXAMPLE.typed_observation, EXAMPLE.seed).actions
     assert relative_error(actions, EXAMPLE.expected["actions"]) <= TOLERANCE
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_goes_during_a_build_is_no_fault_of_the_backend(tmp_path):
+    folder, fallbacks = shutil.copytree(TINY_EDGE, tmp_path / "step", copy_function=shutil.copyfile), []
+
+    class Trainer(Observer):
+        def progress(self, phase, done, total):
+            if phase == "building engines":
+                (folder / "vae/diffusion_pytorch_model.safetensors").unlink(missing_ok=True)
+
+        def fell_back(self, backend, reason):
+            fallbacks.append(backend)
+
+    with pytest.raises(CheckpointError, match=r"cannot read .*vae"):
+        load_policy(folder, {}, EngineOptions(cache_dir=tmp_path / "cache"), Trainer())
+    assert not fallbacks and not (tmp_path / "cache/failures").exists()
