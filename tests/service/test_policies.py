@@ -12,16 +12,19 @@ import numpy as np
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
+from mcap.reader import make_reader
 from openpi_client.msgpack_numpy import packb, unpackb
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from typer.testing import CliRunner
 from websockets.sync.client import connect
 
 from evenstep_client import PolicyClient, PolicyError
+from evenstep_policy.errors import SettingsError
 from evenstep_service.commands import app
 from evenstep_service.storage.recording.reading import Recording
 from tests.support import pi05
 from tests.support.cases import TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
+from tests.support.commands import run_here
 from tests.support.robot_cases import LEROBOT_CASES, ROBOTS, lerobot_observation
 from tests.support.server import Server
 from tests.support.sleeping import until
@@ -122,6 +125,14 @@ def test_each_matches_its_conformance_case_under_mixed_load_and_replay_follows_t
         "replay", *files, *edge, "--server", site.server.grpc_address, "--policy=nano-v1.2", "--json"
     )
     assert (status, [each["passed"] for each in report["requests"]]) == (1, [False] * 4)
+    with pytest.raises(SettingsError, match="cannot run as the recorded policy .*--fingerprint"):
+        command("replay", *files, "--checkpoint", TINY_EDGE, "--backend", "torch")
+
+    assert run_here("export", *files, "--output", view := tmp_path / "view.mcap")[0] == 0
+    with view.open("rb") as file:
+        logs = {channel.topic: message.data for _, channel, message in make_reader(file).iter_messages()}
+    for name in ASKED:
+        assert f"| policy {name}".encode() in logs[f"/robot_{name.replace('.', '_')}/log"]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from evenstep_client.protocol.proto import ACTION_SPACE_NAMES, request_from_prot
 from evenstep_client.v1.recording_pb2 import RecordedPolicy, RecordedRequest
 from evenstep_engines.cache.identity import weights_identity
 from evenstep_engines.observer import Observer
-from evenstep_policy.errors import EvenstepError, NonFiniteOutput
+from evenstep_policy.errors import EvenstepError, NonFiniteOutput, SettingsError
 from evenstep_policy.observation import ActionChunk
 from evenstep_policy.robots.base import Column, RobotSpec, with_nearest_signs
 from evenstep_policy.robots.choice import ROBOT_FLAGS
@@ -219,6 +219,13 @@ def _as_recorded(source: PolicySource, checkpoint: "Checkpoint", policy: Recorde
     elif isinstance(settings["robot"], dict) and not source.settings.keys() & ROBOT_FLAGS:
         settings["robot"] = parse_robot(settings["robot"], Path())  # as it was served, whatever the checkpoint says
     settings |= source.settings
+    try:
+        checkpoint.resolve_settings(settings)  # before any policy is loaded
+    except SettingsError as error:
+        info = policy.info
+        whose = f"the recorded policy {info.policy or DEFAULT_NAME} ({info.family}, {info.policy_fingerprint})"
+        advice = "--policy NAME=CHECKPOINT or --fingerprint replays only a part of a recording"
+        raise SettingsError(f"this checkpoint cannot run as {whose} did: {error}; {advice}") from None
     return replace(source, settings=settings, options=replace(options, max_rows=rows, prompt_buckets=buckets))
 
 

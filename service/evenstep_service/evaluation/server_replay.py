@@ -35,12 +35,12 @@ def replay_on_server(
         try:
             for policy, record in requests():
                 name = record.request.policy = chosen or record.policy
-                if (info := infos.get(name)) is None:
-                    asked = pb.GetPolicyInfoRequest(policy=name)
-                    info = infos[name] = stub.GetPolicyInfo(asked, timeout=_SECONDS_TO_CONNECT, metadata=metadata)
-                pairing = Pairing(record.policy_fingerprint, info.policy_fingerprint, _changes(policy.info, info))
-                result.pairings.setdefault(record.policy_fingerprint, pairing)
                 try:
+                    if (info := infos.get(name)) is None:
+                        asked = pb.GetPolicyInfoRequest(policy=name)
+                        info = infos[name] = stub.GetPolicyInfo(asked, timeout=_SECONDS_TO_CONNECT, metadata=metadata)
+                    pairing = Pairing(record.policy_fingerprint, info.policy_fingerprint, _changes(policy.info, info))
+                    result.pairings.setdefault(record.policy_fingerprint, pairing)
                     response = stub.Infer(_again(record, sampling), metadata=metadata)
                 except grpc.RpcError as error:
                     _note_refusal(result, record, error)
@@ -82,7 +82,7 @@ def _note_refusal(result: Replay, record: RecordedRequest, error: Any) -> None:
     reason = dict(error.trailing_metadata() or ()).get(REASON_METADATA_KEY)
     if reason in _OUTCOMES:
         result.add(record, _OUTCOMES[reason])
-    elif reason == "INVALID_INPUT":
+    elif reason in ("INVALID_INPUT", "UNKNOWN_POLICY"):  # such as one that has been unloaded since
         result.add(record, None, error=error.details())
     else:
         raise error

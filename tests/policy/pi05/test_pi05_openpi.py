@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from foxglove_schemas_protobuf.RawImage_pb2 import RawImage
+from mcap.reader import make_reader
 from openpi_client.image_tools import resize_with_pad
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
@@ -19,7 +21,7 @@ from evenstep_service.messages import observation_of
 from evenstep_service.runtime.action_limits import why_not
 from tests.support import pi05
 from tests.support.cases import TOLERANCE, relative_error
-from tests.support.commands import json_of
+from tests.support.commands import json_of, run_here
 from tests.support.hub import Hub, Repository, hub_client
 from tests.support.pi05_cases import HIGH, LOW, openpi_folder
 from tests.support.server import Server
@@ -113,6 +115,15 @@ def test_every_client_gets_the_policys_answer_and_the_recording_replays(loaded, 
     assert np.array_equal(executed_once(reply, SENT[name]), reply["actions"])
     replayed = json_of("replay", *tmp_path.glob("*.mcap"), *flags)["requests"]
     assert len(replayed) >= 2 and all(each["passed"] for each in replayed[:2])
+    view = tmp_path / "view.mcap"
+    assert run_here("export", *tmp_path.glob("*.mcap"), "--output", view)[0] == 0
+    with view.open("rb") as file:
+        topics = {channel.topic: message.data for _, channel, message in make_reader(file).iter_messages()}
+    cameras = [f"/robot/images/{camera}" for camera in policy.robot.spec.cameras.names]
+    assert [RawImage.FromString(topics[each]).data for each in cameras] == [WIDE.tobytes(), TALL.tobytes()]
+    if name == "pi05_droid":
+        state = np.frombuffer(topics["/robot/state"][-72:-8])
+        assert state == pytest.approx([*SENT[name]["observation/joint_position"], 0.5])
 
 
 def executed_once(reply, observation):

@@ -23,7 +23,9 @@ from evenstep_policy.robots.base import Column
 from evenstep_policy.robots.built_in import DROIDS
 from evenstep_policy.robots.description import describe_robot
 from evenstep_policy.robots.normalization import Normalization
+from evenstep_service.config.credentials import Credentials
 from evenstep_service.evaluation.replay import Answer, Replay, default_tolerances
+from evenstep_service.evaluation.server_replay import replay_on_server
 from evenstep_service.storage.recording.export import Export
 from evenstep_service.storage.recording.reading import open_recordings
 from evenstep_sim.env import ReachEnv
@@ -83,6 +85,14 @@ def test_replay_on_a_server_passes_until_the_answers_change(server, recorded):
     assert all(each["arm_difference"] > 0 for each in json_of(*replay, "--num-steps", 1, status=1)["requests"])
     with pytest.raises(EvenstepError, match="--backend cannot go with --server"):
         run_here(*replay, "--backend", "torch")
+
+
+def test_replay_goes_on_past_a_policy_that_the_server_no_longer_has(server, recorded):
+    entries, result = list(open_recordings([recorded[0]])[0].entries()), Replay(0)
+    entries[0][1].policy = "trial"
+    replay_on_server(result, entries.__iter__, server.grpc_address, Credentials(), {})
+    assert result.failed == result.comparisons[:1] and len(result.comparisons) == 2
+    assert "'trial' is not served here" in result.failed[0].error
 
 
 def test_replays_default_tolerance_passes_bf16_and_fails_other_weights(recorded, tmp_path):

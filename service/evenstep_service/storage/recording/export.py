@@ -10,7 +10,7 @@ from foxglove_schemas_protobuf.Log_pb2 import Log
 from foxglove_schemas_protobuf.RawImage_pb2 import RawImage
 from mcap.writer import CompressionType, Writer
 
-from evenstep_client.protocol.messages import WHOLE_STATE, Request
+from evenstep_client.protocol.messages import DEFAULT_NAME, WHOLE_STATE, Request
 from evenstep_client.protocol.proto import reply_from_proto, request_from_proto
 from evenstep_client.v1.recording_pb2 import RecordedPolicy, RecordedRequest
 from evenstep_policy.observation import Observation
@@ -56,19 +56,20 @@ class Export:
     def add(self, policy: RecordedPolicy, record: RecordedRequest, arrived_ns: int) -> None:
         request, robot = request_from_proto(record.request), messages.recorded_robot(policy)
         observation = observation_of(request, robot)
-        stem = self._topic("", request.labels.robot_id)
+        name = "" if record.policy == DEFAULT_NAME else record.policy  # without ids, all that tells robots apart
+        stem = self._topic("", request.labels.robot_id or (name and f"robot {name}"))
         tiled = observation.image
-        for name, pixels in (observation.images if tiled is None else {"tiled": tiled}).items():
+        for camera, pixels in (observation.images if tiled is None else {"tiled": tiled}).items():
             height, width, _ = pixels.shape
             image = RawImage(width=width, height=height, encoding="rgb8", step=3 * width, data=pixels.tobytes())
-            self._add_message(self._topic(f"{stem}/images", name), arrived_ns, image)
+            self._add_message(self._topic(f"{stem}/images", camera), arrived_ns, image)
         if len(state := _present_state(observation, robot)) == len(robot.state_labels):
             self._add_rows(f"{stem}/state", arrived_ns, robot.state_labels, [state], 1)
         was_sent = record.result.HasField("response")
         sent = reply_from_proto(record.result.response).actions if was_sent else np.zeros((0, robot.width))
         self._add_rows(f"{stem}/first_action", arrived_ns, robot.labels, sent[:1], policy.info.settings.rate_hz)
         self._add_rows(f"{stem}/actions", arrived_ns, robot.labels, sent, policy.info.settings.rate_hz)
-        self._add_message(f"{stem}/log", arrived_ns, _log(record, request))
+        self._add_message(f"{stem}/log", arrived_ns, _log(record, request, name))
         self.requests += 1
 
     def finish(self) -> None:
@@ -98,13 +99,14 @@ class Export:
 
 
 def _present_state(observation: Observation, robot: RobotSpec) -> Array:
-    given = observation.state
-    parts = [given.get(name) for name in ([WHOLE_STATE] if WHOLE_STATE in given else robot.slices)]
+    given, names = observation.state, robot.openpi_keys.values() if robot.state_width else robot.slices
+    parts = [given.get(name) for name in ([WHOLE_STATE] if WHOLE_STATE in given else names)]
     return np.concatenate([[], *(part[-1] for part in parts if part is not None)])
 
 
-def _log(record: RecordedRequest, request: Request) -> Log:
+def _log(record: RecordedRequest, request: Request, name: str) -> Log:
     response, line = record.result.response, f"{request.prompt} | request {record.request_id}{request.labels}"
+    line += name and f" | policy {name}"
     if record.result.HasField("error"):
         return Log(level=Log.ERROR, message=f"{line} | {record.result.error.message}")
     notes = ["clamped"] if response.clamped else []

@@ -131,7 +131,11 @@ def recorded_settings(policy: recording_pb2.RecordedPolicy) -> dict[str, Any]:
 def recorded_robot(policy: recording_pb2.RecordedPolicy) -> RobotSpec:
     """Gives the robot with the limits that were in effect."""
     if policy.robot_json:
-        return parse_robot(json.loads(policy.robot_json), Path())
+        robot, settings = parse_robot(json.loads(policy.robot_json), Path()), recorded_settings(policy)
+        if not settings.get("openpi_config"):
+            return robot
+        names = *robot.cameras.names, *dict(settings["recipe"].get("state_parts", ()))
+        return replace(robot, openpi_keys={f"observation/{name}": name for name in names})  # no description has these
     robot = DROIDS[ACTION_SPACE_NAMES[policy.info.settings.action_space]]
     if policy.info.robot_json:  # it has every column's limits. Files of the first two releases have only the joints'
         return replace(robot, columns=parse_columns(json.loads(policy.info.robot_json)["columns"]))
