@@ -2,7 +2,7 @@
 
 from evenstep_client.protocol.messages import InputError
 from evenstep_engines.errors import OverBudget
-from evenstep_policy.errors import EvenstepError, InvalidInput, NonFiniteOutput
+from evenstep_policy.errors import CheckpointError, EvenstepError, InvalidInput, NonFiniteOutput
 
 # reason: the name of its gRPC status code. Reasons are permanent: programs and dashboards match on them.
 CODES = {
@@ -26,6 +26,7 @@ CODES = {
     "NON_FINITE_OUTPUT": "INTERNAL",
     "INTERNAL_ERROR": "INTERNAL",
 }
+_LOST_FILES = "the server reads a part of its checkpoint on first use, and finds it changed, deleted or damaged"
 
 
 class ServingError(EvenstepError):
@@ -60,4 +61,5 @@ def describe(error: Exception, request_id: str = "") -> ServingError:
             return ServingError("DOES_NOT_FIT", str(error))
         case NonFiniteOutput():
             return ServingError("NON_FINITE_OUTPUT", f"the model produced NaN or infinity for request {request_id}")
-    return ServingError("INTERNAL_ERROR", f"the server failed; its log has the cause under request {request_id}")
+    problem = _LOST_FILES if isinstance(error, CheckpointError) else "the server failed"
+    return ServingError("INTERNAL_ERROR", f"{problem}; its log has the cause under request {request_id}")

@@ -38,8 +38,10 @@ class _Finder:
         opening = self._find(source, revision, None)
         _refuse_shards_of_training(name := opening.name, folder := opening.folder)
         readers = checkpoint_readers()
-        reader = next((each for each in readers if each.recognises(folder)), readers[0])
-        checkpoint: Checkpoint = reader.open_folder(opening)
+        reader = next((each for each in readers if each.recognises(folder)), None)
+        if reader is None and (folder / "checkpoints").is_dir():
+            raise CheckpointError(f"{name} is a training run; need one of the folders under its checkpoints/")
+        checkpoint: Checkpoint = (reader or readers[0]).open_folder(opening)
         if self._base is not None and not self._base_was_needed:
             raise CheckpointError(f"--base-checkpoint: {name} is whole and takes nothing from a base; leave it out")
         return checkpoint

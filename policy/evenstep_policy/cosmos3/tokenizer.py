@@ -2,8 +2,9 @@
 
 import hashlib
 import re
+import weakref
 import zlib
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -66,7 +67,9 @@ class ChatTokenizer:
         self._literal.encode_special_tokens = True
 
         self.digest = hashlib.sha256(f"{definition}{self._render(_MARKER)}{self._ending}".encode()).hexdigest()
-        self._cached = lru_cache(maxsize=32)(self._encode)  # a robot repeats its prompt for a whole episode
+        # A robot repeats its prompt for a whole episode. A bound method would make a cycle, in which the vocabularies
+        # of replaced policies would pile up: the collector does not see their size.
+        self._cached = lru_cache(maxsize=32)(partial(ChatTokenizer._encode, weakref.proxy(self)))
 
     def encode(self, caption: str, system: str | None = None) -> Tokens:
         return self._cached(caption, system)

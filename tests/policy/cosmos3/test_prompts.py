@@ -1,5 +1,8 @@
 """Text is data and never a shape: padding, chunking, the token limit and the cache."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +12,7 @@ from evenstep_policy.checkpoint import open_checkpoint
 from evenstep_policy.cosmos3.graphs import Geometry
 from evenstep_policy.cosmos3.kv_cache import Prefill, PromptCache, PromptKV
 from evenstep_policy.cosmos3.rope import Rope
+from evenstep_policy.cosmos3.tokenizer import load_tokenizer
 from evenstep_policy.errors import InvalidInput
 from evenstep_policy.graphs import Shape
 from evenstep_policy.settings import MAX_PROMPT_BYTES, Sampling
@@ -136,6 +140,18 @@ def test_a_small_cache_keeps_to_its_bytes_and_changes_no_answer(small_policy, ob
     for prompt in ("wave", "stop", "wave"):
         np.testing.assert_array_equal(answer(tight, observe(prompt))[1], answer(roomy, observe(prompt))[1])
         assert tight.cache.nbytes <= limit
+
+
+def test_a_tokenizer_goes_with_its_last_user_and_waits_for_no_collection():
+    tokenizer = load_tokenizer(open_checkpoint(TINY_EDGE))
+    assert tokenizer.encode("wave") is tokenizer.encode("wave")
+    vocabulary = weakref.ref(tokenizer._chat)
+    gc.disable()
+    try:
+        del tokenizer
+        assert vocabulary() is None
+    finally:
+        gc.enable()
 
 
 def test_the_cache_drops_the_least_recently_used():

@@ -1,6 +1,7 @@
 """Loading, swapping and unloading by name, and one scheduler for all, with policies that only sleep."""
 
 import asyncio
+import gc
 import threading
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
@@ -38,7 +39,7 @@ async def serving(monkeypatch, *names, default=None):
     def load_source(source, *_, **__):
         rig.loads.wait()
         rig.opened.append(source)
-        if source.checkpoint == "broken":
+        if source.checkpoint.endswith("broken"):
             raise CheckpointError("it is broken")
         loaded = SleepingPolicy(1, 0.001, 1, lambda _: rig.steps.wait()).loaded()
         loaded.policy_id, loaded.close = source.checkpoint, lambda: rig.closed.append(source.checkpoint)
@@ -152,9 +153,7 @@ async def test_a_failed_change_gives_its_reason_and_leaves_nothing_behind(monkey
 async def test_changes_take_turns_and_outlast_their_callers(monkeypatch):
     async with serving(monkeypatch, "a") as rig:
         rig.loads.clear()
-        admin = AdminRpcs(rig.loader, rig.service.models, Access())
-        load = admin.answer("LoadPolicy", LoadPolicyRequest(name="b", checkpoint="lab/b").SerializeToString())
-        changes = [asyncio.create_task(load)]
+        changes = [pushed(rig, "lab/b")]
         await until(rig.loader._turn.locked)
         changes.append(asyncio.create_task(rig.loader.unload("b")))
         assert await rig.ask("a") == "a"
@@ -162,6 +161,38 @@ async def test_changes_take_turns_and_outlast_their_callers(monkeypatch):
         rig.loads.set()
         await changes[1]
         assert rig.closed == ["lab/b"]
+
+
+def pushed(rig, checkpoint):
+    request = LoadPolicyRequest(name="b", checkpoint=checkpoint).SerializeToString()
+    return asyncio.create_task(AdminRpcs(rig.loader, rig.service.models, Access()).answer("LoadPolicy", request))
+
+
+@in_loop
+async def test_a_load_that_fails_after_its_caller_has_left_is_logged_once(monkeypatch, caplog):
+    async with serving(monkeypatch, "a") as rig:
+        rig.loads.clear()
+        caller = pushed(rig, "lab/broken")
+        await until(rig.loader._turn.locked)
+        caller.cancel()
+        await asyncio.wait([caller])
+        del caller
+        rig.loads.set()
+        await rig.loader.reload("a")
+        gc.collect()
+    errors = [each.getMessage() for each in caplog.records if each.levelname == "ERROR"]
+    assert errors == ["policy b: loading failed: it is broken"]
+
+
+@in_loop
+async def test_a_stopping_server_tells_a_waiting_trainer_at_once(monkeypatch):
+    async with serving(monkeypatch, "a") as rig:
+        rig.loads.clear()
+        caller = pushed(rig, "lab/b")
+        await until(rig.loader._turn.locked)
+        rig.service.stop_admitting()
+        with pytest.raises(ServingError, match="shutting down"):
+            await asyncio.wait_for(caller, 30)
 
 
 def test_the_http_port_needs_a_default():

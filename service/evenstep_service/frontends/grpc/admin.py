@@ -14,6 +14,7 @@ from evenstep_service.config.config_file import HUB_ID
 from evenstep_service.errors import ServingError, describe
 from evenstep_service.frontends.grpc.parsing import parse
 from evenstep_service.observability.terminal import one_line
+from evenstep_service.runtime.background import first_of
 from evenstep_service.runtime.loader import Loader
 from evenstep_service.runtime.models import ServedModel, ServedModels
 
@@ -42,7 +43,12 @@ class AdminRpcs:
                 read_policy_name(request.name)  # an empty one would mean the default policy
         except InputError as error:
             raise describe(error) from None
-        return await asyncio.shield(self._rpcs[rpc](request))  # a change goes on if its caller leaves
+        # A change goes on if its caller leaves, and then only the log, which has any failure, says how it ended.
+        change = asyncio.create_task(self._rpcs[rpc](request))
+        change.add_done_callback(lambda _: change.cancelled() or change.exception())
+        response = await first_of(asyncio.shield(change), self._models.stopping.wait())
+        self._models.require_ready()  # a stopping server will serve no new policy, and must not wait for its load
+        return response
 
     async def _list(self, _: pb.ListLoadedPoliciesRequest) -> pb.ListLoadedPoliciesResponse:
         self._models.require_ready()

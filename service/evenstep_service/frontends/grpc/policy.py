@@ -20,7 +20,7 @@ from evenstep_service.runtime.background import first_of
 from evenstep_service.runtime.models import ServedModel
 from evenstep_service.runtime.service import InferenceService, Outcome
 
-_MAX_DETAILS_CHARACTERS = 600  # escaped for a header, that still fits the 8 KiB of metadata that clients accept
+_MAX_DETAILS_BYTES = 2400  # escaped for a header, that still fits the 8 KiB of metadata that clients accept
 _MAX_UNREAD_RESPONSES = 64  # after these, a stream's observations are left unread until its client reads
 
 
@@ -140,11 +140,11 @@ def authorization_of(context: Any) -> str | None:
 
 def status_details(failure: ServingError) -> str:
     """Names the field both ways, because some callers wrote a dict and others a message."""
-    if failure.field is None:
-        return failure.problem
-    path = proto_field(failure.field)
-    name = path if path.endswith(failure.field) else f"{failure.field} ({path})"
-    return f"{name}: {failure.problem}"[:_MAX_DETAILS_CHARACTERS]
+    text = failure.problem
+    if failure.field is not None:
+        path = proto_field(failure.field)
+        text = f"{path}: {text}" if path.endswith(failure.field) else f"{failure.field} ({path}): {text}"
+    return text.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
 
 
 def _outcome(outcome: Outcome) -> dict[str, Any]:

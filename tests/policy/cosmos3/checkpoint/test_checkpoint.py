@@ -130,6 +130,8 @@ def test_paths_that_are_not_checkpoints(folder):
     assert_refused(folder / "absent", "is not a folder or a Hub id")
     assert_refused(folder / SHARD, "is not a folder or a Hub id")
     assert_refused(folder / "transformer", "is not a Cosmos3 checkpoint")
+    (folder / "run/checkpoints").mkdir(parents=True)
+    assert_refused(folder / "run", "is a training run")
     with pytest.raises(CheckpointError, match="revision 'main' was given"):
         open_checkpoint(folder, "main")
 

@@ -19,7 +19,7 @@ from evenstep_service.config.access import Access
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.config.source import PolicySet, PolicySource
 from evenstep_service.observability import metrics as metrics_module
-from tests.support import sleeping
+from tests.support import pi05, sleeping
 from tests.support.cases import CONFORMANCE, ROOT, TINY_EDGE, TINY_NANO, TOLERANCE, case, relative_error
 from tests.support.commands import json_of, run_here
 from tests.support.server import QUICK_TORCH, Server
@@ -166,6 +166,24 @@ def test_a_refused_or_failed_load_says_why_and_leaves_the_policy_serving(server,
     assert assert_answers(server, EDGE) == before[0]["policy_id"]
     with refused("UNAUTHENTICATED"), PolicyClient(server.grpc_address, token=ADMIN) as client:
         client.info()
+
+
+@pytest.mark.slow
+def test_a_cause_too_long_for_a_trailer_keeps_its_reason(admin, models):
+    edit(pi05.copy_of(pi05.SO101, models / "wordy") / "config.json", n_obs_steps="é" * 9000)
+    with refused("LOAD_FAILED", "n_obs_steps is 'ééé"):
+        admin.load("new", "wordy")
+
+
+@pytest.mark.slow
+def test_a_deleted_checkpoint_gives_actions_and_says_why_it_has_no_video(server, admin, models):
+    folder = copy(TINY_NANO, models / "short-lived")
+    admin.load("gone", folder)
+    shutil.rmtree(folder)
+    assert_answers(server, NANO, "gone")
+    with PolicyClient(server.grpc_address, token=TOKEN) as client, refused("INTERNAL_ERROR", "changed, deleted or"):
+        client.infer(NANO.observation, policy="gone", return_video=True)
+    admin.unload("gone")
 
 
 def open_within(folder, checkpoint, base=None, allows_hub=False, **settings):
