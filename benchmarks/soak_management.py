@@ -33,6 +33,9 @@ def make_guests(checkpoint, folder):
     """Two checkpoints with other answers than `checkpoint`'s and each other's, and one that cannot fit."""
     from tests.support.weights import nudged_copy, too_large
 
+    stated = json.loads((path := checkpoint / "checkpoint.json").read_text())
+    stated["policy"]["prompt_format"] = "plain"  # as the server's flag says, which may not replace a guest's own
+    path.write_text(json.dumps(stated))
     first = nudged_copy(checkpoint, folder / "first_guest")
     _pad_vocabulary(first / "transformer")
     nudged_copy(first, folder / "second_guest")

@@ -30,7 +30,12 @@ from evenstep_service.runtime.models import ServedModel
 from evenstep_service.runtime.robot_limits import LimitChoice
 from evenstep_service.runtime.rollout import check_rollout
 from evenstep_service.runtime.service import InferenceService
-from evenstep_service.runtime.swap_checks import FIXED_BY_TRAINING, check_same_robot, check_shared_setting
+from evenstep_service.runtime.swap_checks import (
+    FIXED_BY_TRAINING,
+    check_same_actions,
+    check_same_robot,
+    check_shared_setting,
+)
 from evenstep_service.runtime.world_jobs import planned_geometries
 from evenstep_service.storage.observations import read_calibration
 
@@ -235,7 +240,7 @@ class Loader:
         if unloaded:
             settings = checkpoint.resolve_settings(source.settings)
             try:
-                check_same_robot(unloaded, settings)
+                check_same_actions(unloaded, settings)
             except SettingsError as error:
                 raise SettingsError(f"robots may still ask for {name}: {error}, or use another name") from None
         return replace(source, checkpoint=checkpoint)

@@ -1,6 +1,6 @@
 """What a load may not change: what running robots rely on, and what training fixed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,8 +35,20 @@ def check_shared_setting(checkpoint: "Checkpoint", given: Mapping[str, Any], nam
 
 def check_same_robot(old: PolicySettings, new: PolicySettings) -> None:
     """Refuses a change that robots would notice. Captions, resizing and statistics in the same units may change."""
+    _check_unchanged(old, new, _seen_by_robots(old))
+    _check_same_units("state", old.robot.state_labels, old.robot.state_normalization, new.robot.state_normalization)
+
+
+def check_same_actions(old: PolicySettings, new: PolicySettings) -> None:
+    """Refuses actions of another meaning under the same columns. Robots refuse other columns themselves."""
+    if old.robot.labels == new.robot.labels:
+        _check_unchanged(old, new, ("action_space", "conditioning_fps"))
+
+
+def _check_unchanged(old: PolicySettings, new: PolicySettings, names: Iterable[str]) -> None:
+    """Compares those facts, and the actions' units."""
     before, after = _seen_by_robots(old), _seen_by_robots(new)
-    for name in before:
+    for name in names:
         if before[name] != after[name]:
             change = f"{name} would change from {before[name]} to {after[name]}"
             raise SettingsError(f"{change} under running robots; restart")
@@ -45,7 +57,6 @@ def check_same_robot(old: PolicySettings, new: PolicySettings) -> None:
         change = f"from {robot.action_normalization.method} to {successor.action_normalization.method}"
         raise SettingsError(f"the actions' normalisation would change {change}, so their units may differ; restart")
     _check_same_units("action", robot.labels, robot.action_normalization, successor.action_normalization)
-    _check_same_units("state", robot.state_labels, robot.state_normalization, successor.state_normalization)
 
 
 def _check_same_units(kind: str, labels: list[str], old: Normalization, new: Normalization) -> None:

@@ -50,6 +50,9 @@ async def test_an_unloaded_name_takes_no_policy_that_its_robots_would_misread(so
         await loader.load("other", source(radians, {}))
         await loader.load("arm", source(SO101, {}))
         assert list(loader.sources) == ["other", "arm"]
+        await loader.unload("arm")
+        droid = await loader.load("arm", source(TINY_EDGE, SMALL))  # whose columns differ
+        assert droid.loaded.policy.settings.robot.name == "droid"
 
 
 @in_loop
