@@ -86,7 +86,9 @@ def diagnose(
     options: EngineOptions,
     base: str | None = None,
     calibration: Callable[[], Sequence[Observation]] = tuple,
+    check: Callable[[Checkpoint], None] = lambda _: None,
 ) -> Diagnosis:
+    """`check` raises what a server would have against the checkpoint, besides its engines' problems."""
     found = Diagnosis(libraries={"python": platform.python_version()} | {name: _version(name) for name in _LIBRARIES})
     found.libraries |= installed_packages("tensorrt") | installed_packages("tensorrt_rtx")
     _find_gpu(found)
@@ -95,6 +97,7 @@ def diagnose(
         try:
             outline, download_bytes = outline_checkpoint(source, revision, base)
             first = _find_needs(found, outline, download_bytes, settings, options, usable)
+            check(outline)
             if found.checkpoint and download_bytes == 0:
                 whole = open_checkpoint(source, revision, base)  # the outline of a Hub id has no weights
                 first = next(candidates(open_family(whole, settings), options, usable))

@@ -32,6 +32,9 @@ class FolderLayout(NamedTuple):
     parts: Sequence[str] = ()  # subfolders with weights, as diffusers has them; without, those lie in the folder itself
 
     def require(self, name: object, has: Has, *more: str) -> None:
+        if self is layout_of(has) and not self.matches(has):  # then no layout matches
+            marks = f"{PREPROCESSOR} (LeRobot), transformer/config.json or export_manifest.json (NVIDIA)"
+            raise CheckpointError(f"{name} is not a checkpoint: it has no {marks}, nor norm_stats.json (openpi)")
         for file in (*self.required, *more):
             if not has(file):
                 raise CheckpointError(f"{name} is not a {self.name} checkpoint: it has no {file}")

@@ -24,15 +24,15 @@ _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Cosmos3Settings(PolicySettings):
-    num_steps: int = setting(4, "Denoising steps, 1 to 100. Usually 4.")
+    num_steps: int = setting(4, "Denoising steps, 1 to 100. Usually 4, or 10 for pi05.")
     shift: float = setting(5.0, "Shift of the noise schedule, 0.01 to 100. Usually 5.")
     guidance: float = setting(3.0, "Classifier-free guidance scale, up to 100; 1 turns it off. Usually 3.")
     guidance_interval: tuple[float, float] | None = setting(
         None, "Guide only at timesteps strictly between LOW and HIGH; 'none' guides at every step. Edge's is 960 1001."
     )
     prompt_format: str = setting("plain", "How training wrote captions: json (Edge's) or plain (Nano's).")
-    action_chunk_size: int = setting(32, "Actions in one reply; a multiple of 4, up to 1024. DROID's is 32.")
-    conditioning_fps: float = setting(15.0, "Actions a second; for DROID, a whole number, usually 15.")
+    action_chunk_size: int = setting(32, "Actions in one reply: for Cosmos3 a multiple of 4, for pi05 its first few.")
+    conditioning_fps: float = setting(15.0, "Actions a second, as in training: 15 for DROID. pi05 does not store it.")
     image_height: int = setting(540, "Height in pixels to which the image is resized. DROID's is 540.")
     image_width: int = setting(640, "Width in pixels to which the image is resized. DROID's is 640.")
     resolution: str = setting("480", "Canvas tier (256, 480, 704 or 720), or WIDTHxHEIGHT in multiples of 16.")

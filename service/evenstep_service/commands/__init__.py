@@ -20,7 +20,7 @@ _COMMANDS = "serve build demo infer info verify doctor bench capacity replay exp
 _CLASSES = {"serve": ServeCommand, "evaluate": EvalCommand}
 
 app = typer.Typer(
-    help="Serve Cosmos3 robot policies from prebuilt engines that cover every prompt length.",
+    help="Serve Cosmos3 and pi05 robot policies from prebuilt engines that cover every prompt length.",
     epilog="`evenstep COMMAND --help` shows the usual flags, and --help-all every flag.",
     no_args_is_help=True,
     add_completion=False,

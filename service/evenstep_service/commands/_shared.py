@@ -15,6 +15,7 @@ from evenstep_service.config.options import LIMITS_HELP
 
 Server = Annotated[str | None, flag("Ask the server at HOST:PORT instead of a checkpoint.")]
 Limits = Annotated[str | None, option("limits", LIMITS_HELP)]
+OnLimit = Annotated[str | None, option("on_limit", "Beyond the limits: report (default), clamp or refuse.")]
 USUAL = "--checkpoint --policy --config --robot --preset --backend --precision"  # in `--help`, where a policy is run
 PER_REQUEST = ("num_steps", "guidance", "shift")  # the settings that a request may change
 PLOT_FORMATS = (".png", ".svg", ".pdf")

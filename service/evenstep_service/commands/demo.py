@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from evenstep_policy.errors import EvenstepError, SettingsError
-from evenstep_service.commands._shared import Limits, refuse_policy_flags, writing
+from evenstep_service.commands._shared import Limits, OnLimit, refuse_policy_flags, writing
 from evenstep_service.config.credentials import Credentials
-from evenstep_service.config.flags import DEMO, PolicyFlags, flag, flag_name, option, with_flags
+from evenstep_service.config.flags import DEMO, PolicyFlags, flag, flag_name, with_flags
 from evenstep_service.config.options import ServingOptions
 from evenstep_service.config.signals import STOP, heeded
 from evenstep_service.config.source import PolicySource
@@ -50,7 +50,7 @@ def demo(
     output: Annotated[Path, flag("The folder for demo.gif and latency.png.")] = Path("evenstep-demo"),
     pictures: Annotated[bool, flag("Write the animation and the plot.")] = True,
     limits: Limits = None,
-    on_limit: Annotated[str | None, option("on_limit", "Beyond the limits: report (default), clamp or refuse.")] = None,
+    on_limit: OnLimit = None,
     as_json: Annotated[bool, flag("Print JSON instead of text.", "--json")] = False,
 ) -> None:
     """Watch a simulated robot obey sentences. Starts a server with the demo policy, unless given --server."""

@@ -9,14 +9,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from evenstep_service.commands._shared import USUAL
+from evenstep_service.commands._shared import USUAL, Limits, OnLimit
 from evenstep_service.config.flags import PolicyFlags, flag, with_flags
-from evenstep_service.config.source import PolicySource
+from evenstep_service.config.options import ServingOptions
+from evenstep_service.config.source import PolicySet
 from evenstep_service.observability.terminal import one_line
-from evenstep_service.runtime.loader import calibration_of
+from evenstep_service.runtime.loader import calibration_of, shared_keys
+from evenstep_service.runtime.robot_limits import LimitChoice
+from evenstep_service.runtime.swap_checks import check_shared_setting
 
 if TYPE_CHECKING:
     from evenstep_engines.startup.doctor import Diagnosis
+    from evenstep_policy.checkpoint import Checkpoint
 
 _REPORT_VERSION = 1
 
@@ -24,13 +28,15 @@ _REPORT_VERSION = 1
 @with_flags(f"{USUAL} --cache-dir")
 def doctor(
     policy: PolicyFlags,
+    limits: Limits = None,
+    on_limit: OnLimit = None,
     as_json: Annotated[bool, flag("Print one JSON object instead of text.", "--json")] = False,
 ) -> None:
     """Say whether this machine can serve, and how to fix it. Downloads no weights. Exits 1 if a start would fail."""
-    sources = policy.policies().sources if policy.names.keys else {}
+    policies = policy.policies() if policy.names.keys else None
     from evenstep_engines.startup.doctor import diagnose
 
-    each = {name: _diagnose(source) for name, source in sources.items()}
+    each = {name: _diagnose(policies, name) for name in policies.sources} if policies else {}
     if len(each) > 1:
         found = _together(each)
     else:
@@ -44,11 +50,19 @@ def doctor(
     raise typer.Exit(any(problem.severity == "error" for problem in found.problems))
 
 
-def _diagnose(source: PolicySource) -> "Diagnosis":
+def _diagnose(policies: PolicySet, name: str) -> "Diagnosis":
     from evenstep_engines.startup.doctor import diagnose
 
+    source = policies.sources[name]
     settings, calibration = dict(source.settings), partial(calibration_of, source)
-    return diagnose(str(source.checkpoint), source.revision, settings, source.options, source.base, calibration)
+
+    def check(checkpoint: "Checkpoint") -> None:
+        for key in shared_keys(policies, name, source):
+            check_shared_setting(checkpoint, settings, key)
+        options = ServingOptions(limits=source.limits, on_limit=source.on_limit or ServingOptions.on_limit)
+        LimitChoice(options).apply(checkpoint.resolve_settings(settings).robot)
+
+    return diagnose(str(source.checkpoint), source.revision, settings, source.options, source.base, calibration, check)
 
 
 def _together(each: dict[str, "Diagnosis"]) -> "Diagnosis":
@@ -76,7 +90,7 @@ def _lines(found: "Diagnosis", policies: dict[str, "Diagnosis"]) -> Iterator[str
     yield f"Backend: {found.backend or 'none can run'}"
     for label, reason in found.backends.items():
         if label != found.backend:
-            yield f"  not {label}: {reason or 'it takes over if those before it fail'}"
+            yield f"  not {label}: {reason}" if reason else f"  then {label}, if those before it fail"
     for name, own in policies.items():
         yield f"Policy {name}, on {own.backend or 'no backend'}:"
         yield from (f"  {line}" for line in _checkpoint_lines(own))

@@ -34,10 +34,10 @@ class _Limits(NamedTuple):
 
 def why_not(mode: str, robot: RobotSpec) -> str | None:
     """Says what keeps `on_limit` from being `mode` for this robot."""
-    if mode != "report" and not _has_limits(robot):
+    if mode != "report" and not has_limits(robot):
         if any(column.is_quaternion for column in robot.columns):
             return "this policy gives end-effector poses, which have no joint limits to check; need report"
-        return f"the server has no limits to check for {robot.name}; need report"
+        return f"the server has no limits to check for {robot.name}; need report, or a server with --limits FILE"
     if mode == "clamp" and not robot.absolute:
         space = robot.action_space
         return f"the action space is {space}, and only absolute targets can be clamped; need report or refuse"
@@ -79,7 +79,7 @@ def check_actions(
     mode = max(on_limit, request.on_limit or on_limit, key=ON_LIMIT.__getitem__)
     if cause := why_not(mode, robot):
         raise ServingError("INVALID_INPUT", f"got {mode}, but {cause}", "on_limit")
-    if not _has_limits(robot):
+    if not has_limits(robot):
         return Sample(chunk.actions)
     limits = _limits_by_value(robot.columns, chunk.rate_hz)
     pose, rows = _pose(request, robot, limits, mode), chunk.actions.astype(np.float64)
@@ -105,7 +105,7 @@ def check_actions(
     return Sample(actions, violations, clamped=True)
 
 
-def _has_limits(robot: RobotSpec) -> bool:
+def has_limits(robot: RobotSpec) -> bool:
     return any(column.limits or column.max_velocity or column.max_jump for column in robot.columns)
 
 

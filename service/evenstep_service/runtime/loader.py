@@ -229,8 +229,7 @@ class Loader:
 
     def _checked(self, name: str, source: PolicySource) -> PolicySource:
         """Refuses what robots of that name would misread, and settings that seem meant for another policy."""
-        common = {} if self._policies.sources.keys() == {name} else self._policies.common.settings
-        shared = [key for key in FIXED_BY_TRAINING if key in common and source.settings.get(key) == common[key]]
+        shared = shared_keys(self._policies, name, source)
         unloaded = None if name in self._models.current else self._last_served.get(name)
         if not shared and not unloaded:
             return source
@@ -247,7 +246,9 @@ class Loader:
 
     def _load_policy(self, source: PolicySource, observer: Observer, on_failure: ExitStack) -> "LoadedPolicy":
         is_idle = not self._models.current
-        loaded = load_source(source, observer, on_device=self._on_device, time_kernels=is_idle, shared=self._shared)
+        loaded = load_source(
+            source, observer, on_device=self._on_device, time_kernels=is_idle, shared=lambda: self._shared
+        )
         on_failure.callback(loaded.close)
         if self._service.options.decode_video:  # every OpenPI request will need it
             try:
@@ -284,6 +285,12 @@ def _name(loaded: "LoadedPolicy | None") -> str:
     return f"policy_id {loaded.policy_id} (fingerprint {loaded.fingerprint})" if loaded else "a world model"
 
 
+def shared_keys(policies: PolicySet, name: str, source: PolicySource) -> list[str]:
+    """Names what training fixes, and this policy gets from flags that other policies get too."""
+    common = {} if policies.sources.keys() == {name} else policies.common.settings
+    return [key for key in FIXED_BY_TRAINING if key in common and source.settings.get(key) == common[key]]
+
+
 def calibration_of(source: PolicySource) -> Sequence[Observation]:
     return () if source.options.calibration is None else read_calibration(source.options.calibration, source)
 
@@ -294,7 +301,7 @@ def load_source(
     warm: bool = True,
     on_device: OnDevice = run_here,
     time_kernels: bool = True,
-    shared: "Shared | None" = None,
+    shared: "Callable[[], Shared | None]" = lambda: None,  # called once torch's import has been timed
 ) -> "LoadedPolicy":
     calibration, started = calibration_of(source), time.perf_counter()
     from evenstep_engines.startup.policy import load_policy
@@ -311,7 +318,7 @@ def load_source(
         on_device,
         source.base,
         time_kernels,
-        shared,
+        shared(),
     )
     logger.info(
         "loaded %r (%s): %s, %s, on %s; policy_id %s, fingerprint %s",

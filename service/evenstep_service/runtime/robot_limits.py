@@ -12,7 +12,7 @@ from evenstep_policy.robots.base import Column, RobotSpec
 from evenstep_policy.robots.description import describe_robot, parse_robot
 from evenstep_policy.robots.overlay import flattened, lay_over, nested
 from evenstep_service.config.options import ServingOptions
-from evenstep_service.runtime.action_limits import why_not
+from evenstep_service.runtime.action_limits import has_limits, why_not
 from evenstep_service.storage.robot_file import ARMS, load_limits
 
 _NARROWEST = 0.1  # of the training data's span, for most limited values: radians for degrees allow about 0.04
@@ -26,7 +26,7 @@ class LimitChoice:
         self._chosen = None if options.limits is None else load_limits(options.limits)
 
     def name_for(self, robot: RobotSpec) -> str:
-        return self._name or robot.usual_arm or "the robot's own"
+        return self._name or robot.usual_arm or ("the robot's own" if has_limits(robot) else "none")
 
     def apply(self, robot: RobotSpec) -> RobotSpec:
         """Gives `robot` the limits in effect. Raises `SettingsError` if `--limits` or `--on-limit` does not suit it."""

@@ -85,7 +85,7 @@ def test_a_failure_is_one_line(ask, name, repository):
     for call, message in [
         (["lab/absent"], "lab/absent is not a folder, and the Hub did not provide it: there is no such repository"),
         ([name, "v2"], "Revision Not Found"),
-        ([name, "other"], f"{name} is not a Cosmos3 checkpoint"),
+        ([name, "other"], f"{name} is not a checkpoint"),
         ([name, "partial"], f"has no {SHARD}"),
     ]:
         error = ask("open", *call).error

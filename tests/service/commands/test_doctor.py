@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from evenstep_engines import memory
 from evenstep_service.commands import app
 from tests.support.cases import TINY_EDGE
+from tests.support.pi05_cases import SO101
 from tests.support.server import run_evenstep
 
 
@@ -29,7 +30,7 @@ def test_a_sound_machine_gets_its_backend_and_its_needs_and_nothing_is_written(t
     assert result.returncode == 0 and not list(tmp_path.iterdir())
     for line in (
         "Backend: onnxruntime",
-        "  not torch: ",
+        "  then torch, if",
         "  host memory: ",
         "  disk for the first",
         "No problems found.",
@@ -64,3 +65,26 @@ def test_a_damaged_checkpoint_is_a_problem_like_any_other(doctor, tmp_path):
     (folder / "vae/config.json").unlink()
     status, report = doctor("--checkpoint", folder)
     assert status == 1 and report["problems"][-1]["problem"].endswith("it has no vae/config.json")
+
+
+@pytest.mark.parametrize(
+    ("common", "own", "words"),
+    [
+        ('on-limit = "clamp"', "", "policy arm: --on-limit clamp: the server has no limits to check"),
+        ("", 'limits = "panda"', "policy arm: --limits panda is for one arm of 7 joint angles"),
+        ("", 'limits = "absent.json"', "absent.json"),
+        ("conditioning-fps = 30", "", "applies to every policy, and this one's own is"),
+        ("", "conditioning-fps = 30", None),
+    ],
+)
+def test_what_a_server_would_refuse_besides_its_engines_is_an_error(doctor, tmp_path, common, own, words):
+    tables = f'[policies.droid]\ncheckpoint = "{TINY_EDGE}"\n[policies.arm]\ncheckpoint = "{SO101}"'
+    (config := tmp_path / "two.toml").write_text(f"{common}\n{tables}\n{own}")
+    status, report = doctor("--config", config)
+    errors = [each["problem"] for each in report["problems"] if each["severity"] == "error"]
+    assert (status, [words in each for each in errors]) == ((1, [True]) if words else (0, []))
+
+
+def test_the_flags_for_limits_are_checked_too(doctor):
+    assert doctor("--checkpoint", TINY_EDGE, "--limits", "fr3", "--on-limit", "clamp")[0] == 0
+    assert doctor("--checkpoint", SO101, "--on-limit", "clamp")[0] == 1

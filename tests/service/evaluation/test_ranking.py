@@ -14,6 +14,7 @@ from evenstep_engines.observer import Observer
 from evenstep_policy.errors import EvenstepError
 from evenstep_service.evaluation.episodes import candidates, run, summary
 from evenstep_service.evaluation.episodes.candidates import Refused, Running
+from evenstep_service.evaluation.episodes.page import _by_step
 from evenstep_service.evaluation.episodes.ranking import rank
 from evenstep_service.evaluation.episodes.training_run import checkpoints_in, step_of
 from evenstep_service.storage.datasets.features import Robot
@@ -144,3 +145,12 @@ def test_a_run_lists_each_policy_once(tmp_path):
 def test_a_flag_that_cannot_count_twice_is_refused(flag):
     with pytest.raises(EvenstepError, match=f"{flag} is given twice"):
         run_here("eval", flag, "one", flag, "two")
+
+
+def test_policies_of_one_step_share_a_label_in_the_plot():
+    ranking = [
+        {"step": step, "rank": rank, "mean_absolute_error": error, "interval": None}
+        for rank, (step, error) in enumerate([(2000, 0.0100), (2000, 0.0101), (1000, 0.5)], 1)
+    ]
+    (axes,) = _by_step({"ranking": ranking}).axes
+    assert [(each.get_text(), each.xy[0]) for each in axes.texts] == [("A, B", 2000), ("C", 1000)]

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import threading
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from types import SimpleNamespace
 
 import pytest
@@ -211,3 +211,18 @@ async def test_one_policys_robot_comes_before_anothers_bulk_work():
         rig.release()
         assert [reply.policy for reply in await asyncio.gather(*calls)] == ["default", "other"]
         assert rig.order.startswith("bulk robot robot robot bulk")
+
+
+def test_the_time_to_import_torch_is_taken_before_anything_else_imports_it(monkeypatch):
+    events = []
+
+    def load_policy(*_):
+        raise CheckpointError("that is far enough")
+
+    monkeypatch.setattr("evenstep_engines.startup.policy.load_policy", load_policy)
+    monkeypatch.setattr(loading, "time", SimpleNamespace(perf_counter=lambda: events.append("clock") or 0))
+    monkeypatch.setattr(loading.Loader, "_shared", property(lambda _: events.append("import")))
+    policies = PolicySet.of(source("any"))
+    with closing(InferenceService(Metrics())) as service, pytest.raises(CheckpointError, match="far enough"):
+        asyncio.run(loading.Loader(service, policies).load_first())
+    assert events == ["clock", "clock", "import"]

@@ -104,6 +104,12 @@ def test_a_state_of_its_own_width_is_not_taken_for_the_pose():
         check(policy, rows, own, "clamp")
 
 
+def test_the_log_does_not_speak_of_a_robots_own_limits_if_it_has_none():
+    name_for, robot = LimitChoice(ServingOptions()).name_for, open_checkpoint(SO101).resolve_settings({}).robot
+    limited = replace(robot, columns=tuple(replace(each, max_jump=(5.0,)) for each in robot.columns))
+    assert (name_for(robot), name_for(limited)) == ("none", "the robot's own")
+
+
 def test_a_panda_is_assumed_for_droid_alone():
     arm = in_effect(Cosmos3Settings()).columns[0]
     assert (arm.max_velocity[0], arm.max_acceleration[1], arm.max_jerk[1]) == (2.175, 7.5, 3750)

@@ -43,14 +43,17 @@ def render(evaluation: Evaluation, summary: Summary) -> str:
 
 def _by_step(summary: Summary) -> Figure:
     figure = Figure(figsize=(9.5, 3.2), layout="constrained")
-    axes = figure.subplots()
-    for index, each in enumerate(summary["ranking"]):
+    axes, at_step = figure.subplots(), dict[int, list[int]]()
+    for index, each in enumerate(ranking := summary["ranking"]):
         if (step := each["step"]) is not None:
             error, colour = each["mean_absolute_error"], "C2" if each["rank"] == 1 else "C0"
             axes.errorbar(step, error, each["interval"] and np.ptp(each["interval"]) / 2, fmt="o", c=colour, capsize=3)
-            axes.annotate(letter(index), (step, error), xytext=(6, 3), textcoords="offset points")
+            at_step.setdefault(step, []).append(index)
+    for step, indices in at_step.items():  # one label, since a step's live and averaged weights lie close together
+        place = step, ranking[indices[0]]["mean_absolute_error"]
+        axes.annotate(", ".join(map(letter, indices)), place, xytext=(6, 3), textcoords="offset points")
     axes.set(xlabel="training step (green: rank 1)", ylabel="mean absolute error")
-    axes.set_ylim(bottom=0)
+    axes.set_yscale("log", nonpositive="mask")  # beside an early step, the best ones would lie flat on the axis
     return figure
 
 

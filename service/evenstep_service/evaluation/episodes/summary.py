@@ -193,7 +193,8 @@ def _result(summary: Summary) -> list[str]:
         + (f", so the ratio is {error / still:.2g}." if still else ".")
     ]
     if len(summary["ranking"]) > 2:
-        sentences.append(f"That is for {summary['policy']}, as are the columns, the rows and the worst moments.")
+        also = "So are the columns, the rows and the worst moments."
+        sentences.append(f"That is for the first policy that was named, {summary['policy']}. {also}")
     if error >= still:
         sentences.append("The policy does no better than holding still.")
     if summary["max_error"] is not None:
@@ -204,10 +205,10 @@ def _result(summary: Summary) -> list[str]:
 
 def _comparison_in_words(summary: Summary) -> list[str]:
     comparison = summary["comparison"]
-    which = "The second policy" if len(summary["ranking"]) == 2 else "The best of the others, here called the second"
+    which = "The second policy" if len(summary["ranking"]) == 2 else "The second policy, here the best of the others,"
     verdict = "exceeds" if comparison["exceeds_seed_difference"] else "is within"
     return [
-        f"{which}, {comparison['policy']}, has an error of {comparison['mean_absolute_error']:.3g}. "
+        f"{which} is {comparison['policy']}. Its error is {comparison['mean_absolute_error']:.3g}. "
         f"With other seeds, the first has {comparison['other_seed_error']:.3g}.",
         f"Their actions differ by {comparison['difference']:.3g}, which {verdict} the "
         f"{comparison['seed_difference']:.3g} that another seed makes.",

@@ -6,6 +6,8 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from google.protobuf.text_format import MessageToString
+
 from evenstep_client.protocol.messages import InputError, read_policy_name
 from evenstep_client.v1 import admin_pb2 as pb
 from evenstep_policy.fence import Fence
@@ -39,7 +41,7 @@ class AdminRpcs:
         try:
             request = parse(getattr(pb, f"{rpc}Request"), message, _MAX_REQUEST_BYTES)
             if rpc != "ListLoadedPolicies":
-                logger.info("asked for %s: %s", rpc, one_line(str(request)))
+                logger.info("asked for %s: %s", rpc, one_line(MessageToString(request, as_one_line=True)))
                 read_policy_name(request.name)  # an empty one would mean the default policy
         except InputError as error:
             raise describe(error) from None

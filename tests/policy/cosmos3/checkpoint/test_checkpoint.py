@@ -129,7 +129,7 @@ def test_a_chat_template_that_drops_the_prompt(folder, content):
 def test_paths_that_are_not_checkpoints(folder):
     assert_refused(folder / "absent", "is not a folder or a Hub id")
     assert_refused(folder / SHARD, "is not a folder or a Hub id")
-    assert_refused(folder / "transformer", "is not a Cosmos3 checkpoint")
+    assert_refused(folder / "transformer", "is not a checkpoint: it has no policy_preprocessor.json")
     (folder / "run/checkpoints").mkdir(parents=True)
     assert_refused(folder / "run", "is a training run")
     with pytest.raises(CheckpointError, match="revision 'main' was given"):

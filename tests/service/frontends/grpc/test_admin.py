@@ -137,6 +137,7 @@ def test_a_policy_is_loaded_reloaded_and_unloaded_beside_another(server, models,
     with pytest.raises(EvenstepError, match="'trial' is not served here; need one of default"):
         run_here("policies", "unload", "trial", *flags)
     assert labelled(server) == {"default"} and ADMIN not in server.log
+    assert 'asked for LoadPolicy: name: "trial" checkpoint: "latest" (from' in server.log
     assert_answers(server, EDGE)
 
 
