@@ -53,10 +53,7 @@ def evaluate(
     report: Annotated[Path | None, flag("Also write an HTML report, with plots and images.")] = None,
     as_json: Annotated[bool, flag("Print JSON instead of tables.", "--json")] = False,
 ) -> None:
-    """Compare a policy's actions with those recorded in a LeRobot dataset.
-
-    To rank several, repeat --checkpoint or --compare, or give a training run's folder.
-    """
+    """Compare a policy's actions with a LeRobot dataset's. To rank several, repeat --checkpoint or name a run."""
     check_finite("--max-error", max_error)
     check_writable("--report", report)
     from evenstep_service.storage.datasets.lerobot import Dataset
