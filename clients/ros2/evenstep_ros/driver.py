@@ -170,7 +170,7 @@ class Driver:
         return {
             "task": self._task,
             "observation.state": self.wiring.to_policy(moment.positions),
-            **{f"observation.images.{name}": image() for name, image in moment.images.items()},
+            **{f"observation.images.{name}": image() for name, image in moment.pictures.items()},
             "robot_id": self._parameters.robot_id,
             "episode_id": self._episode_id,
             "capture_time": moment.seconds,

@@ -23,7 +23,7 @@ class BadInput(Exception):
 @dataclass(frozen=True)
 class Moment:
     seconds: float  # by ROS's clock, as are all times here
-    images: dict[str, LazyImage]
+    pictures: dict[str, LazyImage]  # by camera
     positions: NDArray[Any]  # [rows, joints], oldest first
 
 

@@ -102,7 +102,7 @@ def inputs_at(left=(10,), right=(10,), joints=(10,), history_s=()):
 def test_quicker_inputs_are_taken_from_the_moment_of_the_slowest():
     moment = inputs_at([10.1], np.arange(10, 10.3, 0.03), np.arange(10, 10.3, 0.01), (0.1, 0.05)).moment(10.3)
     assert moment.seconds == pytest.approx(10.1)
-    assert {name: image()[0, 0, 0] for name, image in moment.images.items()} == {"left": 10, "right": 9}
+    assert {name: image()[0, 0, 0] for name, image in moment.pictures.items()} == {"left": 10, "right": 9}
     assert moment.positions.tolist() == [[0, 0], [5, -5], [10, -10]]
 
 
