@@ -17,13 +17,13 @@ from lerobot.policies.pretrained import PreTrainedPolicy
 from lerobot.utils.constants import OBS_STATE
 
 from evenstep_client import PolicyError
-from evenstep_client.protocol.messages import RATE_GUESSED
 from lerobot_policy_evenstep.configuration_evenstep import CANNOT_TRAIN, EvenstepConfig
 from lerobot_policy_evenstep.limits import rows_to_execute
 
 _log = logging.getLogger(__name__)
 
 _ROLLOUT_FPS = 30.0  # lerobot-rollout's default
+_RATE_GUESSED = "rate_hz is a guess"  # the server's words, in a warning
 
 Batch = dict[str, Any]
 
@@ -101,7 +101,7 @@ class EvenstepPolicy(PreTrainedPolicy):
                 observation["committed_action_space"] = self._settings["action_space"]
         chunks, is_known = [], self._last is not None and len(self._last) == len(observations)
         for index, (observation, reply) in enumerate(zip(observations, self._ask(observations), strict=True)):
-            if self._has_default_fps and RATE_GUESSED in reply["warnings"]:
+            if self._has_default_fps and _RATE_GUESSED in reply["warnings"]:
                 raise ValueError(f"fps: missing, and {reply['warnings']}, or pass that as --fps")
             self._warn("the server warns: %s", reply["warnings"])
             if reply["limit_violations"]:

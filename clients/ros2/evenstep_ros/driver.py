@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenstep_client import ChunkRunner, PolicyClient, PolicyError, Tick
-from evenstep_client.protocol.messages import RATE_GUESSED
 from evenstep_ros.inputs import BadInput, Inputs, Moment
 from evenstep_ros.parameters import Parameters
 from evenstep_ros.trajectory import Trajectory
 from evenstep_ros.wiring import Wiring
+
+_RATE_GUESSED = "rate_hz is a guess"  # the server's words, in a warning
 
 
 class Status(NamedTuple):
@@ -191,6 +192,6 @@ class _Policy:
         reply = self._client.infer(observation, pinned_policy_id=self._policy_id, on_limit=self._on_limit)
         noted = {key: reply[key] for key in ("policy_id", "warnings", "limit_violations")}
         self.last_call = noted | {"round_trip_ms": f"{(time.monotonic() - started) * 1000:.0f}"}
-        if RATE_GUESSED in reply["warnings"]:  # the node ticks at that rate, and nobody has vouched for it
+        if _RATE_GUESSED in reply["warnings"]:  # the node ticks at that rate, and nobody has vouched for it
             raise ValueError(reply["warnings"])
         return reply
