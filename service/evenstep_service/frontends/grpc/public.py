@@ -78,12 +78,13 @@ class PublicRpcs:
 async def _read(kind: Any, context: Context, seconds: float | None = None) -> Any:
     """The call's next message, or None after its last."""
     with suppress(TimeoutError, DecodeError):
-        message = await asyncio.wait_for(context.read(), seconds)
+        async with asyncio.timeout(seconds):  # not wait_for, whose task would hold the message too
+            message = await context.read()
         if message is grpc.aio.EOF:
             return None
-        if len(message) <= _MAX_REQUEST_BYTES:
+        if (size := len(message)) <= _MAX_REQUEST_BYTES:
             return kind.FromString(message)
-        trim_heap_for(len(message))
         del message  # the abort's traceback keeps this frame until the next garbage collection
+        trim_heap_for(size)
     need = f"need a {kind.DESCRIPTOR.name} of at most {_MAX_REQUEST_BYTES} bytes, within {_READ_SECONDS} seconds"
     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, need)
