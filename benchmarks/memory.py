@@ -178,6 +178,7 @@ def flood(server, case, token, connections, rounds=1):
             writer.transport.abort()
         return Counter(outcome for _, outcome in results)
 
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak, which an earlier flood has set
     before = status(server, "VmRSS")
     cap = status(server, "VmData") + MEMORY_CAP, resource.getrlimit(resource.RLIMIT_DATA)[1]
     resource.prlimit(server.process.pid, resource.RLIMIT_DATA, cap)
